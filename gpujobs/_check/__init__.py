@@ -1,0 +1,1 @@
+"""From a submission to a plan: every name resolved, every shape and dtype inferred, whatever is wrong refused."""

@@ -1,0 +1,25 @@
+"""What checking a job yields."""
+
+from msgspec import Struct
+
+from gpujobs._graph import Graph, Program
+from gpujobs._records import Encoding
+
+
+class Outline(Struct, frozen=True, array_like=True):
+    """What is known of a job before its kernels are built."""
+
+    device: str | None
+    label: str | None
+    encoding: Encoding
+    timeout_s: float
+    queue_timeout_s: float | None
+    ops: frozenset[str]
+    programs: dict[int, Program]
+    """By step."""
+
+
+class Plan(Struct, frozen=True, array_like=True):
+    graph: Graph
+    output_names: list[str]
+    dtypes: frozenset[str]

@@ -1,0 +1,126 @@
+"""Every way to write a tensor, and the names that a job gives them."""
+
+import binascii
+from collections import Counter
+from typing import Any
+
+from gpujobs._check.values import AnyTensor, Sent, Values
+from gpujobs._dtypes import ITEMSIZE, KIND, Shape
+from gpujobs._errors import InvalidJob, InvalidTensor, brief, suggest
+from gpujobs._graph import BODY, c_strides
+from gpujobs._literals import NON_FINITE, Literal, parse_literal
+from gpujobs._schema import TensorObject, validate
+from gpujobs._wire.npy import MAGIC, read_npy
+from gpujobs._wire.request import File, Submission
+
+_SOURCES = ("data", "base64", "part")
+_COMPONENT = {"complex64": "float32", "complex128": "float64"}
+
+
+class Scope:
+    def __init__(self, submission: Submission, values: Values) -> None:
+        self.values = values
+        self._body = submission.body
+        self._uploads = submission.files
+        self._files = {file.name: file for file in submission.files}
+        self._names: dict[str, AnyTensor] = {}
+
+    def bind(self, name: str, tensor: AnyTensor, *, field: str) -> None:
+        if name in NON_FINITE:
+            raise InvalidJob(f"{name!r} is a number, so it cannot be a name", field=field)
+        self._names[name] = tensor
+
+    def look_up(self, name: str) -> AnyTensor:
+        if name not in self._names:
+            if name not in self._files:
+                raise InvalidJob(f"nothing is named {brief(name)}; {suggest(name, [*self._names, *self._files])}")
+            self._names[name] = self._npy(self._file(name))
+        return self._names[name]
+
+    def read(self, raw: object) -> AnyTensor:
+        match raw:
+            case File():
+                return self._npy(raw)
+            case str() if raw not in NON_FINITE:
+                return self.look_up(raw)
+            case dict():
+                return self._object(raw)
+            case _:
+                return self._bare(parse_literal(raw))
+
+    def _object(self, raw: dict[str, Any]) -> Sent:
+        spec = validate(TensorObject, raw, InvalidTensor)
+        if len(sources := [name for name in _SOURCES if raw.get(name) is not None]) != 1:
+            raise InvalidTensor(f"a tensor needs one of {', '.join(_SOURCES)}; got {' and '.join(sources) or 'none'}")
+        if spec.shape is not None:
+            self.values.check_shape(spec.shape)
+        if spec.part is not None:
+            whole = self._part(self._file(spec.part), spec.dtype)
+        elif spec.base64 is not None:
+            data = decode_base64(spec.base64, InvalidTensor)
+            whole = self._raw(self.values.store(data), len(data), spec.dtype)
+        elif spec.dtype is None:
+            whole = self._bare(parse_literal(spec.data))
+        else:
+            whole = self._typed(parse_literal(spec.data), spec.dtype)
+        return whole.view(spec.shape, spec.strides, spec.offset)
+
+    def _bare(self, literal: Literal) -> Sent:
+        return self._dense(literal.dtype, literal.shape, literal)
+
+    def _typed(self, literal: Literal, dtype: str) -> Sent:
+        shape = literal.shape
+        if KIND[dtype] == "c" and literal.values:
+            if shape[-1:] != (2,):
+                raise InvalidTensor(f"a complex value is [re, im], but the data has the shape {shape}", field="data")
+            shape = shape[:-1]
+        return self._dense(dtype, shape, self.values.store(literal.to_array(_COMPONENT.get(dtype, dtype))))
+
+    def _raw(self, source: tuple[int, int], nbytes: int, dtype: str | None) -> Sent:
+        if dtype is None:
+            raise InvalidTensor("raw bytes need a dtype", field="dtype")
+        count, spare = divmod(nbytes, ITEMSIZE[dtype])
+        if spare:
+            raise InvalidTensor(f"got {nbytes} bytes, but each {dtype} takes {ITEMSIZE[dtype]}")
+        return self._dense(dtype, (count,), source)
+
+    def _part(self, file: File, dtype: str | None) -> Sent:
+        if self._body[file.start : min(file.start + len(MAGIC), file.end)] != MAGIC:
+            return self._raw((BODY, file.start), file.end - file.start, dtype)
+        tensor = self._npy(file)
+        if dtype not in (None, tensor.dtype):
+            raise InvalidTensor(f"got {dtype}, but the part is a .npy file of {tensor.dtype}", field="dtype")
+        return tensor
+
+    def _npy(self, file: File) -> Sent:
+        npy = read_npy(self._body, file.start, file.end)
+        if npy.end != file.end:
+            raise InvalidTensor(
+                f"{file.end - npy.end} bytes follow the .npy data in {brief(file.name)}; send one array"
+            )
+        self.values.check_shape(npy.shape)
+        strides = c_strides(npy.shape[::-1])[::-1] if npy.fortran_order else c_strides(npy.shape)
+        return Sent(npy.dtype, npy.shape, strides, (BODY, npy.start), big_endian=npy.big_endian)
+
+    def _dense(self, dtype: str, shape: Shape, source: Literal | tuple[int, int]) -> Sent:
+        self.values.check_shape(shape)
+        return Sent(dtype, shape, c_strides(shape), source)
+
+    def _file(self, name: str) -> File:
+        if name not in self._files:
+            raise InvalidTensor(f"no part is named {brief(name)}; {suggest(name, self._files)}", field="part")
+        if len(self._files) < len(self._uploads) and Counter(file.name for file in self._uploads)[name] > 1:
+            raise InvalidTensor(f"several parts are named {brief(name)}; give each its own name")
+        return self._files[name]
+
+
+_FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
+
+
+def decode_base64(text: str, refusal: type[InvalidTensor] | type[InvalidJob]) -> bytes:
+    """Either alphabet, padded or not, and wrapped into lines as the `base64` command does."""
+    try:
+        digits = text.encode("ascii").translate(_FROM_URL_SAFE, b" \t\r\n").rstrip(b"=")
+        return binascii.a2b_base64(digits + b"=" * (-len(digits) % 4), strict_mode=True)
+    except ValueError as error:
+        raise refusal(f"{brief(text)} is not base64: {error}") from None

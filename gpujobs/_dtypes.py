@@ -1,0 +1,56 @@
+"""The dtypes, by name, and how they promote."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, Protocol, get_args
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Shape = tuple[int, ...]
+
+DType = Literal[
+    "bool",
+    "int8", "int16", "int32", "int64",
+    "uint8", "uint16", "uint32", "uint64",
+    "float16", "bfloat16", "float32", "float64",
+    "complex64", "complex128",
+]  # fmt: skip
+
+NUMPY: dict[str, np.dtype[Any]] = {
+    name: np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name) for name in get_args(DType)
+}
+ITEMSIZE = {name: dtype.itemsize for name, dtype in NUMPY.items()}
+KIND = {name: "f" if name == "bfloat16" else dtype.kind for name, dtype in NUMPY.items()}
+"""NumPy's letter: `b`ool, `i`nteger, `u`nsigned, `f`loat or `c`omplex."""
+
+_PYTHON_SCALAR = {"bool": False, "int64": 0, "float64": 0.0}
+
+
+class Operand(Protocol):
+    """What an op's rule may know about an input."""
+
+    @property
+    def shape(self) -> Shape: ...
+
+    @property
+    def dtype(self) -> str: ...
+
+    @property
+    def weak(self) -> bool:
+        """Whether it is a bare number or list, whose `dtype` only applies when nothing else gives it one."""
+
+
+def promote(operands: Sequence[Operand]) -> str:
+    """NumPy's common dtype, with bare numbers and lists counting as Python scalars."""
+    firm = {operand.dtype for operand in operands if not operand.weak}
+    bare = [_PYTHON_SCALAR[operand.dtype] for operand in operands if operand.weak]
+    if len(firm) == 1 and not bare:
+        return firm.pop()
+    if "bfloat16" not in firm:
+        return np.result_type(*firm, *bare).name
+    # NumPy does not know bfloat16. It promotes as float16 does, and the two of them meet in float32.
+    stand_in = "float32" if "float16" in firm else "float16"
+    common = np.result_type(stand_in, *firm - {"bfloat16"}, *bare).name
+    return "bfloat16" if common == "float16" else common

@@ -1,0 +1,169 @@
+"""One exception class for each error code. A class owns its HTTP status, and its docstring is the problem's title."""
+
+import difflib
+import re
+import reprlib
+from collections.abc import Iterable
+from typing import ClassVar, Literal, Self
+
+Phase = Literal["build", "run"]
+
+ERRORS: dict[str, type["Error"]] = {}
+
+
+class Error(Exception):
+    """Anything that gpujobs refuses or fails to do."""
+
+    code: ClassVar[str]
+    status: ClassVar[int]
+
+    def __init_subclass__(cls, status: int) -> None:
+        cls.status = status
+        cls.code = re.sub(r"(?<!^)(?=[A-Z])", "_", cls.__name__).lower()
+        ERRORS[cls.code] = cls
+
+    def __init__(
+        self,
+        reason: str,
+        *,
+        field: str | None = None,
+        step: int | None = None,
+        phase: Phase | None = None,
+        log: str | None = None,
+    ) -> None:
+        super().__init__(reason)
+        self.reason = reason
+        self.field = field
+        self.step = step
+        self.phase = phase
+        self.log = log
+
+    def __str__(self) -> str:
+        return f"{self.field}: {self.reason}" if self.field else self.reason
+
+    def within(self, field: str) -> Self:
+        """Put this error under `field`, as it travels outwards through the job."""
+        self.field = ".".join(filter(None, (field, self.field))) or None
+        return self
+
+
+class MalformedRequest(Error, status=400):
+    """The request cannot be parsed"""
+
+
+class Forbidden(Error, status=403):
+    """The request is not allowed"""
+
+
+class NotFound(Error, status=404):
+    """Nothing is at this URL"""
+
+
+class MethodNotAllowed(Error, status=405):
+    """This URL does not take this method"""
+
+
+class NotAcceptable(Error, status=406):
+    """The answer cannot be written in the format asked for"""
+
+
+class RequestTimeout(Error, status=408):
+    """The request stopped arriving"""
+
+
+class TooLarge(Error, status=413):
+    """A limit was exceeded"""
+
+
+class UnsupportedMediaType(Error, status=415):
+    """The body's format is not understood"""
+
+
+class InvalidJob(Error, status=422):
+    """The job is not valid"""
+
+
+class InvalidTensor(Error, status=422):
+    """A tensor is not valid"""
+
+
+class InvalidSelector(Error, status=422):
+    """The device selector is not valid"""
+
+
+class DeviceNotFound(Error, status=422):
+    """No device matches the selector"""
+
+
+class KernelNotFound(Error, status=422):
+    """The program has no such kernel"""
+
+
+class Unsupported(Error, status=422):
+    """No matching device can run this job"""
+
+
+class BuildFailed(Error, status=422):
+    """The program did not build"""
+
+
+class InvalidLaunch(Error, status=422):
+    """The arguments or sizes do not suit the kernel"""
+
+
+class KernelFault(Error, status=422):
+    """The kernel crashed"""
+
+
+class RunFailed(Error, status=422):
+    """The job failed while running"""
+
+
+class Timeout(Error, status=422):
+    """The job ran out of time"""
+
+
+class OutOfMemory(Error, status=422):
+    """The job does not fit the device"""
+
+
+class QueueFull(Error, status=429):
+    """Too many jobs are waiting"""
+
+
+class DeviceUnavailable(Error, status=503):
+    """The device is not working"""
+
+
+class DeviceBusy(Error, status=503):
+    """Others hold the device's memory"""
+
+
+class WorkerLost(Error, status=503):
+    """The worker died during the job"""
+
+
+class QueueTimeout(Error, status=503):
+    """The job waited too long for its turn"""
+
+
+class ShuttingDown(Error, status=503):
+    """The service is stopping"""
+
+
+_brief = reprlib.Repr()
+_brief.maxstring = _brief.maxother = 140
+_brief.maxlevel = 2
+
+
+def brief(value: object) -> str:
+    """Quote a caller's value in a message: escaped, and short however large it was."""
+    return _brief.repr(value)
+
+
+def suggest(name: object, known: Iterable[str]) -> str:
+    """The second half of an "unknown name" message: the nearest known name, or else all of them."""
+    names = sorted(known)
+    if nearest := difflib.get_close_matches(str(name)[:128].lower(), names, n=1):
+        return f"did you mean {nearest[0]!r}?"
+    return f"known: {', '.join(names[:100])}" if names else "none is defined"

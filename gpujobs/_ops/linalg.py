@@ -1,0 +1,25 @@
+"""Linear algebra."""
+
+from gpujobs._dtypes import Operand, promote
+from gpujobs._errors import InvalidJob
+from gpujobs._graph import Type
+from gpujobs._ops.shapes import broadcast
+from gpujobs._ops.table import Typing, op
+
+
+@op
+def matmul(x1: Operand, x2: Operand, *, tf32: bool = False) -> Typing:
+    """The matrix product, batched over leading axes. `tf32` lets a GPU round float32 inputs to 10 bits for speed."""
+    for position, operand in enumerate((x1, x2)):
+        if not operand.shape:
+            raise InvalidJob("got a scalar, but matmul needs at least one dimension", field=f"inputs[{position}]")
+    ours, theirs = x1.shape[-1], x2.shape[-2:][0]
+    if ours != theirs:
+        raise InvalidJob(
+            f"shape {x2.shape} cannot multiply {x1.shape}: the inner sizes {ours} and {theirs} differ",
+            field="inputs[1]",
+        )
+    rows, columns = x1.shape[-2:-1], x2.shape[-1:] if len(x2.shape) > 1 else ()
+    dtype = promote((x1, x2))
+    shape = broadcast(x1.shape[:-2], x2.shape[:-2]) + rows + columns
+    return Typing((Type(dtype, shape),), (dtype, dtype), {"tf32": tf32})

@@ -1,0 +1,151 @@
+"""The JSON that the service answers with."""
+
+from typing import Any, Literal, NotRequired
+
+from typing_extensions import TypedDict
+
+from gpujobs._errors import Error, Phase
+
+Encoding = Literal["list", "base64"]
+DeviceState = Literal["starting", "ready", "restarting", "failed"]
+Role = Literal["builtin", "user", "converter"]
+
+
+class Problem(TypedDict):
+    """An error, as RFC 9457 has it. Programs should look at `code`."""
+
+    type: str
+    title: str
+    status: int
+    detail: str
+    code: str
+    job: NotRequired[str]
+    step: NotRequired[int]
+    field: NotRequired[str]
+    phase: NotRequired[Phase]
+    log: NotRequired[str]
+
+
+def problem(error: Error, job: str | None = None) -> Problem:
+    found = Problem(
+        type=f"urn:gpujobs:error:{error.code}",
+        title=type(error).__doc__ or error.code,
+        status=error.status,
+        detail=str(error),
+        code=error.code,
+    )
+    extras: Any = {"job": job, "step": error.step, "field": error.field, "phase": error.phase, "log": error.log}
+    found.update({key: value for key, value in extras.items() if value is not None})  # type: ignore[typeddict-item]
+    return found
+
+
+class Output(TypedDict):
+    """One result. It has `data` or `base64`, by the job's `encoding`, and neither in a multipart answer."""
+
+    name: str
+    dtype: str
+    shape: list[int]
+    data: NotRequired[Any]
+    base64: NotRequired[str]
+
+
+class Report(TypedDict):
+    """What a step had to say besides its results."""
+
+    step: int
+    stdout: NotRequired[str]
+
+
+class Timing(TypedDict):
+    queue_ms: float
+    build_ms: float
+    run_ms: float
+    total_ms: float
+
+
+class JobRecord(TypedDict):
+    id: str
+    status: Literal["queued", "running", "succeeded", "failed", "cancelled"]
+    device: str
+    label: str | None
+    outputs: list[Output]
+    kept: list[Any]
+    reports: list[Report]
+    timing: Timing
+    error: Problem | None
+
+
+class Memory(TypedDict):
+    total_bytes: int
+    free_bytes: int | None
+
+
+class Fault(TypedDict):
+    """Why a worker was last replaced."""
+
+    code: str
+    detail: str
+    time: str
+
+
+class WorkerRecord(TypedDict):
+    pid: int
+    role: Role
+    protections: list[str]
+
+
+class DeviceRecord(TypedDict):
+    """`properties`, `telemetry` and `workers` are for information: their contents may change."""
+
+    id: str
+    backend: Literal["cuda", "opencl", "onnx", "numpy"]
+    type: Literal["gpu", "cpu", "accelerator"]
+    name: str
+    uuid: str | None
+    node: str
+    runtime_version: str
+    state: DeviceState
+    memory: Memory
+    ops: list[str]
+    dtypes: list[str]
+    languages: list[str]
+    queued: int
+    restarts: int
+    last_fault: Fault | None
+    properties: dict[str, Any]
+    telemetry: dict[str, Any]
+    workers: list[WorkerRecord]
+
+
+class Unavailable(TypedDict):
+    """A backend that gave no device, why, and what would help."""
+
+    backend: str
+    reason: str
+    hint: str
+
+
+class DeviceList(TypedDict):
+    """The devices, in order of preference."""
+
+    devices: list[DeviceRecord]
+    unavailable: list[Unavailable]
+
+
+class Health(TypedDict):
+    status: Literal["ok"]
+
+
+class OpRecord(TypedDict):
+    """`parameters` maps each field of the step to its JSON Schema."""
+
+    name: str
+    summary: str
+    inputs: list[str]
+    parameters: dict[str, Any]
+    required: list[str]
+    devices: list[str]
+
+
+class OpList(TypedDict):
+    ops: list[OpRecord]

@@ -1,0 +1,201 @@
+"""The JSON that callers write. These models validate it, and describe it in the OpenAPI document."""
+
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SkipValidation, ValidationError
+from typing_extensions import TypeAliasType
+
+from gpujobs._dtypes import DType
+from gpujobs._errors import Error, brief, suggest
+from gpujobs._graph import Language
+
+LARGEST_INDEX = 2**63 - 1
+DEFAULT_TIMEOUT_S = 60.0
+
+
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, int | float) else value
+
+
+Name = Annotated[str, Field(min_length=1, max_length=128)]
+Size = Annotated[int, Field(ge=0, le=LARGEST_INDEX)]
+Sizes = Annotated[tuple[Size, ...], BeforeValidator(_listed, json_schema_input_type=Size | list[Size])]
+Number = bool | int | float | Literal["NaN", "Infinity", "-Infinity"]
+Values = TypeAliasType("Values", "Number | list[Values]")
+
+
+class Model(BaseModel):
+    # With a length constraint, pydantic also refuses text that is not Unicode, such as a lone surrogate.
+    model_config = ConfigDict(extra="forbid", str_min_length=0, use_attribute_docstrings=True, defer_build=True)
+
+
+class TensorObject(Model):
+    """A tensor with exactly one of `data`, `base64` and `part`."""
+
+    data: SkipValidation[Values] = Field(default_factory=list)
+    """Nested values, or flat ones with a `shape`. A complex value is `[re, im]`."""
+    base64: str | None = None
+    """Little-endian bytes in C order. Needs `dtype`."""
+    part: Name | None = None
+    """An uploaded part: raw bytes if `dtype` is given, or else a .npy file."""
+    dtype: DType | None = None
+    shape: Sizes | None = None
+    strides: Sizes | None = None
+    """In elements. With `strides` or `offset`, the tensor is a view of the values in C order."""
+    offset: Size | None = None
+    """In elements."""
+
+
+# Tensors and arguments are told apart by hand: a union's errors would list every form that did not fit.
+Tensor = TypeAliasType("Tensor", SkipValidation[Values | Name | TensorObject])
+
+
+class Step(Model):
+    outputs: list[Name] = Field(default_factory=list)
+    """Names for the results, by position."""
+
+
+class In(Model):
+    """A buffer that the kernel only reads."""
+
+    tensor: Tensor = Field(alias="in")
+
+
+class InOut(Model):
+    """A private copy of a tensor, which becomes an output."""
+
+    tensor: Tensor = Field(alias="inout")
+
+
+class Allocation(Model):
+    shape: Sizes
+    dtype: DType | None = None
+    """By default, the type that the parameter points to."""
+
+
+class Out(Model):
+    """A zero-filled buffer, which becomes an output."""
+
+    out: Allocation
+
+
+class Scalar(Model):
+    """A value of a stated dtype."""
+
+    scalar: SkipValidation[Values]
+    dtype: DType | None = None
+
+
+class Bytes(Model):
+    """A struct by value, in base64."""
+
+    bytes: str
+
+
+class Local(Model):
+    """So many bytes of OpenCL local memory."""
+
+    local: int = Field(gt=0, lt=2**31)
+
+
+Extent = Annotated[int, Field(gt=0, le=LARGEST_INDEX)]
+Extents = Annotated[
+    tuple[Extent, ...],
+    Field(min_length=1, max_length=3),
+    BeforeValidator(_listed, json_schema_input_type=Extent | list[Extent]),
+]
+
+
+class Kernel(Step):
+    """Build a kernel from CUDA C++ or OpenCL C source, and launch it."""
+
+    op: Literal["kernel"]
+    language: Language
+    source: str
+    """Device code only."""
+    name: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
+    """As in the source. Optional when there is one kernel."""
+    options: str | list[str] = Field(default_factory=list)
+    """For the compiler."""
+    defines: dict[Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")], str | bool | int | float | None] = Field(
+        default_factory=dict
+    )
+    """Macros and their values."""
+    args: list[SkipValidation[In | InOut | Out | Scalar | Bytes | Local | Number | None]] = Field(default_factory=list)
+    """One for each parameter. The `inout` and `out` ones are the step's results, in order."""
+    check_types: bool = True
+    """`false` lets a buffer's dtype differ from its pointer's type."""
+    grid: Extents | None = None
+    """CUDA: how many blocks."""
+    block: Extents | None = None
+    """CUDA: how many threads in a block."""
+    shared_bytes: int | None = Field(None, ge=0, lt=2**31)
+    """CUDA: dynamic shared memory."""
+    global_size: Extents | None = None
+    """OpenCL: how many work-items."""
+    local_size: Extents | None = None
+    """OpenCL: how many work-items in a group. By default the driver chooses."""
+    global_offset: Sizes | None = None
+    """OpenCL: the first work-item's id."""
+
+
+class JobFields(Model):
+    """What a job of one step may carry beside that step's own fields."""
+
+    device: str | None = None
+    """A selector, such as `gpu`, `cuda:1` or `opencl:cpu`."""
+    tensors: dict[Name, Tensor] = Field(default_factory=dict)
+    """Named inputs."""
+    label: Annotated[str, Field(max_length=1024)] | None = None
+    """Your own text, echoed in the record."""
+    encoding: Literal["list", "base64"] = "list"
+    """How tensors are written in a JSON answer."""
+    timeout_s: float | None = Field(None, gt=0, allow_inf_nan=False)
+    """Limit on building and running. By default 60."""
+    queue_timeout_s: float | None = Field(None, ge=0, allow_inf_nan=False)
+    """Limit on waiting for the device. By default none."""
+
+
+class Job(JobFields):
+    """A list of steps."""
+
+    steps: list[Any] = Field(min_length=1)
+    outputs: list[Name] | None = None
+    """The names to send back. By default, the last step's results."""
+
+
+M = TypeVar("M", bound=Model)
+
+
+def validate(model: type[M], raw: object, refusal: type[Error], *, also: type[Model] = Model) -> M:
+    """Parse `raw`, or raise `refusal` about its first fault. A misspelt field may also belong to `also`."""
+    try:
+        return model.model_validate(raw)
+    except ValidationError as invalid:
+        # A misspelt field is usually why another is missing, so it goes first.
+        fault = min(invalid.errors(include_url=False), key=lambda each: each["type"] != "extra_forbidden")
+    field = _path(raw, fault["loc"], ends_outside=fault["type"] == "missing")
+    match fault["type"]:
+        case "extra_forbidden":
+            known = [info.alias or name for each in (model, also) for name, info in each.model_fields.items()]
+            inner = Allocation.model_fields if model is Out and len(fault["loc"]) > 1 else None
+            reason = f"unknown field; {suggest(fault['loc'][-1], inner or known)}"
+        case "missing":
+            reason = "this field is required"
+        case "model_type":
+            reason = f"got {brief(fault['input'])}, but need an object"
+        case _:
+            wanted = fault["msg"].replace("a valid tuple", "a list").replace("Tuple", "It").replace("Input", "it")
+            reason = f"got {brief(fault['input'])}, but {wanted[0].lower()}{wanted[1:]}"
+    raise refusal(reason, field=field)
+
+
+def _path(raw: Any, location: tuple[int | str, ...], *, ends_outside: bool) -> str | None:
+    """A pydantic location as `args[0].out`, without the labels that unions add to it."""
+    path = ""
+    for key in location:
+        if isinstance(raw, list) and isinstance(key, int):
+            path, raw = f"{path}[{key}]", raw[key]
+        elif isinstance(raw, dict) and (key in raw or ends_outside):
+            path, raw = f"{path}.{str(key)[:128]}", raw.get(key)
+    return path.removeprefix(".") or None
