@@ -1,0 +1,80 @@
+"""Matrix products: the device's BLAS where it has one for the dtype, and a tiled kernel otherwise."""
+
+import math
+
+from gpujobs._dtypes import ITEMSIZE, KIND, Shape
+from gpujobs_kernels.codegen import assemble, read_source, wrapping_type
+from gpujobs_kernels.expression import Apply, Tensor, collapse
+from gpujobs_kernels.memory import allocate, as_view, copy
+from gpujobs_kernels.schedule import Builder, Gemm, Launch, Matrices, Target
+
+_BLAS_INT_MAX = 2**31 - 1
+
+
+def matmul(builder: Builder, a: Tensor, b: Tensor, shape: Shape, *, tf32: bool) -> Tensor:
+    dtype, depth = a.dtype, a.shape[-1]
+    if not depth or not math.prod(shape):
+        return Tensor(shape, Apply(dtype, "0"))
+    batch_shape = shape[: len(shape) - (len(a.shape) > 1) - (len(b.shape) > 1)]
+    if len(a.shape) == 1:
+        a = a.take_axes((1, depth), (None, 0))
+    if len(b.shape) == 1:
+        b = b.take_axes((depth, 1), (0, None))
+    batch, rows, columns = math.prod(batch_shape), a.shape[-2], b.shape[-1]
+
+    blas = builder.target.has_blas and KIND[dtype] in "fc" and max(batch, rows, columns, depth) <= _BLAS_INT_MAX
+    a_slot, a_layout = _operand(builder, a, batch_shape, blas)
+    b_slot, b_layout = _operand(builder, b, batch_shape, blas)
+    stacked = a_layout.batch_step == rows * a_layout.row_step and a_layout.column_step == 1
+    if stacked and b_layout.batch_step == 0 and batch * rows <= _BLAS_INT_MAX:
+        batch, rows = 1, batch * rows  # A stack of matrices times one matrix is one tall product.
+
+    result, slot = allocate(builder, dtype, shape)
+    slots = (slot, a_slot, b_slot)
+    if blas:
+        builder.emit(Gemm(slots, dtype, a_layout, b_layout, batch, rows, columns, depth, tf32))
+    else:
+        source, side, span = _tiled_source(builder.target, dtype, a_layout.column_step == 1, b_layout.column_step != 1)
+        tiles = batch * -(-rows // (side * span)) * -(-columns // (side * span))
+        builder.emit(Launch(slots, (*a_layout, *b_layout, rows, columns, depth), source, tiles, side * side))
+    return result
+
+
+def _operand(builder: Builder, tensor: Tensor, batch_shape: Shape, blas: bool) -> tuple[int, Matrices]:
+    """An operand as evenly spaced matrices, copied only if it does not lie that way already."""
+    rows, columns = tensor.shape[-2:]
+    view = as_view(builder, tensor)
+    row_step, column_step = view.strides[-2:]
+    if columns == 1:
+        column_step = 1
+    if rows == 1:
+        row_step = columns if column_step == 1 else 1
+    by_rows = column_step == 1 and columns <= row_step <= _BLAS_INT_MAX
+    by_columns = row_step == 1 and column_step != 1 and rows <= column_step <= _BLAS_INT_MAX
+    if blas and not (by_rows or by_columns):
+        return _operand(builder, copy(builder, Tensor(tensor.shape, view)), batch_shape, blas)
+
+    spread = Tensor(tensor.shape, view).broadcast((*batch_shape, rows, columns))
+    _, [batch_steps] = collapse(batch_shape, [as_view(builder, spread).strides[:-2]])
+    if len(batch_steps) > 1:
+        return _operand(builder, copy(builder, spread), batch_shape, blas)
+    return view.slot, Matrices(view.offset, batch_steps[0], row_step, column_step)
+
+
+def _tiled_source(target: Target, dtype: str, a_by_depth: bool, b_by_depth: bool) -> tuple[str, int, int]:
+    side = 16 if target.threads >= 256 else 8 if target.threads >= 64 else 4
+    roomy = side == 16 and ITEMSIZE[dtype] <= 4 and target.local_bytes >= 48 * 1024
+    span, depth = (8, 16) if roomy else (4, 4 if target.is_cpu else 8)
+    macros = {
+        "SIDE": side,
+        "SPAN": span,
+        "DEPTH": depth,
+        "A_BY_DEPTH": int(a_by_depth),
+        "B_BY_DEPTH": int(b_by_depth),
+        "stored_t": f"s_{dtype}",
+        "sum_t": f"t_{dtype}" if KIND[dtype] in "fc" else wrapping_type(dtype),
+        "DECODE": f"decode_{dtype}",
+        "ENCODE": f"encode_{dtype}",
+        "MULTIPLY_ADD(a, b, sum)": "((a) & (b) | (sum))" if dtype == "bool" else "((a) * (b) + (sum))",
+    }
+    return assemble(target, macros, read_source("matmul.cl")), side, span

@@ -1,0 +1,39 @@
+// Each dtype has a type s_NAME in which it is stored and a type t_NAME in which it is computed,
+// with decode_NAME and encode_NAME between the two.
+
+#define PLAIN_DTYPE(name, type)                  \
+    typedef type s_##name;                       \
+    typedef type t_##name;                       \
+    INLINE type decode_##name(type x) { return x; } \
+    INLINE type encode_##name(type x) { return x; }
+
+PLAIN_DTYPE(int8, signed char)
+PLAIN_DTYPE(int16, short)
+PLAIN_DTYPE(int32, int)
+PLAIN_DTYPE(int64, long)
+PLAIN_DTYPE(uint8, uchar)
+PLAIN_DTYPE(uint16, ushort)
+PLAIN_DTYPE(uint32, uint)
+PLAIN_DTYPE(uint64, ulong)
+PLAIN_DTYPE(float32, float)
+#ifdef HAS_DOUBLE
+PLAIN_DTYPE(float64, double)
+#endif
+
+typedef uchar s_bool;
+typedef uchar t_bool;
+INLINE t_bool decode_bool(s_bool byte) { return byte != 0; }
+INLINE s_bool encode_bool(t_bool x) { return x; }
+
+typedef ushort s_float16;
+typedef float t_float16;
+
+typedef ushort s_bfloat16;
+typedef float t_bfloat16;
+INLINE float decode_bfloat16(ushort bits) { return as_float((uint)bits << 16); }
+INLINE ushort encode_bfloat16(float x) {
+    const uint bits = as_uint(x);
+    return x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;  // To nearest, ties to even.
+}
+
+#define UNROLL _Pragma("unroll")

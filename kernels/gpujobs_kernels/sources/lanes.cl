@@ -1,0 +1,20 @@
+// A thread works on WIDTH neighbours along the last axis, its lanes, so that it can move them in one access.
+
+#define EACH_LANE UNROLL for (int lane = 0; lane < WIDTH; lane++)
+
+#define DEFINE_PACK(dtype, bytes) \
+    typedef struct ALIGNED(bytes) { s_##dtype at[WIDTH]; } pack_##dtype;
+
+// Lanes past `count` repeat the first, so whatever is computed from them is harmless.
+#define GATHER(pack, from, step, count) EACH_LANE pack.at[lane] = (from)[(lane < (count) ? lane : 0) * (step)];
+
+#define STORE(dtype, to, values, count, packed)                              \
+    {                                                                        \
+        pack_##dtype encoded;                                                \
+        EACH_LANE encoded.at[lane] = encode_##dtype(values[lane]);           \
+        if (packed) *(__global pack_##dtype*)(to) = encoded;                 \
+        else EACH_LANE if (lane < (count)) (to)[lane] = encoded.at[lane];    \
+    }
+
+// How many of the lanes from `column` on are inside a row.
+INLINE int lanes_within(long column, long columns) { return columns - column < WIDTH ? columns - column : WIDTH; }

@@ -1,0 +1,20 @@
+// What cuda.cu defines for CUDA.
+
+#define KERNEL(threads) __kernel __attribute__((reqd_work_group_size(threads, 1, 1))) void
+#define INLINE static inline __attribute__((always_inline))
+#define ALIGNED(bytes) __attribute__((aligned(bytes)))
+#define SHARED __local
+
+#ifdef cl_khr_fp64
+#pragma OPENCL EXTENSION cl_khr_fp64 : enable
+#define HAS_DOUBLE
+#endif
+
+// Loading and storing a half needs no extension; only arithmetic on it would.
+INLINE float decode_float16(ushort bits) { return vload_half(0, (const half*)&bits); }
+
+INLINE ushort encode_float16(float x) {
+    ushort bits;
+    vstore_half_rte(x, 0, (half*)&bits);
+    return bits;
+}
