@@ -1,0 +1,37 @@
+"""One module for each backend, imported only by the workers that use it.
+
+Each has `discover()`, which lists its devices or raises `Missing`, and `open_engine(device)`.
+"""
+
+import importlib
+
+from gpujobs._records import Unavailable
+from gpujobs_workers.backends.engine import Engine
+from gpujobs_workers.messages import DeviceSpec, Discovered
+
+_INSTALL = {
+    "cuda": "with an NVIDIA driver, install the extra cuda13 or cuda12 to match it: pip install '.[cuda13]'",
+    "opencl": "install the extra opencl, or pocl to get a CPU device with it: pip install '.[pocl]'",
+    "onnx": "install the extra onnx: pip install '.[onnx]'",
+}
+
+
+class Missing(Exception):
+    def __init__(self, reason: str, hint: str) -> None:
+        self.reason = reason
+        self.hint = hint
+
+
+def discover(backend: str) -> Discovered:
+    try:
+        return Discovered(importlib.import_module(f"{__name__}.{backend}").discover(), [])
+    except Missing as missing:
+        reason, hint = missing.reason, missing.hint
+    except ImportError as error:
+        reason, hint = str(error).strip(), _INSTALL[backend]
+    return Discovered([], [Unavailable(backend=backend, reason=reason, hint=hint)])
+
+
+def open_engine(device: DeviceSpec) -> Engine:
+    engine: Engine = importlib.import_module(f"{__name__}.{device.backend}").open_engine(device)
+    return engine

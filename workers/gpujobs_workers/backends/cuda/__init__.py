@@ -1,0 +1,26 @@
+"""NVIDIA GPUs, through CuPy. It is imported late, so that `compiler` can be used where there is no GPU."""
+
+import ctypes
+
+from gpujobs_workers.backends import Missing
+from gpujobs_workers.backends.engine import Engine
+from gpujobs_workers.messages import DeviceSpec
+
+
+def discover() -> list[DeviceSpec]:
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        raise Missing(
+            "no NVIDIA driver: libcuda.so.1 was not found",
+            "if this machine has an NVIDIA GPU, install its driver; in a container, pass the GPU in with --gpus all",
+        ) from None
+    from gpujobs_workers.backends.cuda.discovery import find_devices
+
+    return find_devices()
+
+
+def open_engine(device: DeviceSpec) -> Engine:
+    from gpujobs_workers.backends.cuda.engine import CudaEngine
+
+    return CudaEngine(device)

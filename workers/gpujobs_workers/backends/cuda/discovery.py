@@ -1,0 +1,59 @@
+"""Finding CUDA devices, without creating a context on any."""
+
+import uuid
+
+import cupy
+from cuda.bindings import driver
+
+from gpujobs._dtypes import NUMPY
+from gpujobs_kernels.lower import OPS
+from gpujobs_workers.backends import Missing
+from gpujobs_workers.messages import DeviceSpec
+
+runtime = cupy.cuda.runtime
+
+
+def find_devices() -> list[DeviceSpec]:
+    try:
+        return [_describe(ordinal) for ordinal in range(runtime.getDeviceCount())]
+    except runtime.CUDARuntimeError as error:
+        hint = "check nvidia-smi and CUDA_VISIBLE_DEVICES; a driver older than 580 needs the extra cuda12, not cuda13"
+        raise Missing(str(error), hint) from None
+
+
+def find_ordinals() -> dict[str, int]:
+    """By UUID, which unlike an ordinal does not depend on the environment."""
+    return {_uuid(ordinal): ordinal for ordinal in range(runtime.getDeviceCount())}
+
+
+def _uuid(ordinal: int) -> str:
+    # CuPy's own copy of it stops at the first zero byte.
+    _, device = driver.cuDeviceGet(ordinal)
+    _, found = driver.cuDeviceGetUuid(device)
+    return str(uuid.UUID(bytes=bytes(found.bytes)))
+
+
+def _describe(ordinal: int) -> DeviceSpec:
+    properties = runtime.getDeviceProperties(ordinal)
+    return DeviceSpec(
+        backend="cuda",
+        identity=_uuid(ordinal),
+        type="gpu",
+        name=properties["name"].decode(),
+        uuid=_uuid(ordinal),
+        runtime_version=f"CUDA {_version(runtime.runtimeGetVersion())}, CuPy {cupy.__version__}",
+        total_bytes=properties["totalGlobalMem"],
+        ops=OPS,
+        dtypes=frozenset(NUMPY),
+        languages=frozenset({"cuda"}),
+        properties={
+            "compute_capability": f"{properties['major']}.{properties['minor']}",
+            "multiprocessors": properties["multiProcessorCount"],
+            "driver_cuda_version": _version(runtime.driverGetVersion()),
+            "max_shared_bytes": properties["sharedMemPerBlockOptin"],
+        },
+    )
+
+
+def _version(packed: int) -> str:
+    return f"{packed // 1000}.{packed % 1000 // 10}"

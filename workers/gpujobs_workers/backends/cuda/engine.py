@@ -1,0 +1,144 @@
+"""A CUDA device's context. All work goes to its default stream, in order."""
+
+import contextlib
+import ctypes
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import cupy
+import numpy as np
+
+from gpujobs._dtypes import Array, Shape
+from gpujobs._errors import BuildFailed, DeviceUnavailable, InvalidLaunch, KernelFault, WorkerLost
+from gpujobs._graph import KernelStep, Program, Signature
+from gpujobs_kernels.schedule import Gemm, Launch, Target
+from gpujobs_workers.backends.cuda import blas, compiler
+from gpujobs_workers.backends.cuda.discovery import find_ordinals
+from gpujobs_workers.backends.programs import check_sizes
+from gpujobs_workers.backends.scheduled import ScheduledEngine
+from gpujobs_workers.messages import DeviceSpec
+
+driver, runtime = cupy.cuda.driver, cupy.cuda.runtime
+
+_CUDA_ERRORS = (driver.CUDADriverError, runtime.CUDARuntimeError)
+_OUT_OF_MEMORY = 2  # In both of those.
+_MOST_WORDS = 512
+_STREAM = 0
+
+
+class CudaEngine(ScheduledEngine[Any, Any]):
+    def __init__(self, device: DeviceSpec) -> None:
+        if (ordinal := find_ordinals().get(device.identity)) is None:
+            raise DeviceUnavailable("the CUDA driver no longer lists it")
+        super().__init__(device, Target("cuda", has_blas=True), device.total_bytes)
+        runtime.setDevice(ordinal)
+        self._properties = runtime.getDeviceProperties(ordinal)
+        self._architecture = f"sm_{self._properties['major']}{self._properties['minor']}"
+        self._pool = cupy.get_default_memory_pool()
+        runtime.free(0)  # Creates the context.
+        # A launch takes an array of pointers to its arguments. For generated kernels, each is one word.
+        self._words = np.zeros(_MOST_WORDS, np.int64)
+        self._word_addresses = self._words.ctypes.data + 8 * np.arange(_MOST_WORDS)
+        self._arguments = self._word_addresses.ctypes.data
+
+    def free_bytes(self) -> int:
+        return int(runtime.memGetInfo()[0])
+
+    def pin(self, memory: memoryview) -> Callable[[], None] | None:
+        address = np.frombuffer(memory, np.uint8).ctypes.data
+        try:
+            runtime.hostRegister(address, len(memory), 0)
+        except runtime.CUDARuntimeError:
+            return None  # Transfers still work, at a ninth of the speed.
+        return lambda: runtime.hostUnregister(address)
+
+    @contextlib.contextmanager
+    def working(self) -> Iterator[None]:
+        try:
+            try:
+                yield
+            except KernelFault:
+                raise
+            except BaseException:
+                runtime.streamSynchronize(_STREAM)  # The job's buffers are about to be handed on.
+                self._pool.free_all_blocks()
+                raise
+            runtime.streamSynchronize(_STREAM)
+        except _CUDA_ERRORS as error:
+            if error.status == _OUT_OF_MEMORY:
+                raise MemoryError from None
+            raise WorkerLost(f"the CUDA driver failed: {error}") from None
+        if self._pool.total_bytes() > self.device.total_bytes // 32:
+            self._pool.free_all_blocks()  # Other workers on this card may need it.
+
+    def allocate(self, nbytes: int) -> Any:
+        return self._pool.malloc(nbytes)
+
+    def upload(self, memory: Any, host: Array) -> None:
+        runtime.memcpyAsync(memory.ptr, host.ctypes.data, host.nbytes, runtime.memcpyHostToDevice, _STREAM)
+
+    def download(self, memory: Any, host: Array) -> None:
+        runtime.memcpyAsync(host.ctypes.data, memory.ptr, host.nbytes, runtime.memcpyDeviceToHost, _STREAM)
+
+    def compile(self, source: str) -> Any:
+        return _load(compiler.compile_source(source, self._architecture).cubin, "run")
+
+    def launch(self, kernel: Any, launch: Launch, buffers: Sequence[Any]) -> None:
+        words = [buffer.ptr for buffer in buffers]
+        words += launch.numbers
+        struct.pack_into(f"{len(words)}q", self._words.data, 0, *words)
+        driver.launchKernel(kernel.ptr, launch.groups, 1, 1, launch.threads, 1, 1, 0, _STREAM, self._arguments, 0)
+
+    def gemm(self, gemm: Gemm, buffers: Sequence[Any]) -> None:
+        blas.gemm(gemm, *(buffer.ptr for buffer in buffers))
+
+    def compile_program(self, program: Program) -> tuple[Any, Signature]:
+        cubin, symbol, signature = compiler.compile_program(program, self._architecture)
+        try:
+            return _load(cubin, symbol), signature
+        except driver.CUDADriverError as error:
+            reason = f"the program compiled, but does not load on this {self._architecture} device: {error}"
+            raise BuildFailed(reason, phase="build") from None
+
+    def launch_program(self, kernel: Any, step: KernelStep, buffers: Sequence[Any]) -> None:
+        self._check_launch(kernel, step)
+        remaining, values = iter(buffers), []
+        for argument in step.arguments:
+            is_buffer = argument.source is not None or argument.result is not None
+            values.append(argument.by_value or struct.pack("Q", next(remaining).ptr if is_buffer else 0))
+        arguments = (ctypes.c_char_p * len(values))(*values)
+        sizes = step.geometry
+        grid, block = _three(sizes.outer), _three(sizes.inner or ())
+        try:
+            driver.launchKernel(kernel.ptr, *grid, *block, sizes.shared_bytes, _STREAM, ctypes.addressof(arguments), 0)
+        except driver.CUDADriverError as error:
+            raise InvalidLaunch(f"the driver refused the launch: {error}") from None
+        try:
+            runtime.streamSynchronize(_STREAM)
+        except runtime.CUDARuntimeError as error:
+            raise KernelFault(f"the kernel crashed: {error}") from None
+
+    def _check_launch(self, kernel: Any, step: KernelStep) -> None:
+        sizes, properties = step.geometry, self._properties
+        most_threads = driver.funcGetAttribute(driver.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, kernel.ptr)
+        check_sizes("grid", sizes.outer, properties["maxGridSize"])
+        check_sizes("block", sizes.inner or (), properties["maxThreadsDim"], most_threads)
+        if sizes.shared_bytes:
+            static = driver.funcGetAttribute(driver.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, kernel.ptr)
+            if sizes.shared_bytes > (room := properties["sharedMemPerBlockOptin"] - static):
+                reason = f"got {sizes.shared_bytes:,}, but this kernel on this device allows {room:,}"
+                raise InvalidLaunch(reason, field="shared_bytes")
+            attribute = driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            driver.funcSetAttribute(kernel.ptr, attribute, sizes.shared_bytes)
+
+
+def _load(cubin: bytes, symbol: str) -> Any:
+    """The function keeps its module loaded."""
+    module = cupy.cuda.function.Module()
+    module.load(cubin)
+    return module.get_function(symbol)
+
+
+def _three(sizes: Shape) -> Shape:
+    return (*sizes, 1, 1, 1)[:3]

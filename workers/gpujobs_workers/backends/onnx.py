@@ -1,0 +1,83 @@
+"""ONNX Runtime on the CPU. Each op is a small model with open shapes, so one session serves every size."""
+
+import functools
+import os
+from typing import Any
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # It is on by default, and read at import.
+
+import numpy as np
+import onnxruntime
+import psutil
+from onnx import helper, numpy_helper
+
+from gpujobs._dtypes import ITEMSIZE, KIND, NUMPY, Array
+from gpujobs._graph import OpStep, Type
+from gpujobs_workers.backends.host import HostEngine, processor_name
+from gpujobs_workers.messages import DeviceSpec
+
+_OPSET, _IR_VERSION = 21, 10
+_NODES = {"add": "Add", "matmul": "MatMul"}
+
+
+def discover() -> list[DeviceSpec]:
+    return [
+        DeviceSpec(
+            backend="onnx",
+            identity="cpu",
+            type="cpu",
+            name=processor_name(),
+            runtime_version=f"ONNX Runtime {onnxruntime.__version__}",
+            total_bytes=psutil.virtual_memory().total,
+            ops=frozenset({"zeros", "ones", *_NODES}),
+            dtypes=frozenset(name for name in NUMPY if KIND[name] != "c" and name != "bfloat16"),
+            properties={"provider": "CPUExecutionProvider"},
+        )
+    ]
+
+
+class OnnxEngine(HostEngine):
+    def compute(self, step: OpStep, inputs: list[Array], results: list[Type], out: Array | None) -> list[Array]:
+        [result] = results
+        # ONNX Runtime refuses some empty products, and leaves others unwritten.
+        if not inputs or not all(each.size for each in inputs):
+            session = _fill_session(result.dtype, step.op == "ones")
+            inputs = [np.array(result.shape, np.int64)]
+        else:
+            session = _op_session(step.op, tuple(each.dtype.name for each in inputs), result.dtype)
+        feed = {f"x{position}": np.require(each, requirements=("C", "A")) for position, each in enumerate(inputs)}
+        return list(session.run(None, feed))
+
+
+@functools.cache
+def _fill_session(dtype: str, value: bool) -> Any:
+    element = numpy_helper.from_array(np.full(1, value, NUMPY[dtype]))
+    return _session([helper.make_node("ConstantOfShape", ["x0"], ["y"], value=element)], ("int64",), dtype)
+
+
+@functools.lru_cache(maxsize=256)
+def _op_session(op: str, dtypes: tuple[str, ...], result: str) -> Any:
+    # ONNX Runtime has no arithmetic on narrow types. A wider one gives the same result once it is cast back.
+    wide = result if ITEMSIZE[result] >= 4 else "float32" if KIND[result] == "f" else "int32"
+    widened = [f"wide{position}" for position in range(len(dtypes))]
+    nodes = [helper.make_node("Cast", [f"x{i}"], [name], to=_element_type(wide)) for i, name in enumerate(widened)]
+    nodes.append(helper.make_node(_NODES[op], widened, ["wide"]))
+    nodes.append(helper.make_node("Cast", ["wide"], ["y"], to=_element_type(result)))
+    return _session(nodes, dtypes, result)
+
+
+def _session(nodes: list[Any], dtypes: tuple[str, ...], result: str) -> Any:
+    inputs = [helper.make_tensor_value_info(f"x{i}", _element_type(dtype), None) for i, dtype in enumerate(dtypes)]
+    graph = helper.make_graph(nodes, "op", inputs, [helper.make_tensor_value_info("y", _element_type(result), None)])
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", _OPSET)], ir_version=_IR_VERSION)
+    options = onnxruntime.SessionOptions()
+    options.enable_cpu_mem_arena = False  # An arena would keep the largest job's memory for good.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    return onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+
+
+def _element_type(dtype: str) -> int:
+    return helper.np_dtype_to_tensor_dtype(NUMPY[dtype])
+
+
+open_engine = OnnxEngine

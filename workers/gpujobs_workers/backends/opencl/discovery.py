@@ -1,0 +1,88 @@
+"""Finding OpenCL devices, and what each can be trusted with."""
+
+import ctypes
+import uuid
+from collections import Counter
+from typing import Any
+
+import pyopencl as cl
+
+from gpujobs._dtypes import KIND, NUMPY
+from gpujobs_kernels.lower import OPS
+from gpujobs_workers.backends import Missing
+from gpujobs_workers.messages import DeviceSpec
+
+_CL_DEVICE_UUID_KHR = 0x106A
+
+
+def discover() -> list[DeviceSpec]:
+    if devices := find_devices():
+        return [_describe(identity, device) for identity, device in devices.items()]
+    raise Missing(
+        "no OpenCL platform has a device",
+        "install your GPU's OpenCL driver, or get a CPU device with the extra pocl: pip install '.[pocl]'",
+    )
+
+
+def find_devices() -> dict[str, Any]:
+    """By identity. A device that two ICD entries name is listed twice by the loader, and once here."""
+    try:
+        platforms = cl.get_platforms()
+    except cl.Error:
+        return {}
+    found: dict[str, Any] = {}
+    for platform in platforms:
+        twins: Counter[str] = Counter()
+        try:
+            devices = platform.get_devices()
+        except cl.Error:
+            continue
+        for device in devices:
+            twins[device.name] += 1
+            if device.available and device.compiler_available:
+                which = (not is_cpu(device) and _uuid(device)) or f"{device.name}/{twins[device.name]}"
+                found.setdefault(f"{platform.name}/{which}", device)
+    return found
+
+
+def is_cpu(device: Any) -> bool:
+    return bool(device.type & cl.device_type.CPU)
+
+
+def has_float64(device: Any) -> bool:
+    return "cl_khr_fp64" in device.extensions.split()
+
+
+def _uuid(device: Any) -> str | None:
+    if "cl_khr_device_uuid" not in device.extensions.split():
+        return None
+    # PyOpenCL does not know this query, so it goes to the loader that PyOpenCL is linked to.
+    value = ctypes.create_string_buffer(16)
+    query = ctypes.CDLL(cl._cl.__file__).clGetDeviceInfo
+    if query(ctypes.c_void_p(device.int_ptr), _CL_DEVICE_UUID_KHR, ctypes.c_size_t(16), value, None):
+        return None
+    return str(uuid.UUID(bytes=value.raw))
+
+
+def _describe(identity: str, device: Any) -> DeviceSpec:
+    left_out = {"bfloat16"} if has_float64(device) else {"bfloat16", "float64"}
+    return DeviceSpec(
+        backend="opencl",
+        identity=identity,
+        type="cpu" if is_cpu(device) else "gpu" if device.type & cl.device_type.GPU else "accelerator",
+        name=device.name.strip(),
+        uuid=_uuid(device),
+        runtime_version=" ".join(device.platform.version.split()),
+        total_bytes=device.global_mem_size,
+        ops=OPS,
+        dtypes=frozenset(name for name in NUMPY if KIND[name] != "c" and name not in left_out),
+        languages=frozenset({"opencl"}),
+        properties={
+            "platform": device.platform.name,
+            "driver_version": device.driver_version,
+            "compute_units": device.max_compute_units,
+            "max_work_group_size": device.max_work_group_size,
+            "local_memory_bytes": device.local_mem_size,
+            "max_buffer_bytes": device.max_mem_alloc_size,
+        },
+    )

@@ -1,0 +1,130 @@
+"""An OpenCL device's context and in-order queue."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import psutil
+import pyopencl as cl
+from pyopencl.tools import ImmediateAllocator, MemoryPool
+
+from gpujobs._dtypes import Array
+from gpujobs._errors import DeviceUnavailable, InvalidLaunch, KernelFault, WorkerLost
+from gpujobs._graph import KernelStep, Program, Signature
+from gpujobs_kernels.schedule import Launch, Target
+from gpujobs_workers.backends.opencl import compiler
+from gpujobs_workers.backends.opencl.discovery import find_devices, is_cpu
+from gpujobs_workers.backends.programs import check_sizes
+from gpujobs_workers.backends.scheduled import ScheduledEngine
+from gpujobs_workers.messages import DeviceSpec
+
+_MOST_WORK_ITEMS = 2**40
+
+
+class OpenclEngine(ScheduledEngine[Any, Any]):
+    def __init__(self, device: DeviceSpec) -> None:
+        if (found := find_devices().get(device.identity)) is None:
+            raise DeviceUnavailable("its OpenCL platform no longer lists it")
+        target = Target(
+            "opencl", is_cpu(found), max_threads=found.max_work_group_size, local_bytes=found.local_mem_size
+        )
+        super().__init__(device, target, found.max_mem_alloc_size)
+        self._device = found
+        self._context = cl.Context([found])
+        self._queue = cl.CommandQueue(self._context)
+        self._pool = MemoryPool(ImmediateAllocator(self._queue))
+        self._events: list[Any] = []
+
+    def free_bytes(self) -> int | None:
+        return min(psutil.virtual_memory().available, self.device.total_bytes) if self.target.is_cpu else None
+
+    @contextlib.contextmanager
+    def working(self) -> Iterator[None]:
+        try:
+            yield
+            self._wait()
+        except cl.MemoryError:
+            self._queue.finish()
+            raise MemoryError from None
+        except cl.Error as error:
+            raise WorkerLost(f"the OpenCL driver failed: {error}") from None
+        finally:
+            self._events.clear()
+            if self._pool.managed_bytes > self.device.total_bytes // 32:
+                self._pool.free_held()
+
+    def allocate(self, nbytes: int) -> Any:
+        # The pool rounds sizes up, which must not take a buffer past the device's limit.
+        if nbytes > self._device.max_mem_alloc_size // 2:
+            return cl.Buffer(self._context, cl.mem_flags.READ_WRITE, nbytes)
+        return self._pool.allocate(nbytes)
+
+    def upload(self, memory: Any, host: Array) -> None:
+        self._events.append(cl.enqueue_copy(self._queue, memory, host.view("u1"), is_blocking=False))
+
+    def download(self, memory: Any, host: Array) -> None:
+        self._events.append(cl.enqueue_copy(self._queue, host.reshape(-1).view("u1"), memory, is_blocking=False))
+
+    def compile(self, source: str) -> Any:
+        return cl.Kernel(compiler.build(self._context, source, []), "run")
+
+    def launch(self, kernel: Any, launch: Launch, buffers: Sequence[Any]) -> None:
+        numbers = [number.to_bytes(8, "little", signed=True) for number in launch.numbers]
+        for index, argument in enumerate((*buffers, *numbers)):
+            kernel.set_arg(index, argument)
+        size = (launch.groups * launch.threads,)
+        self._events.append(cl.enqueue_nd_range_kernel(self._queue, kernel, size, (launch.threads,)))
+
+    def compile_program(self, program: Program) -> tuple[Any, Signature]:
+        return compiler.build_program(self._context, program)
+
+    def launch_program(self, kernel: Any, step: KernelStep, buffers: Sequence[Any]) -> None:
+        self._wait()
+        self._set_arguments(kernel, step, buffers)
+        self._check_launch(kernel, step)
+        sizes = step.geometry
+        try:
+            event = cl.enqueue_nd_range_kernel(self._queue, kernel, sizes.outer, sizes.inner, sizes.offset)
+        except cl.Error as error:
+            raise InvalidLaunch(f"the driver refused the launch: {error}") from None
+        try:
+            event.wait()
+        except cl.Error as error:
+            raise KernelFault(f"the kernel crashed, most likely on a bad address: {error}") from None
+
+    def _set_arguments(self, kernel: Any, step: KernelStep, buffers: Sequence[Any]) -> None:
+        remaining = iter(buffers)
+        for index, argument in enumerate(step.arguments):
+            value = argument.by_value
+            if argument.local_bytes is not None:
+                value = cl.LocalMemory(argument.local_bytes)
+            elif argument.source is not None or argument.result is not None:
+                value = next(remaining)
+            try:
+                kernel.set_arg(index, value)
+            except cl.Error as error:
+                raise InvalidLaunch(f"the driver refused this argument: {error}", field=f"args[{index}]") from None
+
+    def _check_launch(self, kernel: Any, step: KernelStep) -> None:
+        """Drivers report these vaguely, if they do not simply abort."""
+        sizes = step.geometry
+        check_sizes("global_size", sizes.outer, [_MOST_WORK_ITEMS] * 3)
+        if sizes.inner:
+            most = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self._device)
+            # NVIDIA's driver answers 256 for every kernel, and runs larger groups all the same.
+            most = self._device.max_work_group_size if "NVIDIA" in self._device.vendor else most
+            check_sizes("local_size", sizes.inner, self._device.max_work_item_sizes, most)
+            if any(whole % part for whole, part in zip(sizes.outer, sizes.inner, strict=True)):
+                raise InvalidLaunch(f"{sizes.inner} does not divide the global_size {sizes.outer}", field="local_size")
+        local_bytes = sum(argument.local_bytes or 0 for argument in step.arguments)
+        if local_bytes > self.target.local_bytes:
+            raise InvalidLaunch(
+                f"got {local_bytes:,} bytes of local memory, but this device has {self.target.local_bytes:,}",
+                field="args",
+            )
+
+    def _wait(self) -> None:
+        # On the events themselves: PoCL reports a failure nowhere else.
+        if self._events:
+            cl.wait_for_events(self._events)
+            self._events.clear()

@@ -1,0 +1,19 @@
+"""The converter's calls: the very functions that the front end runs itself on small requests."""
+
+from gpujobs._check.job import check_job
+from gpujobs._limits import Limits
+from gpujobs._wire.answer import write_json
+from gpujobs._wire.request import read_submission
+from gpujobs_workers import messages
+
+
+def convert(request: messages.Request, blocks: list[memoryview]) -> tuple[messages.Result, bytes | bytearray]:
+    match request:
+        case messages.Check():
+            limits = Limits.model_validate(request.limits)
+            submission = read_submission(request.content_type, request.query, blocks[0], limits)
+            outline, plan, literals = check_job(submission, limits, request.signatures)
+            return messages.Checked(outline, plan), literals
+        case messages.Render():
+            return messages.Rendered(), write_json(request.record, request.encoding, blocks[0])
+    raise TypeError(f"a converter does not take {type(request).__name__}")

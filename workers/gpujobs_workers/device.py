@@ -1,0 +1,119 @@
+"""A device, as the front end sees it: a lane for built-in ops, and one for each owner's own code."""
+
+import asyncio
+import contextlib
+import hashlib
+from datetime import UTC, datetime
+
+import msgspec
+from cachetools import LRUCache
+
+from gpujobs._errors import DeviceUnavailable, Error, QueueFull, QueueTimeout, Timeout, WorkerLost
+from gpujobs._graph import Graph, Program, Signature, pack
+from gpujobs._records import Fault
+from gpujobs_workers import selftest
+from gpujobs_workers.buffers import Block, Buffer
+from gpujobs_workers.lane import Budget, Lane, Policy
+from gpujobs_workers.messages import Build, Built, DeviceSpec, Measure, Measured, Printed, Ran, Run
+from gpujobs_workers.process import Worker
+
+_PROBE_S = 3.0
+_MEASURE_PATIENCE_S = 0.1
+
+
+class Device:
+    def __init__(self, device_id: str, spec: DeviceSpec, policy: Policy) -> None:
+        self.id = device_id
+        self.backend = spec.backend
+        self.type = spec.type
+        self.spec = spec
+        self.restarts = 0
+        self.last_fault: Fault | None = None
+        self.free_bytes: int | None = None
+        self.builtin = Lane(device_id, "builtin", spec, policy, self._record_fault)
+        self._policy = policy
+        self._user_lanes: dict[str, Lane] = {}
+        self._signatures: LRUCache[tuple[str, bytes], Signature] = LRUCache(4096)
+        self._measuring: asyncio.Task[None] | None = None
+
+    @property
+    def lanes(self) -> list[Lane]:
+        return [self.builtin, *self._user_lanes.values()]
+
+    @property
+    def queued(self) -> int:
+        return sum(lane.queued for lane in self.lanes)
+
+    @property
+    def load(self) -> int:
+        return sum(lane.queued + lane.busy for lane in self.lanes)
+
+    @property
+    def is_on_schedule(self) -> bool:
+        """Whether it is in the middle of a job that is within its deadline. A probe would only queue behind that."""
+        return self.builtin.state == "ready" and self.builtin.running not in (None, selftest.SUM, Measure())
+
+    @property
+    def workers(self) -> list[Worker]:
+        return [lane.worker for lane in self.lanes if lane.worker and lane.worker.alive]
+
+    async def build(self, owner: str, program: Program, budget: Budget) -> Signature:
+        key = owner, hashlib.blake2b(msgspec.msgpack.encode(program)).digest()
+        if (signature := self._signatures.get(key)) is None:
+            before_s = budget.worked_s
+            built, _ = await self._user_lane(owner).call(Build(program), [], Built, budget)
+            budget.build_s += budget.worked_s - before_s
+            signature = self._signatures[key] = built.signature
+        return signature
+
+    async def run(
+        self, owner: str | None, graph: Graph, body: Block, literals: Block, outputs: Buffer | None, budget: Budget
+    ) -> tuple[Block, list[Printed]]:
+        """Run in `owner`'s confined worker, or, for None, the built-in one. Without a buffer, outputs come inline."""
+        lane = self.builtin if owner is None else self._user_lane(owner)
+        blocks = [body, literals] if outputs is None else [body, literals, outputs]
+        ran, inline = await lane.call(Run(msgspec.msgpack.encode(graph)), blocks, Ran, budget)
+        if outputs is None and len(inline) != pack(graph.output_types)[1]:
+            raise WorkerLost("the worker's reply had the wrong size")
+        budget.build_s += ran.build_s if 0 <= ran.build_s <= budget.worked_s - budget.build_s else 0
+        return inline if outputs is None else outputs, ran.printed
+
+    async def probe(self) -> None:
+        """Do real work now, and raise unless it comes out right."""
+        if self.builtin.state in ("starting", "restarting"):
+            raise DeviceUnavailable(f"{self.id} is {self.builtin.state}")
+        body, expected = selftest.draw_sum()
+        try:
+            _, result = await self.builtin.call(selftest.SUM, [body, b""], Ran, Budget(_PROBE_S, _PROBE_S))
+        except (QueueFull, QueueTimeout):
+            raise DeviceUnavailable(f"{self.id} was too busy to be checked within {_PROBE_S:g} s") from None
+        except Timeout:
+            raise DeviceUnavailable(f"{self.id} did not answer within {_PROBE_S:g} s") from None
+        except Error as error:
+            raise DeviceUnavailable(error.reason) from None
+        if result != expected:
+            wrong = DeviceUnavailable(f"{self.id} got a sum wrong")
+            if worker := self.builtin.worker:
+                worker.kill(wrong)
+            raise wrong
+
+    async def refresh(self) -> None:
+        """Bring `free_bytes` up to date, if the worker can say at once."""
+        if self.builtin.state == "ready" and not self.builtin.busy:
+            if self._measuring is None or self._measuring.done():
+                self._measuring = asyncio.create_task(self._measure())
+            await asyncio.wait([self._measuring], timeout=_MEASURE_PATIENCE_S)
+
+    async def _measure(self) -> None:
+        with contextlib.suppress(Error):
+            measured, _ = await self.builtin.call(Measure(), [], Measured, Budget(_PROBE_S, _MEASURE_PATIENCE_S))
+            self.free_bytes = measured.free_bytes
+
+    def _user_lane(self, owner: str) -> Lane:
+        if owner not in self._user_lanes:
+            self._user_lanes[owner] = Lane(self.id, "user", self.spec, self._policy, self._record_fault)
+        return self._user_lanes[owner]
+
+    def _record_fault(self, error: Error) -> None:
+        self.restarts += 1
+        self.last_fault = Fault(code=error.code, detail=error.reason, time=datetime.now(UTC).isoformat("T", "seconds"))

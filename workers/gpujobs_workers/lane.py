@@ -1,0 +1,283 @@
+"""A queue with one worker at its end, and everything that keeps that worker honest: deadlines, restarts, back-off."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from gpujobs._errors import (
+    BuildFailed,
+    DeviceUnavailable,
+    Error,
+    KernelFault,
+    Phase,
+    QueueFull,
+    QueueTimeout,
+    ShuttingDown,
+    Timeout,
+    WorkerLost,
+)
+from gpujobs._records import DeviceState, Role
+from gpujobs_workers.buffers import Block
+from gpujobs_workers.messages import Build, DeviceSpec, Failed, Message, Open, Opened, Request, Run
+from gpujobs_workers.process import Exit, Site, Worker
+
+log = logging.getLogger("gpujobs")
+
+R = TypeVar("R", bound=Message)
+
+_FAILED_AFTER_STARTS = 3
+_FIRST_BACKOFF_S, _LAST_BACKOFF_S = 0.2, 10.0
+_DELIVERIES = 3
+
+
+@dataclass(frozen=True)
+class Policy:
+    site: Site
+    max_queued: int
+    start_timeout_s: float
+    idle_s: float
+    """How long a worker that is started on demand stays when it has nothing to do."""
+
+
+@dataclass(slots=True)
+class Budget:
+    """A job's time, spent across all the calls made for it."""
+
+    timeout_s: float
+    queue_timeout_s: float | None = None
+    queued_s: float = 0
+    worked_s: float = 0
+    build_s: float = 0
+    """The part of `worked_s` that went on building."""
+
+
+class Lane:
+    """A built-in lane always has a worker. Any other starts one when it is called, and lets it go when idle."""
+
+    def __init__(
+        self,
+        name: str,
+        role: Role,
+        device: DeviceSpec | None,
+        policy: Policy,
+        on_fault: Callable[[Error], None] = lambda _: None,
+    ) -> None:
+        self.name = name
+        self.state: DeviceState = "starting"
+        self.failure = ""
+        """Why the last start failed."""
+        self.worker: Worker | None = None
+        self.running: Request | None = None
+        self.queued = 0
+        self._role = role
+        self._device = device
+        self._policy = policy
+        self._on_fault = on_fault
+        self._turn = asyncio.Lock()
+        self._changed = asyncio.Event()
+        self._keeper: asyncio.Task[None] | None = None
+        self._last_used = 0.0
+        self._closed = False
+
+    @property
+    def busy(self) -> bool:
+        return self._turn.locked()
+
+    def start(self) -> None:
+        if self._keeper is None and not self._closed:
+            self.state = "starting"
+            self._keeper = asyncio.create_task(self._keep())
+
+    async def settled(self) -> None:
+        """Wait for the first start to succeed or be given up on."""
+        while self.state == "starting":
+            await self._changed.wait()
+
+    async def close(self) -> None:
+        self._closed = True
+        if self._keeper:
+            self._keeper.cancel()
+        self._enter("failed")
+        if worker := self.worker:
+            worker.on_exit = None
+            worker.kill(ShuttingDown("the service is stopping"))
+            await worker.exited
+
+    async def call(
+        self, request: Request, blocks: Sequence[Block], expected: type[R], budget: Budget
+    ) -> tuple[R, Block]:
+        if self.queued >= self._policy.max_queued:
+            raise QueueFull(f"{self.name} has {self.queued} jobs waiting, which is the limit max_queued_jobs")
+        self.start()
+        await self._wait(budget, for_turn=True)
+        try:
+            for _ in range(_DELIVERIES - 1):
+                try:
+                    return await self._deliver(request, blocks, expected, budget)
+                except _Undelivered:
+                    await self._wait(budget, for_turn=False)
+            return await self._deliver(request, blocks, expected, budget)
+        except _Undelivered:
+            raise WorkerLost(f"the workers of {self.name} keep dying before they start the job") from None
+        finally:
+            self._last_used = time.monotonic()
+            self._turn.release()
+
+    async def _wait(self, budget: Budget, *, for_turn: bool) -> None:
+        """Until this call is first in line and there is a worker to take it."""
+        if for_turn and not self.busy and not self.queued and self._usable():
+            await self._turn.acquire()
+            return
+        limit = budget.queue_timeout_s
+        since, acquired = time.monotonic(), False
+        self.queued += 1
+        try:
+            async with asyncio.timeout(None if limit is None else limit - budget.queued_s):
+                acquired = for_turn and await self._turn.acquire()
+                while not self._usable():
+                    await self._changed.wait()
+        except BaseException as error:
+            if acquired:
+                self._turn.release()
+            if isinstance(error, TimeoutError):
+                raise QueueTimeout(f"waited {limit:g} s for {self.name}, which is the job's queue_timeout_s") from None
+            raise
+        finally:
+            self.queued -= 1
+            budget.queued_s += time.monotonic() - since
+
+    def _usable(self) -> bool:
+        if self._closed:
+            raise ShuttingDown("the service is stopping")
+        if self.state == "failed":
+            raise DeviceUnavailable(f"{self.name} has failed: {self.failure}")
+        return self.state == "ready" and self.worker is not None and self.worker.alive
+
+    async def _deliver(
+        self, request: Request, blocks: Sequence[Block], expected: type[R], budget: Budget
+    ) -> tuple[R, Block]:
+        worker = self.worker
+        assert worker is not None
+        self.running = request
+        since = time.monotonic()
+        left_s = budget.timeout_s - budget.worked_s
+        deadline = asyncio.get_running_loop().call_later(left_s, _overdue, worker, budget, _phase(request))
+        try:
+            result, data = await worker.call(request, blocks)
+        except Exit as end:
+            if end.call_unread:
+                raise _Undelivered from None
+            raise end.cause or WorkerLost(str(end)) from None
+        finally:
+            self.running = None
+            deadline.cancel()
+            budget.worked_s += time.monotonic() - since
+
+        if isinstance(result, expected):
+            return result, data
+        error = result.to_error() if isinstance(result, Failed) else WorkerLost("the worker's reply made no sense")
+        if not isinstance(result, Failed) or result.fatal:
+            worker.kill(error)
+            await asyncio.shield(worker.exited)
+        raise error
+
+    def _lose(self, end: Exit) -> None:
+        end.cause = end.cause or self._blame(end, None if end.call_unread else _phase(self.running))
+        log.warning("%s: replacing its %s worker: %r", self.name, self._role, end.cause.reason)
+        self._enter("restarting")
+        self._on_fault(end.cause)
+
+    def _blame(self, end: Exit, phase: Phase | None) -> Error:
+        """The error for a worker that ended by itself. Only users' code is ever the job's own fault."""
+        output = end.transcript or None
+        if self._role != "user" or not end.crashed or phase is None:
+            return WorkerLost(f"{end}; a new one takes its place, so try again", phase=phase)
+        if phase == "build":
+            return BuildFailed(f"the compiler crashed on this source: {end}", phase=phase, log=output)
+        return KernelFault(f"the kernel crashed: {end}{end.last_words}", phase=phase, log=output)
+
+    async def _keep(self) -> None:
+        failures = 0
+        while True:
+            try:
+                worker = await self._open()
+            except Error as error:
+                failures += 1
+                self.failure = error.reason
+                if failures == _FAILED_AFTER_STARTS:
+                    log.error("%s has failed: %s", self.name, error.reason)
+                    self._enter("failed")
+                    self._on_fault(error)
+                await asyncio.sleep(min(_FIRST_BACKOFF_S * 2 ** min(failures - 1, 16), _LAST_BACKOFF_S))
+                continue
+            failures = 0
+            worker.on_exit = self._lose
+            self._enter("ready")
+            if await self._idles_out(worker):
+                worker.on_exit = None
+                worker.kill(None)
+                self.worker = self._keeper = None
+                return
+
+    async def _open(self) -> Worker:
+        self.worker = None
+        try:
+            worker = self.worker = Worker(self._role, self._policy.site)
+        except OSError as error:
+            raise DeviceUnavailable(f"no worker could be started: {error}") from None
+        try:
+            opened = await call_once(worker, Open(self._device), Opened, self._policy.start_timeout_s)
+        except Error:
+            self.worker = None
+            raise
+        worker.protections = opened.protections
+        if self._role == "user" and (lacking := {"landlock", "seccomp"} - set(opened.protections)):
+            log.warning("%s: users' code runs without %s, which this host lacks", self.name, " and ".join(lacking))
+        return worker
+
+    async def _idles_out(self, worker: Worker) -> bool:
+        """Wait for the worker to end, or to have been idle for long enough to be let go."""
+        idle_s = self._policy.idle_s
+        while True:
+            await asyncio.wait([worker.exited], timeout=None if self._role == "builtin" else idle_s / 4)
+            if worker.exited.done():
+                return False
+            if not self.busy and not self.queued and time.monotonic() - self._last_used > idle_s:
+                return True
+
+    def _enter(self, state: DeviceState) -> None:
+        self.state = state
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+
+class _Undelivered(Exception):
+    """The worker ended before it read the call, which can therefore go to the next one."""
+
+
+def _phase(request: Request | None) -> Phase | None:
+    return "build" if isinstance(request, Build) else "run" if isinstance(request, Run) else None
+
+
+def _overdue(worker: Worker, budget: Budget, phase: Phase | None) -> None:
+    reason = f"no result after {budget.timeout_s:g} s, so the worker was stopped; a job sets that limit with timeout_s"
+    worker.kill(Timeout(reason, phase=phase))
+
+
+async def call_once(worker: Worker, request: Request, expected: type[R], timeout_s: float) -> R:
+    """A new worker's first call. If that fails in any way, the worker is killed."""
+    late = DeviceUnavailable(f"the worker did not start within {timeout_s:g} s")
+    deadline = asyncio.get_running_loop().call_later(timeout_s, worker.kill, late)
+    try:
+        result, _ = await worker.call(request)
+    except Exit as end:
+        raise DeviceUnavailable(f"{end}{end.last_words}") from None
+    finally:
+        deadline.cancel()
+    if isinstance(result, expected):
+        return result
+    worker.kill(None)
+    raise DeviceUnavailable(result.reason if isinstance(result, Failed) else "the worker's reply made no sense")

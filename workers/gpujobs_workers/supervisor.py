@@ -1,0 +1,60 @@
+"""One machine's devices and workers."""
+
+import asyncio
+from collections.abc import Callable
+
+from gpujobs._errors import Error
+from gpujobs._records import Unavailable
+from gpujobs._selector import BACKENDS, TYPES, Selector
+from gpujobs_workers.device import Device
+from gpujobs_workers.lane import Lane, Policy, call_once
+from gpujobs_workers.messages import DeviceSpec, Discover, Discovered
+from gpujobs_workers.process import Worker
+
+_CONVERTERS = 2
+_CPU_BACKENDS = ("numpy", "onnx", "opencl")  # OpenCL comes last, since it has to compile first.
+
+
+def preference(spec: DeviceSpec) -> tuple[int, int]:
+    """Lower is better: a GPU first, then the faster backend."""
+    return TYPES.index(spec.type), (_CPU_BACKENDS if spec.type == "cpu" else BACKENDS).index(spec.backend)
+
+
+class Supervisor:
+    def __init__(self, policy: Policy) -> None:
+        self.devices: list[Device] = []
+        """In order of preference."""
+        self.unavailable: list[Unavailable] = []
+        self._policy = policy
+        self._converters = [Lane("the converter", "converter", None, policy) for _ in range(_CONVERTERS)]
+
+    @property
+    def converter(self) -> Lane:
+        """A process for bulk work in Python, such as large JSON, which in a thread would stall the event loop."""
+        return min(self._converters, key=lambda lane: lane.queued + lane.busy)
+
+    async def start(self, wanted: Selector, number: Callable[[DeviceSpec], int]) -> None:
+        """Find the devices, and begin to start a worker on each. `number` gives a device its index for good."""
+        found = await asyncio.gather(*(self._discover(backend) for backend in BACKENDS if wanted.admits(backend)))
+        numbered = [(number(spec), spec) for each in found for spec in sorted(each.devices, key=preference)]
+        numbered.sort(key=lambda pair: (preference(pair[1]), pair[0]))
+        self.devices = wanted.select([Device(f"{spec.backend}:{n}", spec, self._policy) for n, spec in numbered])
+        self.unavailable = [reason for each in found for reason in each.unavailable]
+        for device in self.devices:
+            device.builtin.start()
+
+    async def close(self) -> None:
+        lanes = [*self._converters, *(lane for device in self.devices for lane in device.lanes)]
+        await asyncio.gather(*(lane.close() for lane in lanes))
+
+    async def _discover(self, backend: str) -> Discovered:
+        # A broken driver can crash or hang whichever process asks it what it has.
+        worker = Worker("builtin", self._policy.site)
+        try:
+            return await call_once(worker, Discover(backend), Discovered, self._policy.start_timeout_s)
+        except Error as error:
+            hint = "its driver or library is broken: reinstall it, or leave the backend out with --devices"
+            return Discovered([], [Unavailable(backend=backend, reason=error.reason, hint=hint)])
+        finally:
+            worker.kill(None)
+            await asyncio.shield(worker.exited)
