@@ -1,0 +1,3 @@
+from gpujobs_service.cli import main
+
+main()

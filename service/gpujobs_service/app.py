@@ -1,0 +1,33 @@
+"""The application."""
+
+import functools
+
+from fastapi_offline import FastAPIOffline
+from starlette.routing import Route
+from starlette.types import ASGIApp
+
+import gpujobs
+from gpujobs_service import openapi
+from gpujobs_service.guard import SameOrigin
+from gpujobs_service.problems import handle_errors
+from gpujobs_service.routes import devices, health, jobs, ops
+from gpujobs_service.service import Service
+
+
+def create_app(service: Service) -> ASGIApp:
+    # /docs serves its own scripts: one from elsewhere, running on this origin, could submit kernels.
+    app = FastAPIOffline(
+        title="gpujobs",
+        version=gpujobs.__version__,
+        description="A team's GPUs behind plain HTTP.",
+        redoc_url=None,
+        swagger_ui_parameters={"tryItOutEnabled": True, "validatorUrl": None},
+        telemetry={"tracing": False, "metrics": False, "logs": False},
+    )
+    app.state.service = service
+    app.router.routes.insert(0, Route("/jobs", jobs.run_job, methods=["POST"]))
+    for module in (ops, devices, health):
+        app.include_router(module.router)
+    app.openapi = functools.cache(lambda: openapi.describe(app))  # type: ignore[method-assign]
+    handle_errors(app)
+    return SameOrigin(app, service.settings.allowed_hosts)

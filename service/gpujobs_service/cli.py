@@ -1,0 +1,63 @@
+"""The `gpujobs` command."""
+
+import argparse
+import contextlib
+import logging
+import sys
+from typing import Any
+
+import uvloop
+from pydantic import ValidationError
+
+import gpujobs
+from gpujobs._limits import Limits
+from gpujobs_service.server import listen, serve
+from gpujobs_service.settings import Settings
+from gpujobs_service.store import Store, StoreError
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="gpujobs", description="A team's GPUs behind plain HTTP.")
+    parser.add_argument("--version", action="version", version=gpujobs.__version__)
+    commands = parser.add_subparsers(required=True, dest="command")
+    serving = commands.add_parser(
+        "serve",
+        help="start the service",
+        description="Each option is also an environment variable: --data-dir is GPUJOBS_DATA_DIR.",
+        allow_abbrev=False,
+    )
+    limits = serving.add_argument_group("limits")
+    for name, field in Settings.model_fields.items():
+        default = "" if field.default_factory else f" [{field.default}]"
+        group = limits if name in Limits.model_fields else serving
+        group.add_argument(
+            _flag(name), metavar="VALUE", default=argparse.SUPPRESS, help=f"{field.description}{default}"
+        )
+    options = vars(parser.parse_args())
+    del options["command"]
+    with contextlib.suppress(KeyboardInterrupt):
+        _serve(options)
+
+
+def _serve(options: dict[str, Any]) -> None:
+    try:
+        settings = Settings(**options)
+    except ValidationError as invalid:
+        fault = invalid.errors()[0]
+        name, reason = str(fault["loc"][0]), fault["msg"].removeprefix("Value error, ")
+        sys.exit(f"gpujobs: {_flag(name)} or GPUJOBS_{name.upper()} is {fault['input']!r}: {reason}")
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    try:
+        listener = listen(settings)
+    except OSError as error:
+        sys.exit(f"gpujobs: cannot listen on port {settings.port}: {error.strerror}; choose another with --port")
+    try:
+        store = Store(settings.data_dir)
+    except StoreError as error:
+        sys.exit(f"gpujobs: {error}")
+    with contextlib.closing(store):
+        uvloop.run(serve(settings, store, listener))
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

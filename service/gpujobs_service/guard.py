@@ -1,0 +1,43 @@
+"""Keeps web pages out. A page on any site can post to localhost, or rename itself to it, and this service runs code."""
+
+import re
+from collections.abc import Iterable
+
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from gpujobs._errors import Forbidden, brief
+from gpujobs_service.problems import problem_response
+from gpujobs_service.settings import is_loopback
+
+_HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([^:]+?)\.?)(?::\d*)?")
+
+
+class SameOrigin:
+    def __init__(self, app: ASGIApp, allowed_hosts: Iterable[str]) -> None:
+        self._app = app
+        self._allowed = {_name(host.lower()) for host in allowed_hosts}
+        self._last_good_host: bytes | None = None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            self._check(dict(scope["headers"]))
+        except Forbidden as error:
+            await problem_response(error)(scope, receive, send)
+        else:
+            await self._app(scope, receive, send)
+
+    def _check(self, headers: dict[bytes, bytes]) -> None:
+        host = headers.get(b"host", b"localhost").lower()  # Only HTTP/1.0 omits it, and no browser does.
+        if host != self._last_good_host:
+            name = _name(host.decode("latin-1"))
+            if not is_loopback(name) and name not in self._allowed:
+                raise Forbidden(f"the Host is {brief(name)}; if that is this service's name, add it to --allowed-hosts")
+            self._last_good_host = host
+        origin = headers.get(b"origin")
+        if origin is not None and origin.lower().partition(b"://")[2] != host:
+            raise Forbidden(f"the request comes from a page at {brief(origin.decode('latin-1'))}, another origin")
+
+
+def _name(host: str) -> str:
+    found = _HOST.fullmatch(host)
+    return found[1] or found[2] if found else host

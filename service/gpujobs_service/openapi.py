@@ -1,0 +1,113 @@
+"""The OpenAPI document. FastAPI describes the small routes; `POST /jobs` is described here, from the job's schema."""
+
+import json
+from importlib import resources
+from typing import Any
+
+from fastapi import FastAPI
+from fastapi.openapi.utils import get_openapi
+from pydantic import TypeAdapter
+
+from gpujobs import _schema as schema
+from gpujobs._errors import ERRORS
+from gpujobs._ops import OPS
+from gpujobs._records import JobRecord
+from gpujobs._wire.answer import Media
+from gpujobs_service.problems import described
+
+STEP_SCHEMAS: dict[str, type[schema.Step]] = {name: op.schema for name, op in OPS.items()} | {"kernel": schema.Kernel}
+
+_PREFIX = "#/components/schemas/"
+_BINARY = {"type": "string", "format": "binary"}
+
+
+def describe(app: FastAPI) -> dict[str, Any]:
+    document = get_openapi(title=app.title, version=app.version, description=app.description, routes=app.routes)
+    schemas = document["components"]["schemas"]
+    forbidden = described(status_403="The request came from another origin, or under an unknown Host.")
+    for path in document["paths"].values():
+        for operation in path.values():
+            # FastAPI adds an error of its own that these routes, whose parameters are all text, never raise.
+            if "application/json" in operation["responses"].get("422", {}).get("content", {}):
+                del operation["responses"]["422"]
+            operation["responses"] |= forbidden
+    for unused in ("HTTPValidationError", "ValidationError"):
+        schemas.pop(unused, None)
+    schemas |= _job_schemas()
+    document["paths"] = {"/jobs": {"post": _post_jobs()}, **document["paths"]}
+    return document
+
+
+def _ref(name: str) -> dict[str, str]:
+    return {"$ref": _PREFIX + name}
+
+
+def _job_schemas() -> dict[str, Any]:
+    types = [schema.Job, schema.JobFields, JobRecord, *STEP_SCHEMAS.values()]
+    _, generated = TypeAdapter.json_schemas(
+        [(each, "validation", TypeAdapter(each)) for each in types], ref_template=_PREFIX + "{model}"
+    )
+    schemas: dict[str, Any] = generated["$defs"]
+    job_fields = schemas.pop("JobFields")["properties"]
+    steps = [model.__name__ for model in STEP_SCHEMAS.values()]
+    schemas["Step"] = {"oneOf": [_ref(name) for name in steps]}
+    schemas["Job"]["properties"]["steps"]["items"] = _ref("Step")
+    schemas["OneStepJob"] = {
+        "description": "A job of one step, written as that step.",
+        "oneOf": [{**schemas[name], "properties": schemas[name]["properties"] | job_fields} for name in steps],
+    }
+    return schemas
+
+
+def _post_jobs() -> dict[str, Any]:
+    examples = json.loads((resources.files("gpujobs_service") / "examples.json").read_text())
+    npy = {"schema": {**_BINARY, "description": "One or more .npy files, back to back."}}
+    form = {
+        "type": "object",
+        "description": "The job as JSON in `job`, or as plain fields such as `op`. Each file is a tensor under its "
+        "field's name, which can be any. With no `inputs`, the files are the inputs, in order.",
+        "properties": {
+            "op": {"type": "string", "examples": ["matmul"]},
+            "job": {"type": "string", "contentMediaType": "application/json", "examples": [""]},
+            "a": _BINARY,
+            "b": _BINARY,
+        },
+    }
+    statuses: dict[str, list[str]] = {}
+    for code, error in ERRORS.items():
+        if error.status not in (404, 405):
+            statuses.setdefault(f"status_{error.status}", []).append(f"`{code}`")
+    return {
+        "operationId": "run_job",
+        "tags": ["jobs"],
+        "summary": "Run a job",
+        "description": "Waits for the job and answers with its outputs. Hanging up cancels it. Any field of a one-step "
+        "job can be in the query instead, which is where they go when the body is .npy: `?op=zeros&shape=2,3`.",
+        "parameters": [
+            {"name": "op", "in": "query", "schema": {"type": "string", "enum": list(STEP_SCHEMAS)}},
+            {"name": "device", "in": "query", "schema": {"type": "string"}, "description": "A selector."},
+        ],
+        "requestBody": {
+            "content": {
+                "application/json": {"schema": {"oneOf": [_ref("OneStepJob"), _ref("Job")]}, "examples": examples},
+                "multipart/form-data": {"schema": form},
+                "application/x-npy": npy,
+                "application/octet-stream": npy,
+            }
+        },
+        "responses": {
+            "200": {
+                "description": "The job succeeded. `Accept` chooses the format.",
+                "headers": {
+                    "Gpujobs-Job": {"description": "The job's id.", "schema": {"type": "string"}},
+                    "Gpujobs-Device": {"description": "Where it ran.", "schema": {"type": "string"}},
+                },
+                "content": {
+                    Media.JSON: {"schema": _ref("JobRecord")},
+                    Media.NPY: npy,
+                    Media.MULTIPART: {"schema": {**_BINARY, "description": "The record, then each output's bytes."}},
+                },
+            },
+            **described(**{status: ", ".join(codes) for status, codes in statuses.items()}),
+        },
+    }

@@ -1,0 +1,51 @@
+"""Every error, as `application/problem+json`."""
+
+import json
+from typing import Any
+
+from fastapi import FastAPI
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+
+from gpujobs._errors import Error, MalformedRequest, MethodNotAllowed, NotFound, brief
+from gpujobs._records import problem
+
+MEDIA_TYPE = "application/problem+json"
+
+
+def problem_response(error: Error, job: str | None = None) -> Response:
+    headers = {"Retry-After": "1"} if error.status in (429, 503) else {}
+    if error.status == 408:
+        headers["Connection"] = "close"
+    return Response(json.dumps(problem(error, job)), error.status, headers, MEDIA_TYPE)
+
+
+def described(**descriptions: str) -> dict[int | str, dict[str, Any]]:
+    """OpenAPI responses, from keywords such as `status_404`."""
+    content = {MEDIA_TYPE: {"schema": {"$ref": "#/components/schemas/Problem"}}}
+    return {
+        key.removeprefix("status_"): {"description": text, "content": content} for key, text in descriptions.items()
+    }
+
+
+def handle_errors(app: FastAPI) -> None:
+    @app.exception_handler(Error)
+    async def ours(_: Request, error: Error) -> Response:
+        return problem_response(error)
+
+    @app.exception_handler(ClientDisconnect)
+    async def hung_up(_: Request, __: ClientDisconnect) -> Response:
+        response = problem_response(MalformedRequest("the connection closed before the request was answered"))
+        response.headers["Connection"] = "close"
+        return response
+
+    @app.exception_handler(HTTPException)
+    async def from_router(request: Request, error: HTTPException) -> Response:
+        path = brief(request.scope["path"])
+        if error.status_code != MethodNotAllowed.status:
+            return problem_response(NotFound(f"nothing is at {path}; /docs lists the routes"))
+        allowed = (error.headers or {}).get("Allow", "GET")
+        response = problem_response(MethodNotAllowed(f"{path} takes {allowed}, not {request.method}"))
+        response.headers["Allow"] = allowed
+        return response

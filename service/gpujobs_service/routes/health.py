@@ -1,0 +1,50 @@
+"""Whether the service can work, found out by working."""
+
+from fastapi import APIRouter, Request
+
+from gpujobs._errors import DeviceUnavailable
+from gpujobs._records import Health
+from gpujobs_service.problems import described
+from gpujobs_service.routes import service_of
+from gpujobs_service.routes.devices import DeviceId, find_device
+
+router = APIRouter(tags=["health"])
+
+_OK = Health(status="ok")
+
+
+@router.get("/health", responses=described(status_503="No device can take a job."))
+async def health(request: Request) -> Health:
+    """200 when a job that names no device can run."""
+    service = service_of(request)
+    if service.is_discovering:
+        raise DeviceUnavailable("the service is still looking for devices")
+    reasons = []
+    for device in service.default_selector.select(service.supervisor.devices):
+        if device.builtin.state == "starting":  # The job would wait for it.
+            raise DeviceUnavailable(f"{device.id} is starting")
+        if device.is_on_schedule:
+            return _OK
+        try:
+            await device.probe()
+        except DeviceUnavailable as error:
+            reasons.append(error.reason)
+        else:
+            return _OK
+    raise DeviceUnavailable("; ".join(reasons) or f"no device matches the default selector, {service.default_selector}")
+
+
+@router.get("/health/live")
+async def live() -> Health:
+    """200 while the front end answers."""
+    return _OK
+
+
+@router.get(
+    "/devices/{id}/health",
+    responses=described(status_404="There is no such device.", status_503="It did not, and why."),
+)
+async def device_health(request: Request, device_id: DeviceId) -> Health:
+    """200 when the device got a sum of fresh random numbers right just now."""
+    await (await find_device(request, device_id)).probe()
+    return _OK

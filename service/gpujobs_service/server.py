@@ -1,0 +1,74 @@
+"""Running the service: listen, say what there is, and stop in good order."""
+
+import asyncio
+import gc
+import resource
+import socket
+
+import uvicorn
+
+from gpujobs_service.app import create_app
+from gpujobs_service.connection import Connection
+from gpujobs_service.service import Service
+from gpujobs_service.settings import Settings
+from gpujobs_service.store import Store
+
+
+def listen(settings: Settings) -> socket.socket:
+    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+    return socket.create_server((settings.host, settings.port), family=family)
+
+
+async def serve(settings: Settings, store: Store, listener: socket.socket) -> None:
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # Every shared buffer is a descriptor.
+    service = Service(settings, store)
+    config = uvicorn.Config(
+        create_app(service),
+        http=Connection,
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        log_level="warning",
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        timeout_keep_alive=75,
+        timeout_graceful_shutdown=int(settings.shutdown_grace_s) + 3,
+    )
+    host, port = listener.getsockname()[:2]
+    announcing = asyncio.create_task(
+        _announce(service, f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}")
+    )
+    gc.freeze()  # What was imported stays for good, so collections need not stall the loop looking at it.
+    try:
+        await _Server(config, service).serve([listener])
+    finally:
+        announcing.cancel()
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, service: Service) -> None:
+        super().__init__(config)
+        self._service = service
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Jobs get a moment to finish. Those that do not are answered with `shutting_down`."""
+        draining = asyncio.create_task(super().shutdown(sockets))
+        await asyncio.wait([draining], timeout=self._service.settings.shutdown_grace_s)
+        await self._service.close()
+        await draining
+
+
+async def _announce(service: Service, url: str) -> None:
+    print(f"gpujobs is listening on {url}", flush=True)
+    supervisor = await service.discovered()
+    lines = []
+    for device in supervisor.devices:
+        await device.builtin.settled()
+        spec = device.spec
+        trouble = f"  FAILED: {device.builtin.failure}" if device.builtin.state == "failed" else ""
+        lines.append(f"  {device.id:<10}{spec.type:<5}{spec.total_bytes / 2**30:6.1f} GiB  {spec.name}{trouble}")
+    lines += [f"  {each['backend']:<10}unavailable: {each['reason']}" for each in supervisor.unavailable]
+    example = """{"op": "add", "inputs": [[1, 2], [3, 4]]}"""
+    print(*lines, f"Try:  curl {url}/jobs -d '{example}'", f"Docs: {url}/docs", sep="\n", flush=True)

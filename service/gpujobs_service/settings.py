@@ -1,0 +1,67 @@
+"""Each setting is a flag of `gpujobs serve`, and an environment variable with the prefix `GPUJOBS_`."""
+
+import ipaddress
+import os
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+from gpujobs._errors import InvalidSelector
+from gpujobs._limits import GiB, Limits
+from gpujobs._selector import parse_selector
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _loopback(host: str) -> str:
+    if not is_loopback(host):
+        raise ValueError("the service runs its callers' code and has no keys, so it listens on loopback only")
+    return host
+
+
+def _selector(text: str) -> str:
+    try:
+        return parse_selector(text).text
+    except InvalidSelector as error:
+        raise ValueError(error.reason) from None
+
+
+def _split(value: object) -> object:
+    return [item.strip() for item in value.split(",") if item.strip()] if isinstance(value, str) else value
+
+
+def _default_data_dir() -> Path:
+    return Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share", "gpujobs")
+
+
+SelectorText = Annotated[str, AfterValidator(_selector)]
+Place = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+
+
+class Settings(Limits, BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="GPUJOBS_", env_ignore_empty=True, str_strip_whitespace=True)
+
+    host: Annotated[str, AfterValidator(_loopback)] = Field("127.0.0.1", description="A loopback address.")
+    port: int = Field(8000, ge=0, le=65535, description="0 picks a free one.")
+    data_dir: Place = Field(default_factory=_default_data_dir, description="By default ~/.local/share/gpujobs.")
+    devices: SelectorText = Field("auto", description="A selector: the devices to serve.")
+    default_device: SelectorText = Field("auto", description="The selector for jobs that name none.")
+    allowed_hosts: Annotated[list[str], NoDecode, BeforeValidator(_split)] = Field(
+        default_factory=list, description="Host names besides loopback's that requests may come under, with commas."
+    )
+    driver_paths: Annotated[list[Place], NoDecode, BeforeValidator(_split)] = Field(
+        default_factory=list, description="Folders of drivers in unusual places, which users' code may then read."
+    )
+    max_queued_jobs: PositiveInt = Field(1024, description="Jobs waiting for one device.")
+    buffer_pool_bytes: NonNegativeInt = Field(2 * GiB, description="Idle shared buffers kept for reuse, for 30 s.")
+    body_timeout_s: PositiveFloat = Field(30, description="The longest silence in the middle of a request's body.")
+    start_timeout_s: PositiveFloat = Field(60, description="For finding a backend's devices, or starting a worker.")
+    worker_idle_s: PositiveFloat = Field(600, description="How long a worker for users' code stays when unused.")
+    shutdown_grace_s: PositiveFloat = Field(5, description="How long jobs may go on after SIGTERM.")
