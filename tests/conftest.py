@@ -1,0 +1,55 @@
+import hypothesis
+import pytest
+
+pytest.register_assert_rewrite("tests.harness")
+
+from tests.harness import HAS_NVIDIA_GPU, Server  # noqa: E402
+from tests.kernels import Dialect  # noqa: E402
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def gpu(tmp_path_factory):
+    """The service that tests share, with every device of this machine and the default settings."""
+    with Server(tmp_path_factory.mktemp("shared"), env={"DEPLOY_TOKEN": "not for kernels"}) as server:
+        yield server
+
+
+def _present(gpu, selector):
+    """Only a GPU may be absent, and only on a machine that has none."""
+    listing = gpu.http.get("/devices", params={"selector": selector}).json()
+    if not listing["devices"] and selector in ("cuda", "opencl:gpu") and not HAS_NVIDIA_GPU:
+        pytest.skip("no GPU")
+    assert listing["devices"], listing["unavailable"]
+    return listing["devices"][0]["id"]
+
+
+@pytest.fixture(scope="session", params=["cuda", "opencl:gpu", "opencl:cpu", "onnx", "numpy"])
+def device(request, gpu):
+    return _present(gpu, request.param)
+
+
+@pytest.fixture(scope="session", params=["cuda", "opencl:gpu", "opencl:cpu"])
+def dialect(request, gpu):
+    """A device that runs users' kernels, with the means to write one for it."""
+    return Dialect(_present(gpu, request.param), is_cpu=request.param.endswith("cpu"))
+
+
+@pytest.fixture(scope="session", params=["opencl:gpu", "opencl:cpu"])
+def opencl(request, gpu):
+    return _present(gpu, request.param)
+
+
+@pytest.fixture(scope="session")
+def cuda(gpu):
+    return _present(gpu, "cuda")
+
+
+@pytest.fixture(scope="session")
+def cpu(gpu):
+    """OpenCL on the CPU, where a kernel is native code."""
+    return Dialect(_present(gpu, "opencl:cpu"), is_cpu=True)

@@ -1,0 +1,208 @@
+"""A real service in its own process, and a plain HTTP client for it that shares no code with it."""
+
+import email
+import io
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import httpx
+import ml_dtypes
+import numpy as np
+import psutil
+
+HAS_NVIDIA_GPU = Path("/dev/nvidiactl").exists()
+DTYPES = [
+    *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
+    *("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+]
+NPY = {"Content-Type": "application/x-npy", "Accept": "application/x-npy"}
+
+
+class Server:
+    def __init__(self, directory, *flags, env=None, wait=True, command=(sys.executable, "-m", "gpujobs_service")):
+        self.data_dir = Path(directory, "data")
+        self.log = Path(directory, "service.log")
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith("GPUJOBS_")}
+        with self.log.open("w") as log:
+            self.process = subprocess.Popen(
+                [*command, "serve", "--port", "0", "--data-dir", self.data_dir, *map(str, flags)],
+                stdout=log,
+                stderr=log,
+                env=inherited | (env or {}),
+            )
+        try:
+            self.url = self.wait_for_log(r"listening on (\S+)")[1]
+            if wait:
+                self.wait_for_log("Try:")
+        except BaseException:
+            self.process.kill()
+            raise
+        self.port = httpx.URL(self.url).port
+        self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.http.close()
+        self.process.terminate()
+        self.process.wait(30)
+        assert "Traceback" not in self.log.read_text(), self.log.read_text()
+
+    def wait_for_log(self, pattern):
+        def found():
+            assert self.process.poll() is None, self.log.read_text()
+            return re.search(pattern, self.log.read_text())
+
+        return eventually(found, timeout_s=120)
+
+    def post(self, job=None, **fields):
+        """Python's own `json`, which writes non-finite values as bare tokens."""
+        body = json.dumps({**(job or {}), **fields})
+        return self.http.post("/jobs", content=body, headers={"Content-Type": "application/json"})
+
+    def data(self, job=None, **fields):
+        """The values of a job's one output."""
+        [output] = succeeded(self.post(job, **fields))["outputs"]
+        return output["data"]
+
+    def send(self, job, **arrays):
+        """A job with arrays as uploaded parts, answered in the lossless binary form."""
+        files = {name: (name, array.tobytes() if is_bfloat16(array) else npy(array)) for name, array in arrays.items()}
+        raw = {
+            name: {"part": name, "dtype": "bfloat16", "shape": array.shape}
+            for name, array in arrays.items()
+            if is_bfloat16(array)
+        }
+        files["job"] = (None, json.dumps({**job, "tensors": raw | job.get("tensors", {})}))
+        return self.http.post("/jobs", files=files, headers={"Accept": "multipart/mixed"})
+
+    def run_all(self, job, **arrays):
+        return read_multipart(self.send(job, **arrays))[1]
+
+    def run(self, op, *inputs, **fields):
+        """One op. Arrays are uploaded, and any other input goes into the JSON."""
+        arrays = {f"x{i}": each for i, each in enumerate(inputs) if isinstance(each, np.ndarray)}
+        names = [f"x{i}" if f"x{i}" in arrays else each for i, each in enumerate(inputs)]
+        results = self.run_all({"op": op, "inputs": names, **fields}, **arrays)
+        return results[0] if len(results) == 1 else results
+
+    def device(self, selector):
+        return self.http.get("/devices", params={"selector": selector}).json()["devices"][0]
+
+    def worker(self, selector, role="builtin"):
+        """The process of a device's worker, once there is one."""
+
+        def found():
+            device = self.device(selector)
+            return device["state"] == "ready" and [each["pid"] for each in device["workers"] if each["role"] == role]
+
+        return psutil.Process(eventually(found)[0])
+
+    def connect(self, head=None, body=b"", **headers):
+        """A bare connection, on which the head of a request and `body` have been sent."""
+        connection = socket.create_connection(("127.0.0.1", self.port), timeout=60)
+        if head:
+            connection.sendall(request_head(head, **headers) + body)
+        return connection
+
+
+def request_head(line, **headers):
+    lines = [f"{name.replace('_', '-')}: {value}" for name, value in {"Host": "localhost", **headers}.items()]
+    return "\r\n".join([f"{line} HTTP/1.1", *lines, "", ""]).encode()
+
+
+def read_response(stream):
+    """From a bare connection's `makefile("rb")`."""
+    status = int(stream.readline().split()[1])
+    headers = httpx.Headers([line.rstrip().split(b": ", 1) for line in iter(stream.readline, b"\r\n")])
+    return httpx.Response(status, headers=headers, content=stream.read(int(headers.get("content-length", 0))))
+
+
+def eventually(condition, timeout_s=60):
+    deadline = time.monotonic() + timeout_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return result
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def is_bfloat16(array):
+    return array.dtype == ml_dtypes.bfloat16
+
+
+def npy(*arrays):
+    stream = io.BytesIO()
+    for array in arrays:
+        np.save(stream, array)
+    return stream.getvalue()
+
+
+def read_npy(response):
+    assert response.status_code == 200, response.text
+    assert response.headers["content-type"] == "application/x-npy"
+    stream, arrays = io.BytesIO(response.content), []
+    while stream.tell() < len(response.content):
+        arrays.append(np.load(stream))
+    return arrays
+
+
+def read_multipart(response):
+    assert response.status_code == 200, response.text
+    boundary = email.message_from_string(f"Content-Type: {response.headers['content-type']}").get_boundary()
+    _, *parts, end = (b"\r\n" + response.content).split(f"\r\n--{boundary}".encode())
+    assert end == b"--\r\n"
+    head, *raw = [part.split(b"\r\n\r\n", 1)[1] for part in parts]
+    record = json.loads(head)
+    outputs = zip(record["outputs"], raw, strict=True)
+    return record, [np.frombuffer(data, each["dtype"]).reshape(each["shape"]) for each, data in outputs]
+
+
+def succeeded(response):
+    assert response.status_code == 200, response.text
+
+    def not_json(token):
+        raise AssertionError(f"{token} is not JSON")
+
+    return json.loads(response.text, parse_constant=not_json)
+
+
+def refused(response, code, *phrases, status=422):
+    """Check that the answer is this error and that its detail has these phrases."""
+    assert response.headers["content-type"] == "application/problem+json", response.content[:500]
+    problem = response.json()
+    assert (response.status_code, problem["status"], problem["code"]) == (status, status, code), problem
+    assert ("retry-after" in response.headers) == (status in (429, 503))
+    for phrase in phrases:
+        assert phrase in problem["detail"], problem
+    return problem
+
+
+def assert_same(actual, expected):
+    expected = np.asarray(expected)
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    if is_bfloat16(actual):
+        actual, expected = actual.astype("f4"), expected.astype("f4")
+    np.testing.assert_array_equal(actual, expected)
+
+
+def sample(shape, dtype, seed=0):
+    """Integers of the dtype's whole range, or floats that are small whole numbers, whose sums are exact."""
+    random, dtype = np.random.default_rng(seed), np.dtype(dtype)
+    if dtype.kind in "iu":
+        return np.asarray(random.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True))
+    values = random.integers(0, 2, shape) if dtype.kind == "b" else random.integers(-3, 4, shape)
+    return np.asarray(values + 1j * random.integers(-3, 4, shape) if dtype.kind == "c" else values).astype(dtype)

@@ -1,0 +1,62 @@
+"""Starting the service, and its data directory."""
+
+import contextlib
+import sqlite3
+import subprocess
+import sys
+
+import pytest
+
+from gpujobs_service.store import Store
+from tests.harness import Server, succeeded
+
+
+def refusal(*flags):
+    command = [sys.executable, "-m", "gpujobs_service", "serve", *map(str, flags)]
+    finished = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert finished.returncode == 1
+    [line] = finished.stderr.splitlines()
+    return line
+
+
+def test_the_start_message_has_the_devices_and_a_line_that_works(gpu):
+    log = gpu.log.read_text()
+    assert all(device["id"] in log for device in gpu.http.get("/devices").json()["devices"])
+    line = gpu.wait_for_log(r"Try: +(.*)")[1]
+    assert '"data":[4,6]' in subprocess.run(line, shell=True, capture_output=True, text=True, timeout=60).stdout
+
+
+@pytest.mark.parametrize(
+    ("flags", "phrase"),
+    [
+        (["--host", "gpus.test"], "loopback only"),
+        (["--devices", "gpus"], "did you mean 'gpu'?"),
+        (["--max-steps", "many"], "--max-steps or GPUJOBS_MAX_STEPS is 'many'"),
+    ],
+)
+def test_a_wrong_setting(tmp_path, flags, phrase):
+    assert phrase in refusal("--port", 0, "--data-dir", tmp_path, *flags)
+
+
+def test_a_port_or_a_data_directory_in_use(gpu, tmp_path):
+    assert "--port" in refusal("--port", gpu.port, "--data-dir", tmp_path)
+    assert "another service is using" in refusal("--port", 0, "--data-dir", gpu.data_dir)
+
+
+def test_a_flag_beats_the_environment(tmp_path):
+    env = {"GPUJOBS_DEVICES": "hip", "GPUJOBS_DEFAULT_DEVICE": "onnx"}
+    with Server(tmp_path, "--devices", "numpy,onnx", env=env) as gpu:
+        assert succeeded(gpu.post(op="add", inputs=[1, 2]))["device"] == "onnx:0"
+
+
+def test_a_device_keeps_its_number_when_others_come_and_go(tmp_path):
+    for present, numbers in [("ab", [0, 1]), ("cb", [2, 1]), ("bca", [1, 2, 0])]:
+        with contextlib.closing(Store(tmp_path)) as store:
+            assert [store.device_number("cuda", card) for card in present] == numbers
+            assert store.device_number("opencl", "a") == 0
+
+
+def test_a_data_directory_from_a_later_release_is_left_alone(tmp_path):
+    with contextlib.closing(sqlite3.connect(tmp_path / "gpujobs.sqlite")) as database:
+        database.execute("PRAGMA user_version = 99")
+    assert "format 99" in refusal("--port", 0, "--data-dir", tmp_path)

@@ -1,0 +1,70 @@
+"""The OpenAPI document tells the truth."""
+
+import re
+
+import jsonschema
+import openapi_spec_validator
+import pytest
+
+from tests.harness import HAS_NVIDIA_GPU
+
+
+@pytest.fixture(scope="module")
+def document(gpu):
+    return gpu.http.get("/openapi.json").json()
+
+
+def fits(document, schema, value):
+    jsonschema.validate(value, {**schema, "components": document["components"]}, jsonschema.Draft202012Validator)
+
+
+def assert_described(document, route, response):
+    operation = document["paths"][route][response.request.method.lower()]
+    content = operation["responses"][str(response.status_code)]["content"]
+    fits(document, content[response.headers["content-type"]]["schema"], response.json())
+
+
+def test_the_document_is_valid(document):
+    openapi_spec_validator.validate(document)
+
+
+def test_every_example_fits_the_schema_and_runs(gpu, document):
+    body = document["paths"]["/jobs"]["post"]["requestBody"]["content"]["application/json"]
+    assert len(body["examples"]) >= 5
+    for name, example in body["examples"].items():
+        fits(document, body["schema"], example["value"])
+        response = gpu.post(example["value"])
+        assert response.status_code == (422 if name == "cuda" and not HAS_NVIDIA_GPU else 200), response.text
+        assert_described(document, "/jobs", response)
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        {"op": "zeros"},
+        {"op": "add", "inputs": [{"dat": 1}, 1]},
+        {"steps": [{"op": "add", "axis": 1}]},
+        {"op": "kernel", "language": "cuda", "source": "", "args": [{"input": 1}]},
+    ],
+)
+def test_the_schema_refuses_what_the_service_does(gpu, document, job):
+    assert gpu.post(job).status_code == 422
+    with pytest.raises(jsonschema.ValidationError):
+        fits(document, document["paths"]["/jobs"]["post"]["requestBody"]["content"]["application/json"]["schema"], job)
+
+
+def test_every_other_answer_fits_its_schema(gpu, document):
+    routes = [route for route, path in document["paths"].items() if "get" in path]
+    assert {"/devices", "/devices/{id}", "/devices/{id}/health", "/health", "/health/live", "/ops"} <= set(routes)
+    for route in routes:
+        for identifier in ("numpy:0", "absent"):
+            assert_described(document, route, gpu.http.get(route.replace("{id}", identifier)))
+    assert_described(document, "/devices", gpu.http.get("/devices?selector=absent"))
+
+
+def test_the_docs_page_needs_nothing_from_elsewhere(gpu):
+    links = re.findall(r'(?:src|href)="([^"]+)"', gpu.http.get("/docs").text)
+    assert len(links) >= 2
+    for link in links:
+        assert link.startswith("/")
+        assert gpu.http.get(link).status_code == 200
