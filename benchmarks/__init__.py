@@ -1,0 +1,1 @@
+"""Measurements. Each module with a `main` is one command: `python -m benchmarks.wire`."""

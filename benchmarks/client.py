@@ -1,0 +1,49 @@
+"""The one lean HTTP client that every contender is measured with: a blocking socket and a reused buffer."""
+
+import io
+import socket
+
+import numpy as np
+
+
+def npy(*arrays: np.ndarray) -> bytes:
+    stream = io.BytesIO()
+    for array in arrays:
+        np.save(stream, array)
+    return stream.getvalue()
+
+
+def request(target: str, body: bytes, method: str = "POST", **headers: str) -> bytes:
+    fields = {"Host": "localhost", "Content-Length": len(body), **headers}
+    head = "".join(f"{name.replace('_', '-')}: {value}\r\n" for name, value in fields.items())
+    return f"{method} {target} HTTP/1.1\r\n{head}\r\n".encode() + body
+
+
+class Client:
+    def __init__(self, port: int, largest_answer: int = 1 << 20) -> None:
+        self._socket = socket.create_connection(("127.0.0.1", port), timeout=120)
+        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._buffer = bytearray(b"\1") * (largest_answer + 4096)
+        self._view = memoryview(self._buffer)
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def exchange(self, prepared: bytes) -> memoryview:
+        """The answer's body, which is good until the next exchange."""
+        self._socket.sendall(prepared)
+        filled = self._receive(0, 4096)
+        while (blank := self._buffer.find(b"\r\n\r\n", 0, filled)) < 0:
+            filled = self._receive(filled, 4096)
+        head = self._buffer[:blank].lower()
+        end = blank + 4 + int(head.partition(b"content-length:")[2].partition(b"\r")[0] or 0)
+        while filled < end:
+            filled = self._receive(filled, end)
+        if head[9:10] != b"2":
+            raise RuntimeError(self._buffer[: min(end, 2000)].decode(errors="replace"))
+        return self._view[blank + 4 : end]
+
+    def _receive(self, start: int, end: int) -> int:
+        if not (count := self._socket.recv_into(self._view[start:end])):
+            raise ConnectionError("the server hung up")
+        return start + count

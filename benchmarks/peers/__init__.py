@@ -1,0 +1,1 @@
+"""What gpujobs is measured beside."""

@@ -1,0 +1,58 @@
+"""Starting and stopping the contenders, each on its own loopback port."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import psutil
+
+
+class Server(NamedTuple):
+    port: int
+    process: psutil.Process
+
+    def get(self, route: str) -> Any:
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with opener.open(f"http://127.0.0.1:{self.port}{route}", timeout=60) as response:
+            return json.load(response)
+
+
+@contextlib.contextmanager
+def running(module: str, *arguments: str) -> Iterator[Server]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [sys.executable, "-m", module, *arguments, "--port", str(port)]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, start_new_session=True) as process:
+        try:
+            _wait_for(port, process)
+            yield Server(port, psutil.Process(process.pid))
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+@contextlib.contextmanager
+def gpujobs(*flags: str) -> Iterator[Server]:
+    with (
+        tempfile.TemporaryDirectory() as data,
+        running("gpujobs_service", "serve", "--data-dir", data, *flags) as server,
+    ):
+        yield server
+
+
+def _wait_for(port: int, process: subprocess.Popen[bytes]) -> None:
+    deadline = time.monotonic() + 60
+    while process.poll() is None and time.monotonic() < deadline:
+        with contextlib.suppress(ConnectionRefusedError), socket.create_connection(("127.0.0.1", port)):
+            return
+        time.sleep(0.05)
+    raise RuntimeError(f"{process.args!r} did not start")
