@@ -64,6 +64,7 @@ class Program(Struct, frozen=True, array_like=True):
     source: str
     options: tuple[str, ...]
     name: str | None
+    defines: tuple[tuple[str, str], ...] = ()
 
 
 class Parameter(Struct, frozen=True, array_like=True):

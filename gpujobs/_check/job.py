@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import msgspec
+
 from gpujobs import _schema as schema
 from gpujobs._check.kernels import check_kernel, read_geometry, read_program
 from gpujobs._check.plan import Outline, Plan
 from gpujobs._check.tensors import Scope
 from gpujobs._check.values import Value, Values
 from gpujobs._errors import Error, InvalidJob, brief
-from gpujobs._graph import Graph, OpStep, Program, Signature, Step
+from gpujobs._graph import Graph, OpStep, Program, Signature, Step, pack
 from gpujobs._limits import Limits
 from gpujobs._ops import OPS, find_op
 from gpujobs._wire.request import Submission
@@ -75,7 +77,9 @@ def check_job(submission: Submission, limits: Limits, signatures: dict[int, Sign
     outputs = last if job.outputs is None else _select_outputs(job.outputs, scope)
     graph = Graph(values.types, values.inputs, checked, [value for _, value in outputs])
     dtypes = {each.dtype for each in values.types}.union(*[s.dtypes for s in checked if isinstance(s, OpStep)])
-    return Checked(outline, Plan(graph, [name for name, _ in outputs], frozenset(dtypes)), values.literals)
+    names, types = [name for name, _ in outputs], graph.output_types
+    plan = Plan(msgspec.msgpack.encode(graph), names, types, pack(types)[1], frozenset(dtypes))
+    return Checked(outline, plan, values.literals)
 
 
 def _read_job(submission: Submission, limits: Limits) -> tuple[schema.Job, bool]:

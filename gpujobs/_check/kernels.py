@@ -34,17 +34,16 @@ def read_program(step: schema.Kernel, limits: Limits) -> Program:
         options = shlex.split(step.options) if isinstance(step.options, str) else step.options
     except ValueError as error:
         raise InvalidJob(f"cannot split {brief(step.options)} into words: {error}", field="options") from None
-    # As lines of source, macros need no quoting for any compiler's command line.
-    macros = "".join(f"#define {name} {_macro_value(value)}\n" for name, value in step.defines.items())
-    source = (f"{macros}#line 1\n" if macros else "") + step.source.removeprefix("\ufeff")
-    for field, text in {"source": source, "options": "".join(options), "name": step.name or ""}.items():
+    defines = tuple((name, _macro_value(value)) for name, value in step.defines.items())
+    texts = {"source": step.source, "options": "".join(options), "name": step.name or ""}
+    for field, text in (*texts.items(), *(("defines", value) for _, value in defines)):
         if "\0" in text:
             raise InvalidJob("the text holds a NUL character; if it was saved as UTF-16, use UTF-8", field=field)
-    return Program(step.language, source, tuple(options), step.name)
+    return Program(step.language, step.source.removeprefix("\ufeff"), tuple(options), step.name, defines)
 
 
 def _macro_value(value: str | float | None) -> str:
-    return "" if value is None else str(int(value) if isinstance(value, bool) else value)
+    return "" if value is None else " ".join(str(int(value) if isinstance(value, bool) else value).splitlines())
 
 
 def read_geometry(step: schema.Kernel) -> Geometry:

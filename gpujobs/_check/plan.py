@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from gpujobs._graph import Graph, Program
+from gpujobs._graph import Program, Type
 from gpujobs._records import Encoding
 
 
@@ -20,6 +20,9 @@ class Outline(Struct, frozen=True, array_like=True):
 
 
 class Plan(Struct, frozen=True, array_like=True):
-    graph: Graph
+    graph: bytes
+    """A `Graph`, encoded: only the worker looks inside."""
     output_names: list[str]
+    output_types: list[Type]
+    output_bytes: int
     dtypes: frozenset[str]

@@ -3,18 +3,20 @@
 import functools
 import io
 import math
+import re
 import warnings
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from numpy.lib import format as npy_format
 
 from gpujobs._dtypes import ITEMSIZE, NUMPY, Shape
-from gpujobs._errors import InvalidTensor, brief
+from gpujobs._errors import InvalidTensor, UnsupportedMediaType, brief
 from gpujobs._graph import Type
+from gpujobs._limits import Limits
 
 MAGIC = b"\x93NUMPY"
 _LONGEST_HEADER = 10_000
+_OPENS_JSON = re.compile(rb"(\xef\xbb\xbf)?\s{0,100}[\[{]")
 
 
 class Npy(NamedTuple):
@@ -52,16 +54,18 @@ def read_npy(body: memoryview, start: int, end: int) -> Npy:
     return Npy(dtype, shape, fortran_order, big_endian, data_start, data_start + nbytes)
 
 
-def split_npy(body: memoryview) -> Iterator[tuple[int, int]]:
-    """The extent of each of the files that lie back to back in `body`."""
-    start = index = 0
-    while start < len(body):
+def split_npy(body: memoryview, limits: Limits) -> list[Npy]:
+    """The files that lie back to back in `body`. Each starts where the last one ends."""
+    files: list[Npy] = []
+    while (start := files[-1].end if files else 0) < len(body):
         try:
-            end = read_npy(body, start, len(body)).end
+            files.append(read_npy(body, start, len(body)))
         except InvalidTensor as error:
-            raise error.within(f"inputs[{index}]") from None
-        yield start, end
-        start, index = end, index + 1
+            if _OPENS_JSON.match(body):
+                raise UnsupportedMediaType("the body is JSON, not .npy; send it as application/json") from None
+            raise error.within(f"inputs[{len(files)}]") from None
+        limits.check("max_parts", len(files), ".npy files or more")
+    return files
 
 
 @functools.lru_cache(maxsize=256)

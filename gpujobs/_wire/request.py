@@ -1,8 +1,8 @@
 """Each of the three kinds of request body, reduced to one thing: a job's JSON and the files that came with it."""
 
 import enum
+import itertools
 import json
-import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl
@@ -15,7 +15,6 @@ from gpujobs._wire.npy import MAGIC, split_npy
 _TEXT_FIELDS = frozenset({"op", "device", "label", "dtype", "encoding", "language", "source", "name", "options"})
 _NAME_LISTS = frozenset({"inputs", "outputs"})
 _PYTHON_WORDS = {"True": True, "False": False, "None": None}
-_OPENS_JSON = re.compile(rb"(\xef\xbb\xbf)?\s*[\[{]")
 
 
 class Format(enum.Enum):
@@ -68,11 +67,8 @@ def read_submission(content_type: str, query: str, body: memoryview, limits: Lim
     if stated is Format.FORM:
         job = _read_form(content_type, body, limits, fields, files)
     elif is_npy(stated, body):
-        if _OPENS_JSON.match(body):
-            raise UnsupportedMediaType("the body is JSON under a binary Content-Type; send it as application/json")
-        for index, (start, end) in enumerate(split_npy(body)):
-            limits.check("max_parts", index + 1, ".npy files or more")
-            files.append(File(f"in{index}", start, end))
+        ends = [file.end for file in split_npy(body, limits)]
+        files = [File(f"in{index}", *extent) for index, extent in enumerate(itertools.pairwise([0, *ends]))]
     elif body or not fields:
         job = _read_json(body, limits)
 

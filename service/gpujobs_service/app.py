@@ -4,7 +4,7 @@ import functools
 
 from fastapi_offline import FastAPIOffline
 from starlette.routing import Route
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 import gpujobs
 from gpujobs_service import openapi
@@ -25,9 +25,14 @@ def create_app(service: Service) -> ASGIApp:
         telemetry={"tracing": False, "metrics": False, "logs": False},
     )
     app.state.service = service
-    app.router.routes.insert(0, Route("/jobs", jobs.run_job, methods=["POST"]))
+    run_job = jobs.RunJob(service)
+    app.router.routes.append(Route("/jobs", run_job, methods=["POST"]))  # So that other methods get a 405.
     for module in (ops, devices, health):
         app.include_router(module.router)
     app.openapi = functools.cache(lambda: openapi.describe(app))  # type: ignore[method-assign]
     handle_errors(app)
-    return SameOrigin(app, service.settings.allowed_hosts)
+
+    async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
+        await (run_job if scope["path"] == "/jobs" and scope["method"] == "POST" else app)(scope, receive, send)
+
+    return SameOrigin(dispatch, service.settings.allowed_hosts)

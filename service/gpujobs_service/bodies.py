@@ -5,11 +5,10 @@ import contextlib
 import os
 from collections.abc import Callable, Mapping, Sequence
 
-from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response
+from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from gpujobs._errors import RequestTimeout, UnsupportedMediaType, brief
+from gpujobs._errors import RequestTimeout
 from gpujobs._wire.answer import Chunk
 from gpujobs_service.connection import Exchange
 from gpujobs_workers.buffers import Block, Buffer, BufferPool, new_memfd, release
@@ -41,18 +40,18 @@ class Holdings:
 
 
 async def receive_body(
-    request: Request, holdings: Holdings, check_size: Callable[[int], None], silence_s: float
+    scope: Scope, receive: Receive, length: int, holdings: Holdings, check_size: Callable[[int], None], silence_s: float
 ) -> Block:
-    headers = request.headers
-    if (encoding := headers.get("content-encoding", "identity")).lower() != "identity":
-        raise UnsupportedMediaType(f"the Content-Encoding is {brief(encoding)}; send the body uncompressed")
-    length = int(headers.get("content-length", 0))
+    """`length` is the Content-Length, or 0 if there is none."""
     check_size(length)
+    exchange = Exchange.of(scope)
+    if 0 < length <= INLINE_BYTES and (arrived := exchange.take_whole_body()) is not None:
+        return arrived
     try:
-        if length <= INLINE_BYTES or request.scope["scheme"] != "http":
-            return holdings.adopt(await _receive_stream(request.receive, check_size, silence_s))
+        if length <= INLINE_BYTES or scope["scheme"] != "http":
+            return holdings.adopt(await _receive_stream(receive, check_size, silence_s))
         buffer = holdings.take(length)
-        await Exchange.of(request.scope).receive_into(buffer.view, silence_s)
+        await exchange.receive_into(buffer.view, silence_s)
     except TimeoutError:
         raise RequestTimeout(f"no more of the body came for {silence_s:g} s, the limit body_timeout_s") from None
     return buffer
@@ -81,25 +80,15 @@ async def _receive_stream(receive: Receive, check_size: Callable[[int], None], s
         return Buffer(os.dup(file.fileno()))
 
 
-class Answer(Response):
-    """Sends views of shared memory without copying them, and releases the holdings afterwards."""
-
-    def __init__(self, chunks: Sequence[Chunk], media: str, headers: Mapping[str, str], holdings: Holdings) -> None:
-        self._chunks = list(chunks)
-        self._size = sum(map(len, chunks))
-        self._holdings = holdings
-        super().__init__(headers={**headers, "content-length": str(self._size)}, media_type=media)
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-            if self._size <= INLINE_BYTES:
-                await send({"type": "http.response.body", "body": b"".join(self._chunks)})
-                return
-            with Exchange.of(scope).unbuffered():
-                for chunk in filter(None, self._chunks):
-                    await send({"type": "http.response.body", "body": chunk, "more_body": True})
-                await send({"type": "http.response.body", "body": b""})
-        finally:
-            self._chunks.clear()
-            self._holdings.release()
+async def send_chunks(exchange: Exchange, send: Send, headers: Mapping[bytes, str], chunks: Sequence[Chunk]) -> None:
+    """Answer 200 without copying large chunks. When this returns, the memory behind them may be reused."""
+    size = sum(map(len, chunks))
+    fields = [(b"content-length", b"%d" % size), *[(name, value.encode()) for name, value in headers.items()]]
+    await send({"type": "http.response.start", "status": 200, "headers": fields})
+    if size <= INLINE_BYTES:
+        await send({"type": "http.response.body", "body": b"".join(chunks)})
+        return
+    with exchange.unbuffered():
+        for chunk in filter(None, chunks):
+            await send({"type": "http.response.body", "body": chunk, "more_body": True})
+        await send({"type": "http.response.body", "body": b""})

@@ -75,6 +75,15 @@ class Exchange:
     def of(scope: Scope) -> "Exchange":
         return cast(Exchange, scope[_KEY])
 
+    def take_whole_body(self) -> bytes | None:
+        """The body, if it has all arrived, as a small one usually has."""
+        return None if self._cycle.more_body else bytes(self._cycle.body)
+
+    def abandon(self) -> None:
+        """Drop the connection of a caller who has gone, unanswered."""
+        self._cycle.disconnected = True
+        self._connection.transport.abort()
+
     async def receive_into(self, body: memoryview, silence_s: float) -> None:
         """Fill `body`, which is as long as the Content-Length. Not for TLS. Raises `TimeoutError` on a stall."""
         connection, cycle = self._connection, self._cycle

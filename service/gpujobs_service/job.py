@@ -4,31 +4,22 @@ import os
 import time
 from typing import NamedTuple
 
-from gpujobs._check.job import check_job
 from gpujobs._check.plan import Outline, Plan
 from gpujobs._errors import DeviceUnavailable, Error, InvalidSelector, KernelFault, OutOfMemory, Unsupported
-from gpujobs._graph import Signature, pack
+from gpujobs._graph import Signature
 from gpujobs._records import JobRecord, Output, Report, Timing
 from gpujobs._selector import Selector, parse_selector
 from gpujobs._wire.answer import Chunk, Media, check_answer, list_values, write_json, write_multipart, write_npy
-from gpujobs._wire.request import body_format, is_npy, read_submission
 from gpujobs_service.bodies import Holdings
+from gpujobs_service.checker import Checked, Upload
 from gpujobs_service.scheduler import Needs, candidates
 from gpujobs_service.service import Service
-from gpujobs_workers import messages
 from gpujobs_workers.buffers import Block, view_of
 from gpujobs_workers.device import Device
 from gpujobs_workers.lane import Budget
-from gpujobs_workers.messages import INLINE_BYTES
+from gpujobs_workers.messages import INLINE_BYTES, Render, Rendered
 
-_CONVERSION_S = 600
 _LIST_VALUES_ON_LOOP = 8192
-
-
-class Upload(NamedTuple):
-    content_type: str
-    query: str
-    body: Block
 
 
 class Finished(NamedTuple):
@@ -67,7 +58,7 @@ class Job:
         """The answer's body, and its Content-Type."""
         record, outline, plan, outputs = finished
         self._holdings.release(but=outputs)
-        types = plan.graph.output_types
+        types = plan.output_types
         match self._media:
             case Media.NPY:
                 return write_npy(types, view_of(outputs)), Media.NPY
@@ -76,23 +67,12 @@ class Job:
                 return write_multipart(record, view_of(outputs), boundary), f"{Media.MULTIPART}; boundary={boundary}"
         if len(outputs) <= INLINE_BYTES and list_values(types) <= _LIST_VALUES_ON_LOOP:
             return [write_json(record, outline.encoding, view_of(outputs))], Media.JSON
-        render = messages.Render(record, outline.encoding)
-        _, text = await self._service.supervisor.converter.call(
-            render, [outputs], messages.Rendered, Budget(_CONVERSION_S)
-        )
+        _, text = await self._service.supervisor.convert(Render(record, outline.encoding), outputs, Rendered)
         return [view_of(self._holdings.adopt(text))], Media.JSON
 
-    async def _check(self, upload: Upload, signatures: dict[int, Signature]) -> tuple[Outline, Plan | None, Block]:
-        content_type, query, body = upload
-        limits, view = self._service.settings, view_of(body)
-        # Only the headers of .npy files are read, so their size does not matter.
-        if len(body) <= INLINE_BYTES or is_npy(body_format(content_type), view):
-            return check_job(read_submission(content_type, query, view, limits), limits, signatures)
-        request = messages.Check(content_type, query, self._service.limits, signatures)
-        checked, literals = await self._service.supervisor.converter.call(
-            request, [body], messages.Checked, Budget(_CONVERSION_S)
-        )
-        return checked.outline, checked.plan, self._holdings.adopt(literals)
+    async def _check(self, upload: Upload, signatures: dict[int, Signature]) -> Checked:
+        outline, plan, literals = await self._service.checker.check(upload, signatures)
+        return outline, plan, self._holdings.adopt(literals)
 
     def _selector(self, outline: Outline) -> Selector:
         try:
@@ -115,13 +95,12 @@ class Job:
     ) -> Finished:
         if reason := Needs(dtypes=plan.dtypes).unmet_by(device):
             raise Unsupported(reason)
-        types = plan.graph.output_types
+        types = plan.output_types
         check_answer(types, self._media, outline.encoding, self._service.settings)
-        nbytes = pack(types)[1]
-        buffer = self._holdings.take(nbytes) if nbytes > INLINE_BYTES else None
+        buffer = self._holdings.take(plan.output_bytes) if plan.output_bytes > INLINE_BYTES else None
         owner = self._holdings.owner if outline.programs else None
         try:
-            outputs, printed = await device.run(owner, plan.graph, body, literals, buffer, budget)
+            outputs, printed = await device.run(owner, plan, body, literals, buffer, budget)
         except KernelFault as fault:
             if len(outline.programs) == 1:  # A worker that dies cannot say where.
                 [fault.step] = outline.programs

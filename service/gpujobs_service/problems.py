@@ -5,10 +5,10 @@ from typing import Any
 
 from fastapi import FastAPI
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import Response
 
-from gpujobs._errors import Error, MalformedRequest, MethodNotAllowed, NotFound, brief
+from gpujobs._errors import Error, MethodNotAllowed, NotFound, brief
 from gpujobs._records import problem
 
 MEDIA_TYPE = "application/problem+json"
@@ -33,12 +33,6 @@ def handle_errors(app: FastAPI) -> None:
     @app.exception_handler(Error)
     async def ours(_: Request, error: Error) -> Response:
         return problem_response(error)
-
-    @app.exception_handler(ClientDisconnect)
-    async def hung_up(_: Request, __: ClientDisconnect) -> Response:
-        response = problem_response(MalformedRequest("the connection closed before the request was answered"))
-        response.headers["Connection"] = "close"
-        return response
 
     @app.exception_handler(HTTPException)
     async def from_router(request: Request, error: HTTPException) -> Response:

@@ -2,8 +2,8 @@
 
 import asyncio
 
-from gpujobs._limits import Limits
 from gpujobs._selector import parse_selector
+from gpujobs_service.checker import Checker
 from gpujobs_service.settings import Settings
 from gpujobs_service.store import Store
 from gpujobs_workers.buffers import BufferPool
@@ -20,13 +20,13 @@ class Service:
 
     def __init__(self, settings: Settings, store: Store) -> None:
         self.settings = settings
-        self.limits = settings.model_dump(include=set(Limits.model_fields))
         self.default_selector = parse_selector(settings.default_device)
         self.pool = BufferPool(settings.buffer_pool_bytes)
         site = Site(store.scratch, settings.driver_paths)
         self.supervisor = Supervisor(
             Policy(site, settings.max_queued_jobs, settings.start_timeout_s, settings.worker_idle_s)
         )
+        self.checker = Checker(settings, self.supervisor)
         self._discovery = asyncio.create_task(
             self.supervisor.start(
                 parse_selector(settings.devices), lambda spec: store.device_number(spec.backend, spec.identity)

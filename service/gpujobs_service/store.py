@@ -45,10 +45,11 @@ class Store:
     def device_number(self, backend: str, identity: str) -> int:
         """The index in a device's id: the same as last time, or else one that was never given out."""
         with self._database as database:
+            key = _THIS_NODE, backend, identity
             database.execute(
-                "INSERT OR IGNORE INTO devices SELECT ?1, ?2, ?3, COALESCE(MAX(number) + 1, 0) "
-                "FROM devices WHERE backend = ?2",
-                key := (_THIS_NODE, backend, identity),
+                "INSERT OR IGNORE INTO devices SELECT ?, ?, ?, COALESCE(MAX(number) + 1, 0) "
+                "FROM devices WHERE backend = ?",
+                (*key, backend),
             )
             query = "SELECT number FROM devices WHERE (node, backend, identity) = (?, ?, ?)"
             return int(database.execute(query, key).fetchone()[0])

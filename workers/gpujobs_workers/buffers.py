@@ -6,9 +6,11 @@ so a worker cannot truncate it under the front end.
 
 import asyncio
 import fcntl
+import gc
 import itertools
 import mmap
 import os
+import weakref
 from collections.abc import Callable
 
 from gpujobs._errors import QueueFull
@@ -56,11 +58,15 @@ class Buffer:
             notify(self.id)
         self.on_close.clear()
         # Unmapping and freeing gigabytes takes a good part of a second.
-        asyncio.get_running_loop().run_in_executor(None, self._free)
+        loop = asyncio.get_running_loop()
+        loop.call_soon(loop.run_in_executor, None, self._free)
 
     def _free(self) -> None:
+        mapping = weakref.ref(self._whole.obj)
         del self._whole
         os.close(self.fd)
+        if mapping() is not None:
+            gc.collect()  # A view is caught in a cycle, through some traceback, and would hold all the memory.
 
 
 Block = bytes | bytearray | Buffer

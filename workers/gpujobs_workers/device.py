@@ -8,8 +8,9 @@ from datetime import UTC, datetime
 import msgspec
 from cachetools import LRUCache
 
+from gpujobs._check.plan import Plan
 from gpujobs._errors import DeviceUnavailable, Error, QueueFull, QueueTimeout, Timeout, WorkerLost
-from gpujobs._graph import Graph, Program, Signature, pack
+from gpujobs._graph import Program, Signature
 from gpujobs._records import Fault
 from gpujobs_workers import selftest
 from gpujobs_workers.buffers import Block, Buffer
@@ -67,13 +68,13 @@ class Device:
         return signature
 
     async def run(
-        self, owner: str | None, graph: Graph, body: Block, literals: Block, outputs: Buffer | None, budget: Budget
+        self, owner: str | None, plan: Plan, body: Block, literals: Block, outputs: Buffer | None, budget: Budget
     ) -> tuple[Block, list[Printed]]:
         """Run in `owner`'s confined worker, or, for None, the built-in one. Without a buffer, outputs come inline."""
         lane = self.builtin if owner is None else self._user_lane(owner)
         blocks = [body, literals] if outputs is None else [body, literals, outputs]
-        ran, inline = await lane.call(Run(msgspec.msgpack.encode(graph)), blocks, Ran, budget)
-        if outputs is None and len(inline) != pack(graph.output_types)[1]:
+        ran, inline = await lane.call(Run(plan.graph), blocks, Ran, budget)
+        if outputs is None and len(inline) != plan.output_bytes:
             raise WorkerLost("the worker's reply had the wrong size")
         budget.build_s += ran.build_s if 0 <= ran.build_s <= budget.worked_s - budget.build_s else 0
         return inline if outputs is None else outputs, ran.printed

@@ -6,12 +6,14 @@ from collections.abc import Callable
 from gpujobs._errors import Error
 from gpujobs._records import Unavailable
 from gpujobs._selector import BACKENDS, TYPES, Selector
+from gpujobs_workers.buffers import Block
 from gpujobs_workers.device import Device
-from gpujobs_workers.lane import Lane, Policy, call_once
-from gpujobs_workers.messages import DeviceSpec, Discover, Discovered
+from gpujobs_workers.lane import Budget, Lane, Policy, R, call_once
+from gpujobs_workers.messages import Check, DeviceSpec, Discover, Discovered, Render
 from gpujobs_workers.process import Worker
 
 _CONVERTERS = 2
+_CONVERSION_S = 600
 _CPU_BACKENDS = ("numpy", "onnx", "opencl")  # OpenCL comes last, since it has to compile first.
 
 
@@ -28,10 +30,10 @@ class Supervisor:
         self._policy = policy
         self._converters = [Lane("the converter", "converter", None, policy) for _ in range(_CONVERTERS)]
 
-    @property
-    def converter(self) -> Lane:
-        """A process for bulk work in Python, such as large JSON, which in a thread would stall the event loop."""
-        return min(self._converters, key=lambda lane: lane.queued + lane.busy)
+    async def convert(self, request: Check | Render, block: Block, expected: type[R]) -> tuple[R, Block]:
+        """Do bulk work in Python, such as on large JSON. In a thread, it would stall the event loop."""
+        lane = min(self._converters, key=lambda lane: lane.queued + lane.busy)
+        return await lane.call(request, [block], expected, Budget(_CONVERSION_S))
 
     async def start(self, wanted: Selector, number: Callable[[DeviceSpec], int]) -> None:
         """Find the devices, and begin to start a worker on each. `number` gives a device its index for good."""

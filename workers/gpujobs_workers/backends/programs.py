@@ -39,8 +39,10 @@ def element_type(c_type: str) -> tuple[str | None, int]:
 
 def build_failed(log: str) -> BuildFailed:
     lines = log.strip().splitlines() or ["the compiler gave no reason"]
-    first = next((line for line in lines if "error" in line), lines[0])
-    return BuildFailed(f"the source did not compile: {first.strip()[:500]}", phase="build", log=log[:_LONGEST_LOG])
+    errors = [line.strip()[:300] for line in lines if "error:" in line] or lines[:1]
+    return BuildFailed(
+        f"the source did not compile: {'; '.join(errors[:3])[:1000]}", phase="build", log=log[:_LONGEST_LOG]
+    )
 
 
 def kernel_not_found(name: str | None, present: Sequence[str], log: str = "") -> KernelNotFound:

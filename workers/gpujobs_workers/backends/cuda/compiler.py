@@ -51,7 +51,7 @@ def compile_source(source: str, architecture: str, options: Sequence[str] = (), 
 
 def compile_program(program: Program, architecture: str) -> tuple[bytes, str, Signature]:
     """The machine code, the kernel's symbol in it, and its signature."""
-    options = [*program.options, *_include_options()]
+    options = [*program.options, *(f"-D{name}={value}" for name, value in program.defines), *_include_options()]
 
     def kernels_present() -> list[str]:
         return [_kernel_name(entry) for entry in compile_source(program.source, architecture, options).entries]
