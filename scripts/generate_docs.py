@@ -1,0 +1,34 @@
+"""Rewrites the parts of the manual that come from the code. With --check, fails if that would change them."""
+
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from gpujobs._limits import Limits
+from gpujobs_service.settings import Settings
+
+DOCS = Path(__file__).parent.parent / "docs"
+
+
+def settings() -> Iterator[str]:
+    for title, is_limit in (("setting", False), ("limit", True)):
+        yield f"\n| {title} | default | meaning |\n|---|---|---|"
+        for name, field in Settings.model_fields.items():
+            if (name in Limits.model_fields) == is_limit:
+                default = "" if field.default_factory else f"`{field.default}`"
+                yield f"| `--{name.replace('_', '-')}` | {default} | {field.description} |"
+
+
+def main() -> None:
+    for page, section in {"operating.md": settings}.items():
+        old = (DOCS / page).read_text()
+        before, _, after = re.split(rf"(?<=<!-- {section.__name__} -->\n)(.*)(?=<!-- /)", old, flags=re.DOTALL)
+        new = before + "\n".join(section()) + "\n\n" + after
+        if "--check" in sys.argv and new != old:
+            sys.exit(f"docs/{page} is out of date; run scripts/generate_docs.py")
+        (DOCS / page).write_text(new)
+
+
+if __name__ == "__main__":
+    main()
