@@ -1,5 +1,6 @@
 """The dtypes, by name, and how they promote."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, Literal, Protocol, get_args
 
@@ -17,6 +18,8 @@ DType = Literal[
     "float16", "bfloat16", "float32", "float64",
     "complex64", "complex128",
 ]  # fmt: skip
+
+Float = Literal["float16", "bfloat16", "float32", "float64"]
 
 NUMPY: dict[str, np.dtype[Any]] = {
     name: np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name) for name in get_args(DType)
@@ -40,6 +43,25 @@ class Operand(Protocol):
     @property
     def weak(self) -> bool:
         """Whether it is a bare number or list, whose `dtype` only applies when nothing else gives it one."""
+
+    @property
+    def extremes(self) -> tuple[int, int] | None:
+        """The least and the greatest of bare integers."""
+
+
+def component(dtype: str) -> str:
+    """The dtype of a complex value's parts. A real dtype is its own."""
+    return {"complex64": "float32", "complex128": "float64"}.get(dtype, dtype)
+
+
+def widened(dtype: str) -> str:
+    """The dtype that intermediate results are kept in."""
+    return "float32" if dtype in ("float16", "bfloat16") else dtype
+
+
+@functools.cache
+def integer_range(dtype: str) -> tuple[int, int]:
+    return (0, 1) if dtype == "bool" else (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
 
 
 def promote(operands: Sequence[Operand]) -> str:

@@ -71,6 +71,10 @@ class RequestTimeout(Error, status=408):
     """The request stopped arriving"""
 
 
+class Conflict(Error, status=409):
+    """The request clashes with another"""
+
+
 class TooLarge(Error, status=413):
     """A limit was exceeded"""
 
@@ -93,6 +97,10 @@ class InvalidSelector(Error, status=422):
 
 class DeviceNotFound(Error, status=422):
     """No device matches the selector"""
+
+
+class ArrayNotFound(Error, status=422):
+    """No array has this id"""
 
 
 class KernelNotFound(Error, status=422):
@@ -151,6 +159,10 @@ class ShuttingDown(Error, status=503):
     """The service is stopping"""
 
 
+class StorageFull(Error, status=507):
+    """There is no room to store it"""
+
+
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 140
 _brief.maxlevel = 2
@@ -158,12 +170,15 @@ _brief.maxlevel = 2
 
 def brief(value: object) -> str:
     """Quote a caller's value in a message: escaped, and short however large it was."""
-    return _brief.repr(value)
+    try:
+        return _brief.repr(value)
+    except ValueError:  # Python refuses to write out thousands of digits.
+        return "an enormous number"
 
 
 def suggest(name: object, known: Iterable[str]) -> str:
     """The second half of an "unknown name" message: the nearest known name, or else all of them."""
-    names = sorted(known)
+    names = sorted(set(known))
     if nearest := difflib.get_close_matches(str(name)[:128].lower(), names, n=1):
         return f"did you mean {nearest[0]!r}?"
     return f"known: {', '.join(names[:100])}" if names else "none is defined"

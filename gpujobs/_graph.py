@@ -14,8 +14,9 @@ from gpujobs._dtypes import ITEMSIZE, NUMPY, Array, Shape
 
 Language = Literal["cuda", "opencl"]
 
-BODY, LITERALS = range(2)
-"""The blocks of bytes that inputs lie in: the request's body as it arrived, and the values decoded from its JSON."""
+BODY, LITERALS, FIRST_ARRAY = range(3)
+"""The blocks of bytes that inputs lie in: the request's body as it arrived, the values decoded from its JSON,
+and then each stored array that the job reads."""
 
 ALIGNMENT = 64
 
@@ -45,6 +46,15 @@ class Input(Struct, frozen=True, array_like=True, gc=False):
     count: int
     strides: Shape
     big_endian: bool
+
+    def elements(self, block: memoryview, dtype: str) -> Array:
+        """All that its strides reach, flat and in this machine's byte order."""
+        flat = np.frombuffer(block, NUMPY[dtype], self.count, self.start)
+        return flat.byteswap() if self.big_endian else flat
+
+    def array(self, block: memoryview, tensor: Type) -> Array:
+        flat = self.elements(block, tensor.dtype)
+        return np.ndarray(tensor.shape, flat.dtype, flat.view("u1"), strides=[n * flat.itemsize for n in self.strides])
 
 
 class OpStep(Struct, frozen=True, array_like=True, tag=0):
@@ -117,7 +127,51 @@ class KernelStep(Struct, frozen=True, array_like=True, tag=1):
         return tuple(argument.result for argument in self.arguments if argument.result is not None)
 
 
-Step = OpStep | KernelStep
+class Carried(Struct, frozen=True, array_like=True):
+    """`state` is `initial` in the first pass, and the pass before's `following` in the others."""
+
+    initial: int
+    state: int
+    following: int
+
+
+class RepeatStep(Struct, frozen=True, array_like=True, tag=2):
+    """After it, the values of its body are those of the last pass."""
+
+    index: int
+    body: list["Step"]
+    count: int
+    carried: list[Carried]
+
+
+class TimedStep(Struct, frozen=True, array_like=True, tag=3):
+    index: int
+    body: list["Step"]
+    count: int
+    cold_cache: bool
+    results: tuple[int, ...]
+
+
+Step = OpStep | KernelStep | RepeatStep | TimedStep
+
+
+def reads(step: Step) -> set[int]:
+    """The values from before a step that it uses."""
+    if isinstance(step, OpStep | KernelStep):
+        return set(step.inputs)
+    ends = (
+        [v for each in step.carried for v in (each.initial, each.following)]
+        if isinstance(step, RepeatStep)
+        else step.results
+    )
+    return set(ends).union(*map(reads, step.body)) - writes(step)
+
+
+def writes(step: Step) -> set[int]:
+    if isinstance(step, OpStep | KernelStep):
+        return set(step.outputs)
+    state = {each.state for each in step.carried} if isinstance(step, RepeatStep) else set()
+    return state.union(*map(writes, step.body))
 
 
 class Graph(Struct, frozen=True, array_like=True):
@@ -126,10 +180,7 @@ class Graph(Struct, frozen=True, array_like=True):
     inputs: list[Input]
     steps: list[Step]
     outputs: list[int]
-
-    @property
-    def output_types(self) -> list[Type]:
-        return [self.types[value] for value in self.outputs]
+    kept: list[int] = []
 
 
 def pack(types: Sequence[Type]) -> tuple[list[int], int]:
@@ -139,11 +190,6 @@ def pack(types: Sequence[Type]) -> tuple[list[int], int]:
         starts.append(end + -end % ALIGNMENT)
         end = starts[-1] + each.nbytes
     return starts, end
-
-
-def unpack(types: Sequence[Type], block: memoryview) -> list[Array]:
-    """The tensors in a block that `pack` laid out, as views of it."""
-    return [each.array_at(block, start) for each, start in zip(types, pack(types)[0], strict=True)]
 
 
 def c_strides(shape: Shape) -> Shape:

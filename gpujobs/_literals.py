@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from gpujobs._dtypes import KIND, NUMPY, Array, Shape
+from gpujobs._dtypes import KIND, NUMPY, Array, Shape, integer_range
 from gpujobs._errors import InvalidTensor, brief
 
 NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
@@ -27,9 +27,14 @@ class Literal:
     """The dtype that it has alone."""
     weak: ClassVar[bool] = True
 
-    def to_array(self, dtype: str, *, overflow_to_inf: bool = False) -> Array:
-        """The flat values as `dtype`, refusing any that do not fit."""
-        return self._to_floats(dtype, overflow_to_inf) if KIND[dtype] in "fc" else self._to_integers(dtype)
+    def to_array(self, dtype: str, *, as_operand: bool = False) -> Array:
+        """The flat values as `dtype`, refusing any that do not fit.
+
+        An op's operand is converted as NumPy would a Python scalar: a float may overflow, or be taken as a bool.
+        """
+        if as_operand and dtype == "bool":
+            return np.array([value != 0 for value in self.values], bool)
+        return self._to_floats(dtype, as_operand) if KIND[dtype] in "fc" else self._to_integers(dtype)
 
     def _to_integers(self, dtype: str) -> Array:
         values = self.values
@@ -38,7 +43,7 @@ class Literal:
                 if isinstance(value, float) and not value.is_integer():
                     raise InvalidTensor(f"{value} is not a whole number, so it does not fit {dtype}")
             values = [int(value) for value in values]
-        least, most = _RANGE[dtype]
+        least, most = integer_range(dtype)
         for value in (min(values, default=0), max(values, default=0)):
             if not least <= value <= most:
                 raise InvalidTensor(f"{brief(value)} does not fit {dtype}, which holds {least} to {most}")
@@ -50,13 +55,18 @@ class Literal:
         except OverflowError:
             raise InvalidTensor(f"{brief(max(self.values, key=abs))} does not fit {dtype}") from None
         with np.errstate(over="ignore"):
-            rounded = exact.astype(NUMPY[dtype], copy=False)
+            rounded = (_rounded_to_odd(exact) if dtype == "bfloat16" else exact).astype(NUMPY[dtype], copy=False)
         if not overflow_to_inf and (lost := np.isinf(rounded) & np.isfinite(exact)).any():
             raise InvalidTensor(f'{exact[lost][0]} does not fit {dtype}; for an infinity, write "Infinity"')
         return rounded
 
 
-_RANGE = {name: (np.iinfo(name).min, np.iinfo(name).max) for name in NUMPY if KIND[name] in "iu"} | {"bool": (0, 1)}
+def _rounded_to_odd(exact: Array) -> Array:
+    """As float32. bfloat16 is reached by way of that, and two roundings to nearest can end up on the wrong side."""
+    nearest = exact.astype(np.float32)
+    is_inexact = (nearest != exact) & np.isfinite(nearest)
+    bits: Array = nearest.view(np.uint32) - (is_inexact & (abs(nearest) > abs(exact))) | is_inexact
+    return bits.view(np.float32)
 
 
 def parse_literal(data: object) -> Literal:

@@ -49,11 +49,22 @@ class Output(TypedDict):
     base64: NotRequired[str]
 
 
+class Timings(TypedDict):
+    """On the device. `alone` is false if other work on the card did not finish in time to be out of the way."""
+
+    median_ms: float
+    min_ms: float
+    max_ms: float
+    count: int
+    alone: bool
+
+
 class Report(TypedDict):
     """What a step had to say besides its results."""
 
     step: int
     stdout: NotRequired[str]
+    benchmark: NotRequired[Timings]
 
 
 class Timing(TypedDict):
@@ -63,13 +74,41 @@ class Timing(TypedDict):
     total_ms: float
 
 
+class ArrayRecord(TypedDict):
+    """`devices` are those that hold it now. A scratch array is dropped at `expires_at`, unless it is used before."""
+
+    id: str
+    dtype: str
+    shape: list[int]
+    nbytes: int
+    durable: bool
+    devices: list[str]
+    expires_at: str | None
+
+
+class ArrayList(TypedDict):
+    arrays: list[ArrayRecord]
+
+
+class Appended(ArrayRecord):
+    """`first_row` is the index of the first row that was added."""
+
+    first_row: int
+
+
+class Kept(ArrayRecord):
+    """`name` is the one that it had in the job."""
+
+    name: str
+
+
 class JobRecord(TypedDict):
     id: str
     status: Literal["queued", "running", "succeeded", "failed", "cancelled"]
     device: str
     label: str | None
     outputs: list[Output]
-    kept: list[Any]
+    kept: list[Kept]
     reports: list[Report]
     timing: Timing
     error: Problem | None

@@ -11,6 +11,7 @@ from gpujobs._graph import Language
 
 LARGEST_INDEX = 2**63 - 1
 DEFAULT_TIMEOUT_S = 60.0
+ID_PATTERN = "[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}"
 
 
 def _listed(value: object) -> object:
@@ -20,6 +21,10 @@ def _listed(value: object) -> object:
 Name = Annotated[str, Field(min_length=1, max_length=128)]
 Size = Annotated[int, Field(ge=0, le=LARGEST_INDEX)]
 Sizes = Annotated[tuple[Size, ...], BeforeValidator(_listed, json_schema_input_type=Size | list[Size])]
+Integer = Annotated[int, Field(ge=-LARGEST_INDEX, le=LARGEST_INDEX)]
+Integers = Annotated[tuple[Integer, ...], BeforeValidator(_listed, json_schema_input_type=Integer | list[Integer])]
+Finite = Annotated[float, Field(allow_inf_nan=False)]
+ArrayId = Annotated[str, Field(pattern=f"^{ID_PATTERN}$")]
 Number = bool | int | float | Literal["NaN", "Infinity", "-Infinity"]
 Values = TypeAliasType("Values", "Number | list[Values]")
 
@@ -30,7 +35,7 @@ class Model(BaseModel):
 
 
 class TensorObject(Model):
-    """A tensor with exactly one of `data`, `base64` and `part`."""
+    """A tensor with exactly one of `data`, `base64`, `part` and `array`."""
 
     data: SkipValidation[Values] = Field(default_factory=list)
     """Nested values, or flat ones with a `shape`. A complex value is `[re, im]`."""
@@ -38,6 +43,8 @@ class TensorObject(Model):
     """Little-endian bytes in C order. Needs `dtype`."""
     part: Name | None = None
     """An uploaded part: raw bytes if `dtype` is given, or else a .npy file."""
+    array: ArrayId | None = None
+    """A stored array."""
     dtype: DType | None = None
     shape: Sizes | None = None
     strides: Sizes | None = None
@@ -50,9 +57,26 @@ class TensorObject(Model):
 Tensor = TypeAliasType("Tensor", SkipValidation[Values | Name | TensorObject])
 
 
+class Benchmark(Model):
+    """Time the step on the device, after a warm-up, with the card to itself. It stops early after 2 s."""
+
+    repeat: int = Field(20, ge=1, le=10_000)
+    cold_cache: bool = True
+    """Whether the device's cache is flushed before each run."""
+
+
 class Step(Model):
     outputs: list[Name] = Field(default_factory=list)
     """Names for the results, by position."""
+    benchmark: Benchmark | None = None
+
+
+class Repeat(Step):
+    """Run steps `count` times. Names that they rebind carry state, and keep their shape and dtype."""
+
+    op: Literal["repeat"]
+    count: Size
+    steps: list[Any] = Field(min_length=1)
 
 
 class In(Model):
@@ -146,6 +170,10 @@ class JobFields(Model):
     """A selector, such as `gpu`, `cuda:1` or `opencl:cpu`."""
     tensors: dict[Name, Tensor] = Field(default_factory=dict)
     """Named inputs."""
+    keep: ArrayId | dict[Name, ArrayId] = Field(default_factory=dict)
+    """Names, and the ids of the arrays to store them as. An id alone keeps the last step's first result."""
+    durable: bool | None = None
+    """Whether kept arrays go to disk before the answer. By default only ids that are durable already do."""
     label: Annotated[str, Field(max_length=1024)] | None = None
     """Your own text, echoed in the record."""
     encoding: Literal["list", "base64"] = "list"
@@ -161,8 +189,14 @@ class Job(JobFields):
 
     steps: list[Any] = Field(min_length=1)
     outputs: list[Name] | None = None
-    """The names to send back. By default, the last step's results."""
+    """The names to send back. By default, the last step's results, less those kept."""
 
+
+class ArrayPatch(Model):
+    durable: bool | None = None
+
+
+_NESTED: dict[int | str, type[Model]] = {"out": Allocation, "benchmark": Benchmark}
 
 M = TypeVar("M", bound=Model)
 
@@ -173,12 +207,14 @@ def validate(model: type[M], raw: object, refusal: type[Error], *, also: type[Mo
         return model.model_validate(raw)
     except ValidationError as invalid:
         # A misspelt field is usually why another is missing, so it goes first.
-        fault = min(invalid.errors(include_url=False), key=lambda each: each["type"] != "extra_forbidden")
+        # Of a union's complaints, the one that got past the type says the most.
+        faults = invalid.errors(include_url=False)
+        fault = min(faults, key=lambda each: (each["type"] != "extra_forbidden", each["type"].endswith("_type")))
     field = _path(raw, fault["loc"], ends_outside=fault["type"] == "missing")
     match fault["type"]:
         case "extra_forbidden":
             known = [info.alias or name for each in (model, also) for name, info in each.model_fields.items()]
-            inner = Allocation.model_fields if model is Out and len(fault["loc"]) > 1 else None
+            inner = _NESTED[fault["loc"][0]].model_fields if len(fault["loc"]) > 1 else None
             reason = f"unknown field; {suggest(fault['loc'][-1], inner or known)}"
         case "missing":
             reason = "this field is required"

@@ -80,8 +80,7 @@ def check_kernel(
         except Error as error:
             raise error.within(f"args[{position}]") from None
     checked = KernelStep(index, program, read_geometry(step), tuple(arguments))
-    types = scope.values.types
-    return checked, [Value(value, types[value].dtype, types[value].shape) for value in checked.outputs]
+    return checked, [scope.values.get(value) for value in checked.outputs]
 
 
 def _parse_form(raw: Any) -> schema.Model | None:

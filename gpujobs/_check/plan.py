@@ -15,14 +15,19 @@ class Outline(Struct, frozen=True, array_like=True):
     timeout_s: float
     queue_timeout_s: float | None
     ops: frozenset[str]
-    programs: dict[int, Program]
-    """By step."""
+    programs: dict[Program, int]
+    """With the first step that has each."""
+    kept_ids: list[str]
+    durable: bool | None
 
 
 class Plan(Struct, frozen=True, array_like=True):
     graph: bytes
     """A `Graph`, encoded: only the worker looks inside."""
+    array_ids: list[str]
+    """The stored arrays that it reads, in the order of their blocks."""
     output_names: list[str]
     output_types: list[Type]
-    output_bytes: int
+    kept_names: list[str]
+    kept_types: list[Type]
     dtypes: frozenset[str]

@@ -1,29 +1,51 @@
 """Every way to write a tensor, and the names that a job gives them."""
 
 import binascii
-from collections import Counter
+import contextlib
+from collections import ChainMap, Counter
+from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
 
 from gpujobs._check.values import AnyTensor, Sent, Values
-from gpujobs._dtypes import ITEMSIZE, KIND, Shape
-from gpujobs._errors import InvalidJob, InvalidTensor, brief, suggest
-from gpujobs._graph import BODY, c_strides
+from gpujobs._dtypes import ITEMSIZE, KIND, Shape, component
+from gpujobs._errors import ArrayNotFound, Conflict, InvalidJob, InvalidTensor, brief, suggest
+from gpujobs._graph import BODY, FIRST_ARRAY, Type, c_strides
 from gpujobs._literals import NON_FINITE, Literal, parse_literal
 from gpujobs._schema import TensorObject, validate
 from gpujobs._wire.npy import MAGIC, read_npy
 from gpujobs._wire.request import File, Submission
 
-_SOURCES = ("data", "base64", "part")
-_COMPONENT = {"complex64": "float32", "complex128": "float64"}
+_SOURCES = ("data", "base64", "part", "array")
+
+StoredTypes = Mapping[str, Type | None]
+"""By id, the stored arrays that a job mentions. None stands for one that an unfinished job will keep."""
 
 
 class Scope:
-    def __init__(self, submission: Submission, values: Values) -> None:
+    def __init__(self, submission: Submission, values: Values, stored: StoredTypes) -> None:
         self.values = values
+        self.decoded: dict[str, list[slice]] = {}
+        self._stored = stored
+        self._arrays: dict[str, Sent] = {}
         self._body = submission.body
         self._uploads = submission.files
         self._files = {file.name: file for file in submission.files}
-        self._names: dict[str, AnyTensor] = {}
+        self._names: MutableMapping[str, AnyTensor] = {}
+
+    @property
+    def array_ids(self) -> list[str]:
+        return list(self._arrays)
+
+    @contextlib.contextmanager
+    def trial(self) -> Iterator[None]:
+        """Names bound and values made inside are forgotten."""
+        outer, self._names = self._names, ChainMap({}, self._names)
+        with self.values.trial():
+            yield
+        self._names = outer
+
+    def has(self, name: str) -> bool:
+        return name in self._names or name in self._files
 
     def bind(self, name: str, tensor: AnyTensor, *, field: str) -> None:
         if name in NON_FINITE:
@@ -54,16 +76,33 @@ class Scope:
             raise InvalidTensor(f"a tensor needs one of {', '.join(_SOURCES)}; got {' and '.join(sources) or 'none'}")
         if spec.shape is not None:
             self.values.check_shape(spec.shape)
-        if spec.part is not None:
+        if spec.array is not None:
+            whole = self._array(spec.array, spec.dtype)
+        elif spec.part is not None:
             whole = self._part(self._file(spec.part), spec.dtype)
         elif spec.base64 is not None:
             data = decode_base64(spec.base64, InvalidTensor)
-            whole = self._raw(self.values.store(data), len(data), spec.dtype)
+            _, start = source = self.values.store(data)
+            self.decoded.setdefault(spec.base64, []).append(slice(start, start + len(data)))
+            whole = self._raw(source, len(data), spec.dtype)
         elif spec.dtype is None:
             whole = self._bare(parse_literal(spec.data))
         else:
             whole = self._typed(parse_literal(spec.data), spec.dtype)
         return whole.view(spec.shape, spec.strides, spec.offset)
+
+    def _array(self, array_id: str, dtype: str | None) -> Sent:
+        if array_id not in self._stored:
+            raise ArrayNotFound(
+                f"no array has the id {array_id!r}; store one with PUT /arrays/{array_id}, or with keep"
+            )
+        if (stored := self._stored[array_id]) is None:
+            raise Conflict(f"an unfinished job will keep {array_id!r}; wait for its answer, then send this job again")
+        if dtype not in (None, stored.dtype):
+            raise InvalidTensor(f"got {dtype}, but the array is {stored.dtype}; convert it with astype", field="dtype")
+        if array_id not in self._arrays:
+            self._arrays[array_id] = self._dense(stored.dtype, stored.shape, (FIRST_ARRAY + len(self._arrays), 0))
+        return self._arrays[array_id]
 
     def _bare(self, literal: Literal) -> Sent:
         return self._dense(literal.dtype, literal.shape, literal)
@@ -74,7 +113,7 @@ class Scope:
             if shape[-1:] != (2,):
                 raise InvalidTensor(f"a complex value is [re, im], but the data has the shape {shape}", field="data")
             shape = shape[:-1]
-        return self._dense(dtype, shape, self.values.store(literal.to_array(_COMPONENT.get(dtype, dtype))))
+        return self._dense(dtype, shape, self.values.store(literal.to_array(component(dtype))))
 
     def _raw(self, source: tuple[int, int], nbytes: int, dtype: str | None) -> Sent:
         if dtype is None:

@@ -1,6 +1,8 @@
 """The values of a graph while it is being built, and where the inputs among them lie."""
 
+import contextlib
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
@@ -20,6 +22,7 @@ class Value:
     dtype: str
     shape: Shape
     weak: ClassVar[bool] = False
+    extremes: ClassVar[None] = None
 
 
 @dataclass(slots=True, eq=False)
@@ -37,6 +40,13 @@ class Sent:
     @property
     def weak(self) -> bool:
         return isinstance(self.source, Literal)
+
+    @property
+    def extremes(self) -> tuple[int, int] | None:
+        source = self.source
+        if isinstance(source, Literal) and source.dtype == "int64" and len(source.values) == math.prod(self.shape):
+            return min(source.values), max(source.values)
+        return None
 
     @property
     def span(self) -> int:
@@ -75,13 +85,26 @@ class Values:
         self.types: list[Type] = []
         self.inputs: list[Input] = []
         self.literals = bytearray()
+        self.dtypes: set[str] = set()
         self._limits = limits
         self._placed: dict[tuple[Sent, str], int] = {}
 
     def new(self, tensor: Type) -> Value:
         self.check_shape(tensor.shape)
         self.types.append(tensor)
-        return Value(len(self.types) - 1, tensor.dtype, tensor.shape)
+        self.dtypes.add(tensor.dtype)
+        return self.get(len(self.types) - 1)
+
+    def get(self, value: int) -> Value:
+        return Value(value, self.types[value].dtype, self.types[value].shape)
+
+    @contextlib.contextmanager
+    def trial(self) -> Iterator[None]:
+        """Values made inside are forgotten."""
+        types, inputs, placed, dtypes = len(self.types), len(self.inputs), dict(self._placed), set(self.dtypes)
+        yield
+        del self.types[types:], self.inputs[inputs:]
+        self._placed, self.dtypes = placed, dtypes
 
     def check_shape(self, shape: Shape) -> None:
         self._limits.check("max_dimensions", len(shape), "dimensions")
@@ -97,7 +120,7 @@ class Values:
         self._limits.check("max_body_bytes", len(self.literals), "bytes of tensors decoded from JSON")
         return LITERALS, start
 
-    def place(self, tensor: AnyTensor, dtype: str, *, overflow_to_inf: bool = False) -> int:
+    def place(self, tensor: AnyTensor, dtype: str, *, as_operand: bool = False) -> int:
         """The graph's value for a tensor. Bare values become `dtype`; any other tensor keeps its own."""
         if isinstance(tensor, Value):
             return tensor.id
@@ -107,7 +130,7 @@ class Values:
         if (tensor, dtype) not in self._placed:
             value = self._placed[tensor, dtype] = self.new(Type(dtype, tensor.shape)).id
             if isinstance(source, Literal):
-                source = self.store(source.to_array(dtype, overflow_to_inf=overflow_to_inf))
+                source = self.store(source.to_array(dtype, as_operand=as_operand))
             block, start = source
             span = tensor.span
             # The stride of an axis that is never stepped along may be anything, and would only overflow later.

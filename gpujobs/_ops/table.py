@@ -5,19 +5,21 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from pydantic import Field, create_model
+from pydantic import AliasChoices, Field, create_model
 
 from gpujobs._errors import InvalidJob, brief, suggest
 from gpujobs._graph import Type
 from gpujobs._schema import Step, Tensor
+
+_OLDER_NAMES = {"min": "a_min", "max": "a_max"}
 
 
 class Typing(NamedTuple):
     """What a rule concludes."""
 
     results: tuple[Type, ...]
-    dtypes: tuple[str, ...] = ()
-    """What each input is converted to."""
+    dtypes: tuple[str | None, ...] = ()
+    """What each input is converted to, or None for one that is absent or has no effect."""
     params: Mapping[str, Any] = {}
     """What the backend needs to know, normalised."""
 
@@ -31,45 +33,66 @@ class Op:
     name: str
     summary: str
     inputs: tuple[str, ...]
+    required: int
+    """How many of the inputs."""
+    nameable: tuple[str, ...]
+    """The inputs that can also be given as fields."""
+    variadic: bool
     params: tuple[str, ...]
     schema: type[Step]
     rule: Rule
 
-    def check_arity(self, count: int) -> None:
-        if count != len(self.inputs):
-            wanted = f"{len(self.inputs)} ({', '.join(self.inputs)})" if self.inputs else "none"
-            raise InvalidJob(f"got {count}, but {self.name} takes {wanted}", field="inputs")
+    def gather_inputs(self, step: Any) -> list[tuple[str, Any]]:
+        """Each input as written, with the field that it is in. An optional one that is left out is None."""
+        inputs = [(f"inputs[{position}]", raw) for position, raw in enumerate(step.inputs)]
+        for name in self.nameable:
+            position, raw = self.inputs.index(name), getattr(step, name)
+            if position == len(inputs) and (raw is not None or position >= self.required):
+                inputs.append((name, raw))
+            elif raw is not None and position < len(inputs):
+                raise InvalidJob(f"this is inputs[{position}] already; keep one", field=name)
+        if len(inputs) < self.required or (len(inputs) > len(self.inputs) and not self.variadic):
+            most = " or more" if self.variadic else f" to {len(self.inputs)}" * (len(self.inputs) > self.required)
+            wanted = f"{self.required}{most} ({', '.join(self.inputs)})" if self.inputs else "none"
+            raise InvalidJob(f"got {len(step.inputs)}, but {self.name} takes {wanted}", field="inputs")
+        return inputs
 
 
 OPS: dict[str, Op] = {}
 
 
 def declare(name: str, summary: str, rule: Rule) -> None:
-    """The rule's positional parameters are the op's inputs, and its keyword-only ones sit beside `op` in a step."""
+    """The rule's positional parameters are the op's inputs, and its keyword-only ones sit beside `op` in a step.
+
+    An input that comes after `/` can sit there too, as `take`'s `indices` does.
+    """
     parameters = inspect.signature(rule).parameters.values()
-    inputs = tuple(each.name for each in parameters if each.kind is not each.KEYWORD_ONLY)
+    inputs = [each for each in parameters if each.kind is not each.KEYWORD_ONLY]
+    names = tuple(each.name for each in inputs)
+    nameable = tuple(each.name for each in inputs if each.kind is each.POSITIONAL_OR_KEYWORD)
     params: dict[str, Any] = {
         each.name: (each.annotation, ... if each.default is each.empty else each.default)
         for each in parameters
         if each.kind is each.KEYWORD_ONLY
     }
-    schema = create_model(
-        f"{name.title().replace('_', '')}Step",
-        __base__=Step,
-        __doc__=summary,
-        op=(Literal[name], ...),  # type: ignore[arg-type]
-        inputs=(list[Tensor], Field(default_factory=list, description=", ".join(inputs) or "None.")),
-        **params,
-    )
-    OPS[name] = Op(name, summary, inputs, tuple(params), schema, rule)
+    fields: dict[str, Any] = {
+        "op": (Literal[name], ...),
+        "inputs": (list[Tensor | None if nameable else Tensor], Field([], description=", ".join(names) or "None.")),  # type: ignore[misc]
+    }
+    for each in nameable:
+        fields[each] = Tensor | None, Field(None, validation_alias=AliasChoices(each, _OLDER_NAMES.get(each, each)))
+    schema = create_model(f"{name.title().replace('_', '')}Step", __base__=Step, __doc__=summary, **fields, **params)
+    required = sum(each.default is each.empty for each in inputs)
+    variadic = any(each.kind is each.VAR_POSITIONAL for each in inputs)
+    OPS[name] = Op(name, summary, names, required, nameable, variadic, tuple(params), schema, rule)
 
 
 def op(rule: R) -> R:
-    declare(rule.__name__, inspect.getdoc(rule) or "", rule)
+    declare(rule.__name__.rstrip("_"), inspect.getdoc(rule) or "", rule)
     return rule
 
 
 def find_op(name: object) -> Op:
     if isinstance(name, str) and name in OPS:
         return OPS[name]
-    raise InvalidJob(f"{brief(name)} is not an op; {suggest(name, [*OPS, 'kernel'])}", field="op")
+    raise InvalidJob(f"{brief(name)} is not an op; {suggest(name, [*OPS, 'kernel', 'repeat'])}", field="op")

@@ -2,9 +2,11 @@
 
 import enum
 import functools
-import math
+import itertools
+import operator
 import re
 from collections.abc import Sequence
+from typing import Any
 from urllib.parse import quote
 
 import msgspec
@@ -13,7 +15,7 @@ from gpujobs._errors import NotAcceptable
 from gpujobs._graph import Type, pack
 from gpujobs._limits import Limits
 from gpujobs._literals import to_json
-from gpujobs._records import Encoding, JobRecord
+from gpujobs._records import Encoding, JobRecord, Output
 from gpujobs._wire.npy import npy_header
 
 Chunk = bytes | memoryview
@@ -23,18 +25,21 @@ class Media(enum.StrEnum):
     JSON = "application/json"
     NPY = "application/x-npy"
     MULTIPART = "multipart/mixed"
+    RAW = "application/octet-stream"
 
 
-_OFFERED = {media.value: media for media in Media}
+FOR_JOBS = (Media.JSON, Media.NPY, Media.MULTIPART)
+FOR_ARRAYS = (Media.NPY, Media.JSON, Media.RAW)
+
 _QUALITY = re.compile(r";\s*q\s*=\s*([01](?:\.\d*)?|\.\d+)")
 
 
 @functools.lru_cache(maxsize=64)
-def negotiate(accept: str) -> Media:
-    """The format that the caller likes best. Wildcards and formats that are not offered mean JSON."""
-    best, best_quality = Media.JSON, 0.0
+def negotiate(accept: str, offered: tuple[Media, ...]) -> Media:
+    """The format that the caller likes best. Wildcards and formats that are not offered mean the first."""
+    best, best_quality = offered[0], 0.0
     for choice in accept.lower().split(","):
-        media = _OFFERED.get(choice.partition(";")[0].strip())
+        media = next((each for each in offered if each == choice.partition(";")[0].strip()), None)
         quality = float(stated[1]) if (stated := _QUALITY.search(choice)) else 1.0
         if media and quality > best_quality:
             best, best_quality = media, quality
@@ -43,29 +48,36 @@ def negotiate(accept: str) -> Media:
 
 def check_answer(types: Sequence[Type], media: Media, encoding: Encoding, limits: Limits) -> None:
     """Refuse, before the job runs, outputs that could not be sent."""
-    limits.check("max_body_bytes", pack(types)[1], "bytes of outputs")
+    limits.check("max_body_bytes", pack(types)[1], "bytes of outputs", advice="use keep to store them instead")
+    check_format(types, media, encoding, limits)
+
+
+def check_format(types: Sequence[Type], media: Media, encoding: Encoding, limits: Limits) -> None:
     if media is Media.NPY and any(each.dtype == "bfloat16" for each in types):
-        raise NotAcceptable(f"an output is bfloat16, which .npy lacks; accept {Media.MULTIPART} or {Media.JSON}")
+        raise NotAcceptable(
+            f".npy lacks bfloat16; accept {Media.JSON}, or {Media.MULTIPART} of a job, or {Media.RAW} of an array"
+        )
     if media is Media.JSON and encoding == "list":
         advice = f'accept {Media.NPY}, or set "encoding": "base64"'
         limits.check("max_list_values", list_values(types), "values to write as JSON lists", advice=advice)
 
 
 def list_values(types: Sequence[Type]) -> int:
-    """How much there is to write. An empty tensor counts its empty lists: shape (10**9, 0) has a billion."""
-    return sum(each.size or math.prod(each.shape[: each.shape.index(0)]) for each in types)
+    """How much there is to write: the values, or the lists around them if those are more, as in shape (10**9, 0)."""
+    return sum(max(each.size, sum(itertools.accumulate(each.shape[:-1], operator.mul))) for each in types)
 
 
-def write_json(record: JobRecord, encoding: Encoding, block: memoryview) -> bytes:
-    """The record, with the values in `block` put into its outputs."""
-    types = _types(record)
-    outputs = [
+def write_json(record: JobRecord | Output, encoding: Encoding, block: memoryview) -> bytes:
+    """A job's record, or that of one tensor, with the values in `block` put in."""
+    outputs: Any = record.get("outputs", [record])
+    types = _types(outputs)
+    filled = [
         {**output, "base64": block[start : start + each.nbytes]}
         if encoding == "base64"
         else {**output, "data": to_json(each.array_at(block, start))}
-        for output, each, start in zip(record["outputs"], types, pack(types)[0], strict=True)
+        for output, each, start in zip(outputs, types, pack(types)[0], strict=True)
     ]
-    return msgspec.json.encode({**record, "outputs": outputs})
+    return msgspec.json.encode({**record, "outputs": filled} if "outputs" in record else filled[0])
 
 
 def write_npy(types: Sequence[Type], block: memoryview) -> list[Chunk]:
@@ -83,12 +95,12 @@ def write_multipart(record: JobRecord, block: memoryview, boundary: str) -> list
         )
         return head.encode(), content, b"\r\n"
 
-    types = _types(record)
+    types = _types(record["outputs"])
     chunks = [*part("job", Media.JSON, msgspec.json.encode(record))]
     for output, each, start in zip(record["outputs"], types, pack(types)[0], strict=True):
-        chunks += part(output["name"], "application/octet-stream", block[start : start + each.nbytes])
+        chunks += part(output["name"], Media.RAW, block[start : start + each.nbytes])
     return [*chunks, f"--{boundary}--\r\n".encode()]
 
 
-def _types(record: JobRecord) -> list[Type]:
-    return [Type(output["dtype"], tuple(output["shape"])) for output in record["outputs"]]
+def _types(outputs: Sequence[Output]) -> list[Type]:
+    return [Type(output["dtype"], tuple(output["shape"])) for output in outputs]

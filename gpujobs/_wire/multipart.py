@@ -3,6 +3,7 @@
 The usual parsers hand each part over as a stream of copies. A tensor has to stay where it was received.
 """
 
+import contextlib
 import email.parser
 import email.utils
 import re
@@ -25,7 +26,8 @@ class Part(NamedTuple):
 
 def split_form(body: memoryview, content_type: str) -> Iterator[Part]:
     """The parts of `body`, which must be a view from the start of a `bytes` or an `mmap`."""
-    boundary = email.parser.HeaderParser().parsestr(f"Content-Type: {content_type}").get_boundary()
+    with _parsing("the Content-Type"):
+        boundary = email.parser.HeaderParser().parsestr(f"Content-Type: {content_type}").get_boundary()
     if not boundary or not boundary.isascii():
         raise MalformedRequest("the Content-Type has no boundary; let your HTTP library set that header itself")
     delimiter = b"\r\n--" + boundary.encode()
@@ -49,14 +51,29 @@ def split_form(body: memoryview, content_type: str) -> Iterator[Part]:
         blank = haystack.find(b"\r\n\r\n", head, min(head + _LONGEST_HEAD, len(body)))
         if blank < 0:
             raise MalformedRequest("a part of the form has no empty line (CRLF CRLF) after its headers")
-        headers = email.parser.HeaderParser().parsestr(str(body[head:blank], "utf-8", "replace").lstrip())
-        name = headers.get_param("name", header="content-disposition")
-        if not name:
-            raise MalformedRequest("a part of the form has no name in its Content-Disposition header")
+        name, is_file = _read_head(str(body[head:blank], "utf-8", "replace"))
         start = blank + 4
         end, head = next_delimiter(start - 2)  # An empty part may share its blank line with the delimiter.
+        yield Part(name, is_file, start, max(start, end))
+
+
+def _read_head(text: str) -> tuple[str, bool]:
+    headers = email.parser.HeaderParser().parsestr(text.lstrip())
+    with _parsing("a part's Content-Disposition"):
+        name = email.utils.collapse_rfc2231_value(headers.get_param("name", "", "content-disposition"))
+        name.encode()
         is_file = headers.get_filename() is not None or headers.get_content_type() in _BINARY
-        yield Part(email.utils.collapse_rfc2231_value(name), is_file, start, max(start, end))
+    if not name:
+        raise MalformedRequest("a part of the form has no name in its Content-Disposition header")
+    return name, is_file
+
+
+@contextlib.contextmanager
+def _parsing(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError):  # How `email` reacts to parameters in a muddled RFC 2231 encoding.
+        raise MalformedRequest(f"{what} cannot be parsed") from None
 
 
 _BINARY = ("application/x-npy", "application/octet-stream")

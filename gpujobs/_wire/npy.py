@@ -16,6 +16,7 @@ from gpujobs._limits import Limits
 
 MAGIC = b"\x93NUMPY"
 _LONGEST_HEADER = 10_000
+_CURL = " (with curl, use --data-binary, since -d drops bytes)"
 _OPENS_JSON = re.compile(rb"(\xef\xbb\xbf)?\s{0,100}[\[{]")
 
 
@@ -37,7 +38,7 @@ def read_npy(body: memoryview, start: int, end: int) -> Npy:
         raise InvalidTensor(f"not a .npy file: it starts with {brief(lead)}, where {MAGIC!r} was expected{hint}")
     version = lead[6:8]
     if version not in (b"\1\0", b"\2\0", b"\3\0"):
-        raise InvalidTensor(f"the .npy format version is {tuple(version)}, but only 1.0, 2.0 and 3.0 exist")
+        raise InvalidTensor(f"the .npy format version is {tuple(version)}, but only 1.0, 2.0 and 3.0 exist{_CURL}")
     width = 2 if version == b"\1\0" else 4
     length = int.from_bytes(lead[8 : 8 + width], "little")
     data_start = start + 8 + width + length
@@ -49,7 +50,7 @@ def read_npy(body: memoryview, start: int, end: int) -> Npy:
     if data_start + nbytes > end:
         raise InvalidTensor(
             f"the .npy file is cut short: {dtype} of shape {brief(shape)} takes {brief(nbytes)} bytes, and "
-            f"{end - data_start} arrived (with curl, use --data-binary, since -d drops bytes)"
+            f"{end - data_start} arrived{_CURL}"
         )
     return Npy(dtype, shape, fortran_order, big_endian, data_start, data_start + nbytes)
 

@@ -3,7 +3,7 @@
 import enum
 import itertools
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl
 
@@ -12,8 +12,11 @@ from gpujobs._limits import Limits
 from gpujobs._wire.multipart import split_form
 from gpujobs._wire.npy import MAGIC, split_npy
 
-_TEXT_FIELDS = frozenset({"op", "device", "label", "dtype", "encoding", "language", "source", "name", "options"})
-_NAME_LISTS = frozenset({"inputs", "outputs"})
+_TEXT_FIELDS = frozenset(
+    {"op", "device", "label", "dtype", "encoding", "language", "source", "name", "options", "subscripts"}
+)
+_TEXT_FILES = frozenset({"job", "op", "source", "args", "steps", "defines"})
+_NAME_LISTS = frozenset({"inputs", "outputs", "index"})
 _PYTHON_WORDS = {"True": True, "False": False, "None": None}
 
 
@@ -35,6 +38,8 @@ class Submission(NamedTuple):
     job: dict[str, Any]
     files: list[File]
     body: memoryview
+    array_ids: frozenset[str]
+    """Every id that might be a stored array's, so that their types can be looked up before the job is checked."""
 
 
 _FORMATS = {
@@ -70,13 +75,26 @@ def read_submission(content_type: str, query: str, body: memoryview, limits: Lim
         ends = [file.end for file in split_npy(body, limits)]
         files = [File(f"in{index}", *extent) for index, extent in enumerate(itertools.pairwise([0, *ends]))]
     elif body or not fields:
-        job = _read_json(body, limits)
+        job = _read_job(body, limits)
 
     for name, value in _read_fields(fields).items():
         if name in job:
             raise InvalidJob("given both in the JSON and beside it; keep one", field=name[:128])
         job[name] = value
-    return Submission(job, files, body)
+    return Submission(job, files, body, frozenset(_array_ids(job)))
+
+
+def _array_ids(job: dict[str, Any]) -> Iterator[str]:
+    pending: list[Any] = [job]
+    while pending:
+        node = pending.pop()
+        if isinstance(node.get("array"), str):
+            yield node["array"]
+        for key, value in node.items():
+            if type(value) is dict:
+                pending.append(value)
+            elif key in ("steps", "inputs", "args") and type(value) is list:
+                pending += [item for item in value if type(item) is dict]
 
 
 def _read_form(
@@ -88,8 +106,8 @@ def _read_form(
     for count, part in enumerate(split_form(body, content_type), 1):
         limits.check("max_parts", count, "parts or more")
         content = body[part.start : part.end]
-        # `job` and `source` are text even when they come from a file, as with `curl -F source=@saxpy.cu`.
-        if content[: len(MAGIC)] == MAGIC or (part.is_file and part.name not in ("job", "source")):
+        # Some parts are text even when they come from a file, as with `curl -F source=@saxpy.cu`.
+        if content[: len(MAGIC)] == MAGIC or (part.is_file and part.name not in _TEXT_FILES):
             files.append(File(part.name, part.start, part.end))
             continue
         text_bytes += len(content)
@@ -99,33 +117,40 @@ def _read_form(
         elif job is not None:
             raise InvalidJob("the form has two parts named job; send one")
         elif content:
-            job = _read_json(content, limits)
+            job = _read_job(content, limits)
     return job or {}
 
 
-def _read_json(text: memoryview, limits: Limits) -> dict[str, Any]:
-    limits.check("max_json_bytes", len(text), "bytes of JSON", advice="send large tensors as .npy")
+def _read_job(text: memoryview, limits: Limits) -> dict[str, Any]:
     if not text:
         raise MalformedRequest('the job is empty; send one such as {"op": "add", "inputs": [[1, 2], [3, 4]]}')
+    if not isinstance(job := read_json(text, limits), dict):
+        raise InvalidJob(f'got {brief(job)}, but a job is an object with "op" or "steps"')
+    return job
+
+
+def read_json(text: memoryview, limits: Limits) -> Any:
+    limits.check("max_json_bytes", len(text), "bytes of JSON", advice="send large tensors as .npy")
     try:
-        job = json.loads(bytes(text))
+        return json.loads(bytes(text))
     except RecursionError:
         raise MalformedRequest("the JSON is nested too deeply") from None
     except json.JSONDecodeError as error:
         nearby = error.doc[max(0, error.pos - 20) : error.pos + 20]
-        raise MalformedRequest(f"the job is not JSON: {error}, near {nearby!r}") from None
+        raise MalformedRequest(f"the text is not JSON: {error}, near {nearby!r}") from None
     except ValueError as error:
-        raise MalformedRequest(f"the job is not JSON in UTF-8: {error}") from None
-    if not isinstance(job, dict):
-        raise InvalidJob(f'got {brief(job)}, but a job is an object with "op" or "steps"')
-    return job
+        raise MalformedRequest(f"the text is not JSON in UTF-8: {error}") from None
+
+
+def read_fields(query: str) -> dict[str, Any]:
+    return _read_fields(parse_qsl(query, keep_blank_values=True))
 
 
 def _read_fields(pairs: Iterable[tuple[str, str]]) -> dict[str, Any]:
     """Fields from a query or a form. A list is `[2, 3]`, `2,3` or the same field repeated."""
     texts: dict[str, list[str]] = {}
     for name, text in pairs:
-        if text or name not in _TEXT_FIELDS:  # A form sends the boxes that were left empty too.
+        if text or name == "shape":  # A form sends the boxes that were left empty too.
             texts.setdefault(name, []).append(text)
     return {name: _read_field(name, each) for name, each in texts.items()}
 
@@ -142,6 +167,8 @@ def _read_field(name: str, texts: list[str]) -> Any:
     text = texts[0].strip()
     if text.startswith(("[", "{")):
         return _json_or_text(text)
+    if name == "keep":
+        return text
     items = [item.strip() for item in text.removeprefix("(").removesuffix(")").split(",") if item.strip()]
     values = items if name == "outputs" else [_json_or_text(item) for item in items]
     return values[0] if len(values) == 1 and "," not in text and name not in _NAME_LISTS else values

@@ -1,0 +1,71 @@
+"""The body of a request that stores an array, or appends to one."""
+
+import math
+from typing import Any
+
+from gpujobs._check.tensors import Scope
+from gpujobs._check.values import Values
+from gpujobs._errors import InvalidJob, InvalidTensor, UnsupportedMediaType, brief
+from gpujobs._graph import Input, Type
+from gpujobs._limits import Limits
+from gpujobs._wire.npy import MAGIC
+from gpujobs._wire.request import File, Format, Submission, body_format, read_fields, read_json
+
+_DESCRIPTORS = ("dtype", "shape", "strides", "offset")
+
+
+def is_json(content_type: str, query: str, body: memoryview) -> bool:
+    stated = body_format(content_type)
+    if stated is Format.FORM:
+        raise UnsupportedMediaType("an array is the whole body, not a form; with curl, use -T FILE")
+    return stated is Format.JSON or (
+        stated is Format.UNSTATED and body[: len(MAGIC)] != MAGIC and "dtype=" not in query
+    )
+
+
+def check_array(
+    content_type: str, query: str, body: memoryview, limits: Limits, extending: Type | None
+) -> tuple[Type, Type, Input, bytearray]:
+    """The type to store, the type as sent, where the values lie, and the literals.
+
+    Rows for the array `extending` take its dtype if they have none.
+    """
+    described = {name: value for name, value in read_fields(query).items() if name in _DESCRIPTORS}
+    raw: Any
+    if is_json(content_type, query, body):
+        raw = read_json(body, limits)
+        raw = {**described, **raw} if isinstance(raw, dict) else {**described, "data": raw}
+        if "array" in raw:
+            raise InvalidJob("to store another array's values, run a job with keep", field="array")
+        is_bytes = "base64" in raw
+    else:
+        raw = {**described, "part": "the body"}
+        is_bytes = body[: len(MAGIC)] != MAGIC
+        if is_bytes and not extending and "dtype" not in raw:
+            raise InvalidTensor("the body is not a .npy file; for raw bytes, add ?dtype=…&shape=…")
+    if extending and (is_bytes or "data" in raw):
+        raw.setdefault("dtype", extending.dtype)
+
+    values = Values(limits)
+    tensor = Scope(Submission({}, [File("the body", 0, len(body))], body, frozenset()), values, {}).read(raw)
+    found = values.types[values.place(tensor, tensor.dtype)]
+    limits.check("max_body_bytes", found.nbytes, "bytes in the array")
+    stored = _as_rows(found, extending, any_flat=is_bytes and "shape" not in raw) if extending else found
+    return stored, found, values.inputs[0], values.literals
+
+
+def _as_rows(found: Type, array: Type, *, any_flat: bool) -> Type:
+    """Several rows, or one without its leading axis. Bytes that came with no shape are as many rows as they fill."""
+    if not array.shape:
+        raise InvalidTensor("the array has no dimensions, so it has no rows to add to")
+    if found.dtype != array.dtype:
+        raise InvalidTensor(f"got {found.dtype}, but the array is {array.dtype}", field="dtype")
+    row = array.shape[1:]
+    if found.shape == row:
+        return Type(found.dtype, (1, *row))
+    width = math.prod(row)
+    if (any_flat or found.shape == (0,)) and width and found.size % width == 0:
+        return Type(found.dtype, (found.size // width, *row))
+    if not found.shape or found.shape[1:] != row:
+        raise InvalidTensor(f"got shape {brief(found.shape)}, but the array's rows have the shape {row}", field="shape")
+    return found

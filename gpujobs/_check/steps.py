@@ -1,0 +1,121 @@
+"""Steps, checked in order against the names in scope."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from gpujobs._check.kernels import check_kernel
+from gpujobs._check.outline import Written
+from gpujobs._check.tensors import Scope
+from gpujobs._check.values import AnyTensor, Value
+from gpujobs._errors import Error, InvalidJob, brief
+from gpujobs._graph import Carried, OpStep, Program, RepeatStep, Signature, Step, TimedStep, Type
+from gpujobs._ops import OPS
+
+
+class StepChecker:
+    def __init__(self, scope: Scope, signatures: Mapping[Program, Signature]) -> None:
+        self._scope = scope
+        self._values = scope.values
+        self._signatures = signatures
+
+    def check(self, steps: Sequence[Written]) -> tuple[list[Step], list[AnyTensor]]:
+        """The checked steps, and the last one's results."""
+        checked: list[Step] = []
+        results: Sequence[AnyTensor] = []
+        for step in steps:
+            try:
+                nodes, results = self._step(step)
+                if timing := step.fields.benchmark:
+                    nodes = [TimedStep(step.index, nodes, timing.repeat, timing.cold_cache, self._ids(results))]
+                checked += nodes
+                self.bind(step.fields.outputs, results)
+            except Error as error:
+                raise step.locate(error) from None
+        return checked, list(results)
+
+    def bind(self, names: list[str], results: Sequence[AnyTensor]) -> None:
+        if len(names) > len(results):
+            raise InvalidJob(f"got {len(names)} names, but the step has {len(results)} to name", field="outputs")
+        if len(set(names)) < len(names):
+            raise InvalidJob(f"{brief(names)} gives two results the same name", field="outputs")
+        for name, result in zip(names, results, strict=False):
+            self._scope.bind(name, result, field="outputs")
+
+    def _ids(self, tensors: Sequence[AnyTensor]) -> tuple[int, ...]:
+        return tuple(self._values.place(tensor, tensor.dtype) for tensor in tensors)
+
+    def _step(self, step: Written) -> tuple[list[Step], Sequence[AnyTensor]]:
+        if step.body:
+            return self._repeat(step)
+        if step.program:
+            signature = self._signatures[step.program]
+            node, results = check_kernel(step.fields, step.index, step.program, signature, self._scope)
+            return [node], results
+        return self._op(step.fields, step.index)
+
+    def _op(self, fields: Any, index: int) -> tuple[list[Step], list[Value]]:
+        op = OPS[fields.op]
+        written = op.gather_inputs(fields)
+        operands: list[AnyTensor | None] = []
+        for position, (field, raw) in enumerate(written):
+            try:
+                is_absent = raw is None and position >= op.required and not op.variadic
+                operands.append(None if is_absent else self._scope.read(raw))
+            except Error as error:
+                raise error.within(field) from None
+
+        typing = op.rule(*operands, **{name: getattr(fields, name) for name in op.params})
+        inputs, dtypes = [], []
+        for (field, _), operand, dtype in zip(written, operands, typing.dtypes, strict=True):
+            if operand and dtype:
+                try:
+                    inputs.append(self._values.place(operand, dtype, as_operand=True))
+                except Error as error:
+                    raise error.within(field) from None
+                dtypes.append(dtype)
+        self._values.dtypes.update(dtypes)
+        results = [self._values.new(each) for each in typing.results]
+        outputs = tuple([result.id for result in results])
+        return [OpStep(index, op.name, tuple(inputs), tuple(dtypes), outputs, dict(typing.params))], results
+
+    def _repeat(self, step: Written) -> tuple[list[Step], Sequence[AnyTensor]]:
+        scope = self._scope
+        rebound = dict.fromkeys(name for inner in step.body for each in inner.walk() for name in each.fields.outputs)
+        initial = {name: scope.look_up(name) for name in rebound if scope.has(name)}
+        dtypes = {name: tensor.dtype for name, tensor in initial.items()}
+        if any(tensor.weak for tensor in initial.values()):
+            with scope.trial():  # A bare initial value takes the dtype that one pass gives it.
+                self.check(step.body)
+                dtypes |= {name: scope.look_up(name).dtype for name, tensor in initial.items() if tensor.weak}
+        starts = {name: self._values.place(tensor, dtypes[name]) for name, tensor in initial.items()}
+
+        def bind_state(values: Mapping[str, int]) -> None:
+            for name, value in values.items():
+                scope.bind(name, self._values.get(value), field="outputs")
+
+        if step.fields.count == 0:
+            with scope.trial():
+                _, results = self.check(step.body)
+            bind_state(starts)
+            if len(names := step.body[-1].fields.outputs) < len(results) or not starts.keys() >= set(names):
+                raise InvalidJob("with no passes, the last step's results need values from before", field="count")
+            return [], [scope.look_up(name) for name in names]
+
+        once = step.fields.count == 1
+        state = starts if once else {name: self._values.new(self._values.types[v]).id for name, v in starts.items()}
+        bind_state(state)
+        body, results = self.check(step.body)
+        carried = []
+        for name, start in starts.items():
+            [following] = self._ids([scope.look_up(name)])
+            before, after = self._values.types[start], self._values.types[following]
+            if before != after:
+                raise InvalidJob(
+                    f"{brief(name)} goes in as {_describe(before)}, but a pass makes it {_describe(after)}"
+                )
+            carried.append(Carried(start, state[name], following))
+        return body if once else [RepeatStep(step.index, body, step.fields.count, carried)], results
+
+
+def _describe(tensor: Type) -> str:
+    return f"{tensor.dtype} of shape {tensor.shape}"
