@@ -5,16 +5,20 @@ Sizes, strides and offsets are parameters, so the source, and with it the compil
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib import resources
 
-from gpujobs._dtypes import ITEMSIZE, KIND
-from gpujobs_kernels.expression import Apply, Node, Tensor, View, collapse, walk
+from gpujobs._dtypes import ITEMSIZE, widened
+from gpujobs_kernels.expression import Apply, Draw, Node, Number, Tensor, View, collapse, walk
 from gpujobs_kernels.schedule import Target
 
 WIDEST_ACCESS_BYTES = 16
 
-_PRELUDES = {"cuda": ("cuda.cu", "dtypes.cl", "complex.cu"), "opencl": ("opencl.cl", "dtypes.cl")}
+_WORDS = {1: "uchar", 2: "ushort", 4: "uint", 8: "uint2"}
+_PRELUDES = {
+    "cuda": ("cuda.cu", "dtypes.cl", "scalars.cl", "complex.cu"),
+    "opencl": ("opencl.cl", "dtypes.cl", "scalars.cl"),
+}
 
 
 @functools.cache
@@ -22,9 +26,15 @@ def read_source(name: str) -> str:
     return (resources.files("gpujobs_kernels") / "sources" / name).read_text()
 
 
+@functools.lru_cache(maxsize=1024)
+def _joined(*parts: str) -> str:
+    """Equal kernels share one string, and with it its memory and its hash."""
+    return "\n".join(parts)
+
+
 def assemble(target: Target, macros: Mapping[str, object], *parts: str) -> str:
     definitions = "".join(f"#define {name} {value}\n" for name, value in macros.items())
-    return "\n".join([*map(read_source, _PRELUDES[target.language]), definitions, *parts])
+    return _joined(*map(read_source, _PRELUDES[target.language]), definitions, *parts)
 
 
 def wrapping_type(dtype: str) -> str:
@@ -32,50 +42,47 @@ def wrapping_type(dtype: str) -> str:
     return "ulong" if ITEMSIZE[dtype] == 8 else "uint"
 
 
-def convert(tensor: Tensor, dtype: str) -> Tensor:
-    if tensor.dtype == dtype:
-        return tensor
-    formula = "a != 0" if dtype == "bool" else "a"
-    return Tensor(tensor.shape, Apply(dtype, formula, (tensor.node,)))
-
-
 class Evaluator:
-    """A tensor seen as `rows` of `columns`, with the code that computes any run of lanes in a row."""
+    """A tensor seen as `rows` of `columns`, with the code that computes any run of lanes in a row.
 
-    def __init__(self, tensor: Tensor) -> None:
+    A row never spans an axis in `apart`. Unless `width` says otherwise, the values are taken to be stored as they are.
+    """
+
+    def __init__(self, tensor: Tensor, apart: Sequence[int] = (), width: int | None = None) -> None:
         self.dtype = tensor.dtype
         self._nodes = walk([tensor.node])
-        self._views = [node for node in self._nodes if isinstance(node, View)]
-        self._shape, self._strides = collapse(tensor.shape, [view.strides for view in self._views])
+        views = [node for node in self._nodes if isinstance(node, View)]
+        self._shape, strides = collapse(tensor.shape, [view.strides for view in views], apart)
+        self._strides = dict(zip(views, strides, strict=True))
         self.rows, self.columns = math.prod(self._shape[:-1]), self._shape[-1]
 
-        streamed = [(view, strides) for view, strides in self._layouts() if strides[-1] == 1]
-        self.width = WIDEST_ACCESS_BYTES // max(ITEMSIZE[each.dtype] for each in (tensor.node, *dict(streamed)))
-        self.aligned = all(n % self.width == 0 for view, strides in streamed for n in (view.offset, *strides[:-1]))
+        streamed = [view for view in views if view.slot is not None and self._strides[view][-1] == 1]
+        widths = [WIDEST_ACCESS_BYTES // ITEMSIZE[view.dtype] for view in streamed]
+        self.width = min([width or WIDEST_ACCESS_BYTES // ITEMSIZE[self.dtype], *widths])
+        self.aligned = all(n % self.width == 0 for view in streamed for n in (view.offset, *self._strides[view][:-1]))
         """Whether every full run of lanes can be read in one access."""
 
-    @property
-    def slots(self) -> tuple[int, ...]:
-        return tuple(view.slot for view in self._views)
+        self._buffers: dict[str, tuple[str, int]] = {}
+        self._numbers: dict[str, int | Draw] = {f"size{axis}": size for axis, size in enumerate(self._shape)}
+        for i, node in enumerate(self._nodes):
+            if isinstance(node, Number):
+                self._numbers[f"v{i}"] = node.value
+            elif isinstance(node, View):
+                self._numbers[f"x{i}_offset"] = node.offset
+                self._numbers |= {f"x{i}_step{axis}": step for axis, step in enumerate(self._strides[node])}
+            if (slot := node.slot if isinstance(node, View) else getattr(node, "table", None)) is not None:
+                self._buffers[f"x{i}"] = node.dtype, slot
+        self.slots = tuple(slot for _, slot in self._buffers.values())
+        self.numbers = tuple(self._numbers.values())
 
-    @property
-    def numbers(self) -> tuple[int, ...]:
-        return (
-            self._shape[0],
-            *self._shape[1:-1],
-            *(n for v, strides in self._layouts() for n in (v.offset, *strides)),
-        )
-
-    def source(self, target: Target, template: str, **macros: object) -> str:
-        rank = len(self._shape)
-        buffers = {f"x{i}": f"__global const s_{view.dtype}* restrict" for i, view in enumerate(self._views)}
-        numbers = [f"size{axis}" for axis in range(max(rank - 1, 1))]
-        numbers += [f"{name}_{what}" for name in buffers for what in ("offset", *(f"step{a}" for a in range(rank)))]
-        parameters = buffers | dict.fromkeys(numbers, "long")
+    def source(self, target: Target, *parts: str, **macros: object) -> str:
+        """`parts` are the template and whatever it needs besides `evaluate`."""
+        parameters = {name: f"__global const s_{dtype}* restrict" for name, (dtype, _) in self._buffers.items()}
+        parameters |= dict.fromkeys(self._numbers, "long")
+        macros.setdefault("THREADS", target.threads)
         macros |= {
-            "THREADS": target.threads,
             "WIDTH": self.width,
-            "RANK": rank,
+            "RANK": len(self._shape),
             "PARAMETERS": ", ".join(f"{kind} {name}" for name, kind in parameters.items()),
             "ARGUMENTS": ", ".join(parameters),
             "value_t": f"t_{self.dtype}",
@@ -83,56 +90,58 @@ class Evaluator:
             "STORE_RESULT(to, values, count, packed)": f"STORE({self.dtype}, to, values, count, packed)",
         }
         packs = [
-            f"DEFINE_PACK({dtype}, {min(self.width * ITEMSIZE[dtype], WIDEST_ACCESS_BYTES)})"
-            for dtype in sorted({self.dtype, *(view.dtype for view in self._views)})
+            f"DEFINE_PACK({dtype}, {_WORDS.get(self.width * ITEMSIZE[dtype], 'uint4')})"
+            for dtype in sorted({self.dtype, *(view.dtype for view in self._strides)})
         ]
-        return assemble(target, macros, read_source("lanes.cl"), *packs, self._function(), read_source(template))
-
-    def _layouts(self) -> list[tuple[View, tuple[int, ...]]]:
-        return list(zip(self._views, self._strides, strict=True))
+        return assemble(target, macros, read_source("lanes.cl"), *packs, self._function(), *parts)
 
     def _function(self) -> str:
         last = len(self._shape) - 1
-        lines = []
-        for axis in range(last - 1, 0, -1):
-            lines.append(f"const long i{axis} = row % (ulong)size{axis}; row /= (ulong)size{axis};")
         indices = [*(f"i{axis}" if axis else "row" for axis in range(last)), "column"]
-
-        whole, by_lane = [], []
-        for i, (view, strides) in enumerate(self._layouts()):
-            step = {0: "0", 1: "1"}.get(strides[-1], f"x{i}_step{last}")
-            steps = [*(f"x{i}_step{axis}" for axis in range(last)), step]
-            position = " + ".join(f"{index} * {each}" for index, each in zip(indices, steps, strict=True))
-            lines += f"x{i} += x{i}_offset + {position};", f"pack_{view.dtype} p{i};"
-            gather = f"GATHER(p{i}, x{i}, {step}, count)"
-            if step == "1":
-                whole.append(f"p{i} = *(__global const pack_{view.dtype}*)x{i};")
-                by_lane.append(gather)
-            else:
-                lines.append(gather)
-        lines += f"if (packed) {{ {' '.join(whole)} }}", f"else {{ {' '.join(by_lane)} }}", "EACH_LANE {"
-
-        names: dict[Node, str] = {view: f"decode_{view.dtype}(p{i}.at[lane])" for i, view in enumerate(self._views)}
-        functions: list[str] = []
-        for node in self._nodes:
+        before = [f"const long i{axis} = row % size{axis}; row /= size{axis};" for axis in range(last - 1, 0, -1)]
+        packed, unpacked, each_lane, functions = (list[str]() for _ in range(4))
+        names: dict[Node, str] = {}
+        for i, node in enumerate(self._nodes):
+            names[node] = f"v{i}"
             if isinstance(node, Apply):
-                name = f"v{len(functions)}"
-                arguments = ", ".join(names[argument] for argument in node.arguments)
-                lines.append(f"    const t_{node.dtype} {name} = compute_{name}({arguments});")
-                functions.append(_define(f"compute_{name}", node))
-                names[node] = name
-        lines += f"    values[lane] = {names[self._nodes[-1]]};", "}"
+                arguments = [names[argument] for argument in node.arguments] + [f"x{i}"] * (node.table is not None)
+                functions.append(define(f"compute{i}", node))
+                each_lane.append(f"const t_{node.dtype} v{i} = compute{i}({', '.join(arguments)});")
+            elif isinstance(node, View):
+                step = {0: "0", 1: "1"}.get(self._strides[node][-1], f"x{i}_step{last}")
+                steps = [*(f"x{i}_step{axis}" for axis in range(last)), step]
+                position = " + ".join([f"x{i}_offset", *map("(long){} * {}".format, indices, steps)])
+                if node.slot is None:
+                    each_lane.append(f"const long v{i} = {position} + (lane < count ? lane : 0) * {step};")
+                    continue
+                before.append(f"x{i} += {position}; pack_{node.dtype} p{i};")
+                (unpacked if step == "1" else before).append(f"GATHER(p{i}, x{i}, {step}, count)")
+                if step == "1":
+                    packed.append(f"p{i} = *(__global const pack_{node.dtype}*)x{i};")
+                each_lane.append(f"const t_{node.dtype} v{i} = decode_{node.dtype}(p{i}.at[lane]);")
+        return "\n".join(
+            [
+                *functions,
+                "INLINE void evaluate(PARAMETERS, ulong row, long column, int count, bool packed, value_t* values) {",
+                *before,
+                f"if (packed) {{ {' '.join(packed)} }} else {{ {' '.join(unpacked)} }}",
+                "EACH_LANE {",
+                *each_lane,
+                f"values[lane] = {names[self._nodes[-1]]};",
+                "}}",
+            ]
+        )
 
-        header = "INLINE void evaluate(PARAMETERS, ulong row, long column, int count, bool packed, value_t* values) {"
-        return "\n".join([*functions, header, *(f"    {line}" for line in lines), "}"])
 
-
-def _define(name: str, node: Apply) -> str:
-    parameters = ", ".join(f"t_{each.dtype} {letter}" for letter, each in zip("abc", node.arguments, strict=False))
+def define(name: str, node: Apply) -> str:
+    """A node's formula as a function."""
+    parameters = [f"t_{each.dtype} {letter}" for letter, each in zip("abcde", node.arguments, strict=False)]
+    if node.table is not None:
+        parameters.append(f"__global const s_{node.dtype}* table")
     operand = node.arguments[-1].dtype if node.arguments else node.dtype
     result = f"(t_{node.dtype})({node.formula})"
-    if KIND[node.dtype] == "f" and ITEMSIZE[node.dtype] == 2:
+    if widened(node.dtype) != node.dtype:
         # Rounding every result, as NumPy does, makes the same values overflow whether or not steps are fused.
         result = f"decode_{node.dtype}(encode_{node.dtype}({result}))"
     types = f"typedef t_{operand} T; typedef {wrapping_type(operand)} U;"
-    return f"INLINE t_{node.dtype} {name}({parameters or 'void'}) {{ {types} return {result}; }}"
+    return f"INLINE t_{node.dtype} {name}({', '.join(parameters) or 'void'}) {{ {types} return {result}; }}"

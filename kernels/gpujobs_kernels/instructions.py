@@ -1,50 +1,46 @@
-"""What a device is told to do. Buffers are numbered slots, each of which lives from its first use to its last."""
+"""What a device can be told to do. Buffers are numbered slots."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-from gpujobs._graph import Input, KernelStep, Language
-
-
-@dataclass(frozen=True)
-class Target:
-    """What the generated code may assume of a device."""
-
-    language: Language
-    is_cpu: bool = False
-    has_blas: bool = False
-    max_threads: int = 1024
-    """In a group."""
-    local_bytes: int = 48 * 1024
-
-    @property
-    def threads(self) -> int:
-        return min(64 if self.is_cpu else 256, 1 << self.max_threads.bit_length() - 1)
+from gpujobs._graph import Input, KernelStep, Type
 
 
 @dataclass(frozen=True, slots=True)
-class Upload:
-    slots: tuple[int]
+class Instruction:
+    slots: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Upload(Instruction):
     input: Input
     dtype: str
 
 
 @dataclass(frozen=True, slots=True)
-class Download:
-    slots: tuple[int]
+class Attach(Instruction):
+    """Make a stored array the slot's buffer, which is never written."""
+
+    array: int
+
+
+@dataclass(frozen=True, slots=True)
+class Download(Instruction):
     position: int
     """Among the job's outputs."""
 
 
 @dataclass(frozen=True, slots=True)
-class Launch:
+class Launch(Instruction):
     """A generated kernel called `run`, whose parameters are the buffers and then 64-bit integers."""
 
-    slots: tuple[int, ...]
-    numbers: tuple[int, ...]
+    numbers: tuple[Any, ...]
     source: str
     groups: int
     threads: int
+    is_random: bool
+    """Whether one of the numbers is a `Draw`."""
 
 
 class Matrices(NamedTuple):
@@ -57,10 +53,9 @@ class Matrices(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Gemm:
+class Gemm(Instruction):
     """`c = a @ b` by the device's BLAS, for slots c, a and b. Each operand has a unit step, and `c` is in C order."""
 
-    slots: tuple[int, int, int]
     dtype: str
     a: Matrices
     b: Matrices
@@ -72,13 +67,59 @@ class Gemm:
 
 
 @dataclass(frozen=True, slots=True)
-class UserLaunch:
-    slots: tuple[int, ...]
-    """Of the arguments that are buffers, in order."""
+class LibraryCall(Instruction):
+    """An op that the device's array library computes, into the first slot. All the tensors are in C order."""
+
+    types: tuple[Type, ...]
+    op: str
+    params: Mapping[str, Any]
+    step: int
+
+
+@dataclass(frozen=True, slots=True)
+class Refuse(Instruction):
+    """Fail the job if the slot's first byte is set."""
+
+    step: int
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class UserLaunch(Instruction):
+    """The slots are those of the arguments that are buffers, in order."""
+
     step: KernelStep
+    is_timed: bool
 
 
-Instruction = Upload | Download | Launch | Gemm | UserLaunch
+@dataclass(frozen=True, slots=True)
+class Keep(Instruction):
+    """The job has succeeded, and this buffer stays on the device."""
+
+    position: int
+
+
+@dataclass(frozen=True, slots=True)
+class Block(Instruction):
+    instructions: list[Instruction] = field(default_factory=list, kw_only=True)
+    stages: list["Stage"] = field(default_factory=list, kw_only=True)
+
+
+@dataclass(frozen=True, slots=True)
+class Loop(Block):
+    """Between passes, each pair of slots swaps buffers: what one pass made is the next one's state."""
+
+    count: int
+
+
+@dataclass(frozen=True, slots=True)
+class Timed(Block):
+    """Run again and again. The clock covers it all, or only the user's kernel that is marked as timed."""
+
+    step: int
+    count: int
+    cold_cache: bool
+    has_own_clock: bool
 
 
 class Stage(NamedTuple):
@@ -86,41 +127,3 @@ class Stage(NamedTuple):
     """Slots with their sizes in bytes."""
     instruction: Instruction
     free: list[int]
-
-
-class Schedule(NamedTuple):
-    stages: list[Stage]
-    peak_bytes: int
-    largest_bytes: int
-
-
-class Builder:
-    def __init__(self, target: Target) -> None:
-        self.target = target
-        self._sizes: list[int] = []
-        self._instructions: list[Instruction] = []
-
-    def new_slot(self, nbytes: int) -> int:
-        self._sizes.append(max(nbytes, 1))  # No driver allocates nothing.
-        return len(self._sizes) - 1
-
-    def emit(self, instruction: Instruction) -> None:
-        self._instructions.append(instruction)
-
-    def finish(self) -> Schedule:
-        stages = [Stage([], instruction, []) for instruction in self._instructions]
-        last_use: dict[int, Stage] = {}
-        for stage in stages:
-            for slot in stage.instruction.slots:
-                if slot not in last_use:
-                    stage.allocate.append((slot, self._sizes[slot]))
-                last_use[slot] = stage
-        for slot, stage in last_use.items():
-            stage.free.append(slot)
-
-        live = peak = 0
-        for stage in stages:
-            live += sum(nbytes for _, nbytes in stage.allocate)
-            peak = max(peak, live)
-            live -= sum(self._sizes[slot] for slot in stage.free)
-        return Schedule(stages, peak, max(self._sizes, default=0))

@@ -2,13 +2,14 @@
 
 import math
 
-from gpujobs._dtypes import Shape
+from gpujobs._dtypes import ITEMSIZE, Shape, widened
 from gpujobs._graph import Type, c_strides
-from gpujobs_kernels.codegen import Evaluator
+from gpujobs_kernels.codegen import Evaluator, read_source
 from gpujobs_kernels.expression import Tensor, View, collapse
-from gpujobs_kernels.schedule import Builder, Launch
+from gpujobs_kernels.schedule import Builder, ceil_div
 
 _MOST_GROUPS = 1 << 22
+_WORTH_TILING = 16
 
 
 def allocate(builder: Builder, dtype: str, shape: Shape) -> tuple[Tensor, int]:
@@ -20,27 +21,89 @@ def allocate(builder: Builder, dtype: str, shape: Shape) -> tuple[Tensor, int]:
 def copy(builder: Builder, tensor: Tensor) -> Tensor:
     """Compute a tensor into a new buffer, in C order."""
     result, slot = allocate(builder, tensor.dtype, tensor.shape)
-    if math.prod(tensor.shape):
-        each = Evaluator(tensor)
-        threads = builder.target.threads
-        packs = each.rows * -(-each.columns // each.width)
-        aligned = each.aligned and (each.rows == 1 or each.columns % each.width == 0)
-        numbers = (*each.numbers, each.rows, each.columns, int(aligned))
-        groups = min(-(-packs // threads), _MOST_GROUPS)
-        builder.emit(Launch((slot, *each.slots), numbers, each.source(builder.target, "map.cl"), groups, threads))
+    axes = axes_by_stride(tensor)
+    if (
+        tensor.size
+        and axes
+        and axes[-1] != max(axes)
+        and min(tensor.shape[axes[-1]], tensor.shape[max(axes)]) >= _WORTH_TILING
+    ):
+        _transpose(builder, tensor, slot, read_along=axes[-1], written_along=max(axes))
+    else:
+        store(builder, tensor, slot)
     return result
 
 
-def as_view(builder: Builder, tensor: Tensor) -> View:
-    """The tensor in memory, with whatever strides."""
-    node = tensor.node if isinstance(tensor.node, View) else copy(builder, tensor).node
-    assert isinstance(node, View)
-    return node
+def store(builder: Builder, tensor: Tensor, slot: int, start: int = 0, axis: int = 0, gap: int = 0) -> None:
+    """Compute a tensor into a buffer from element `start` on, skipping `gap` after each run of the axes from `axis`."""
+    if tensor.size:
+        each = Evaluator(tensor, [axis] if gap else [])
+        block = math.prod(tensor.shape[axis:]) // each.columns if gap else 1
+        steps = (start,) if each.rows == 1 else (start, gap, each.columns)
+        aligned = each.aligned and all(step % each.width == 0 for step in steps)
+        groups = min(ceil_div(each.rows * ceil_div(each.columns, each.width), builder.target.threads), _MOST_GROUPS)
+        numbers = (*each.numbers, each.rows, each.columns, start, block, gap, aligned)
+        builder.launch(each.source(builder.target, read_source("map.cl")), (slot, *each.slots), numbers, groups)
+
+
+def _transpose(builder: Builder, tensor: Tensor, slot: int, *, read_along: int, written_along: int) -> None:
+    rank, rows, columns = len(tensor.shape), tensor.shape[written_along], tensor.shape[read_along]
+    others = [axis for axis in range(rank) if axis not in (read_along, written_along)]
+    each = Evaluator(tensor.permute([*others, written_along, read_along]), [rank - 1])
+    tile = 64 if ITEMSIZE[widened(tensor.dtype)] <= 4 and not builder.target.is_cpu else 32
+    groups = tensor.size // (rows * columns) * ceil_div(rows, tile) * ceil_div(columns, tile)
+    between = math.prod(tensor.shape[read_along + 1 : written_along])
+    numbers = (*each.numbers, between, rows, columns, each.aligned and rows % each.width == 0)
+    threads = 512 if builder.target.language == "cuda" else builder.target.threads
+    source = each.source(builder.target, read_source("transpose.cl"), TILE=tile, THREADS=threads)
+    builder.launch(source, (slot, *each.slots), numbers, groups, threads)
+
+
+def axes_by_stride(tensor: Tensor) -> list[int]:
+    """The axes longer than 1, in the order in which the operands that take the most memory are laid out."""
+    axes = [axis for axis, size in enumerate(tensor.shape) if size != 1]
+    extents = {
+        view: math.prod(tensor.shape[axis] for axis in axes if view.strides[axis])
+        for view in tensor.views
+        if view.slot is not None
+    }
+    largest = max(extents.values(), default=0)
+    orders = [
+        sorted(axes, key=lambda axis: -abs(view.strides[axis]) or -math.inf)
+        for view, extent in extents.items()
+        if extent == largest
+    ]
+    return orders[0] if largest == tensor.size > 0 and all(order == orders[0] for order in orders) else axes
+
+
+def in_memory(builder: Builder, tensor: Tensor) -> Tensor:
+    return tensor if isinstance(tensor.node, View) and tensor.node.slot is not None else copy(builder, tensor)
+
+
+def locate(builder: Builder, tensor: Tensor) -> tuple[int, View]:
+    """The tensor in memory, with whatever strides: its slot, and its view of that."""
+    view = in_memory(builder, tensor).node
+    assert isinstance(view, View)
+    assert view.slot is not None
+    return view.slot, view
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether it lies in C order at the start of a buffer."""
+    node = tensor.node
+    if not isinstance(node, View) or node.slot is None:
+        return False
+    return not tensor.size or (node.offset == 0 and collapse(tensor.shape, [node.strides])[1] == [(1,)])
+
+
+def dense(builder: Builder, tensor: Tensor) -> Tensor:
+    return tensor if is_dense(tensor) else copy(builder, tensor)
 
 
 def as_buffer(builder: Builder, tensor: Tensor) -> int:
     """A slot that starts with the tensor, in C order."""
-    node = tensor.node
-    if isinstance(node, View) and node.offset == 0 and collapse(tensor.shape, [node.strides])[1] == [(1,)]:
-        return node.slot
-    return as_view(builder, copy(builder, tensor)).slot
+    return locate(builder, dense(builder, tensor))[0]
+
+
+def reshape(builder: Builder, tensor: Tensor, shape: Shape) -> Tensor:
+    return tensor.try_reshape(shape) or Tensor(shape, View(tensor.dtype, as_buffer(builder, tensor), c_strides(shape)))

@@ -3,10 +3,13 @@
 import math
 
 from gpujobs._dtypes import ITEMSIZE, KIND, Shape
+from gpujobs_kernels.arithmetic import binary, convert, widen, zeros
 from gpujobs_kernels.codegen import assemble, read_source, wrapping_type
-from gpujobs_kernels.expression import Apply, Tensor, collapse
-from gpujobs_kernels.memory import allocate, as_view, copy
-from gpujobs_kernels.schedule import Builder, Gemm, Launch, Matrices, Target
+from gpujobs_kernels.expression import Tensor, collapse
+from gpujobs_kernels.instructions import Gemm, Matrices
+from gpujobs_kernels.memory import allocate, copy, locate, reshape
+from gpujobs_kernels.ops.reduce import reduce
+from gpujobs_kernels.schedule import Builder, Target, ceil_div
 
 _BLAS_INT_MAX = 2**31 - 1
 
@@ -14,7 +17,7 @@ _BLAS_INT_MAX = 2**31 - 1
 def matmul(builder: Builder, a: Tensor, b: Tensor, shape: Shape, *, tf32: bool) -> Tensor:
     dtype, depth = a.dtype, a.shape[-1]
     if not depth or not math.prod(shape):
-        return Tensor(shape, Apply(dtype, "0"))
+        return zeros(dtype, shape)
     batch_shape = shape[: len(shape) - (len(a.shape) > 1) - (len(b.shape) > 1)]
     if len(a.shape) == 1:
         a = a.take_axes((1, depth), (None, 0))
@@ -23,6 +26,13 @@ def matmul(builder: Builder, a: Tensor, b: Tensor, shape: Shape, *, tf32: bool) 
     batch, rows, columns = math.prod(batch_shape), a.shape[-2], b.shape[-1]
 
     blas = builder.target.has_blas and KIND[dtype] in "fc" and max(batch, rows, columns, depth) <= _BLAS_INT_MAX
+    if not blas and 1 in (rows, columns):  # Tiles would be nearly empty.
+        terms = (*batch_shape, rows, depth, columns)
+        left = a.take_axes((*a.shape, 1), [*range(len(a.shape)), None])
+        right = b.take_axes((*b.shape[:-2], 1, depth, columns), [*range(len(b.shape) - 2), None, -2, -1])
+        products = binary("multiply", widen(left).broadcast(terms), widen(right).broadcast(terms))
+        return reshape(builder, convert(reduce(builder, "add", products, [len(terms) - 2]), dtype), shape)
+
     a_slot, a_layout = _operand(builder, a, batch_shape, blas)
     b_slot, b_layout = _operand(builder, b, batch_shape, blas)
     stacked = a_layout.batch_step == rows * a_layout.row_step and a_layout.column_step == 1
@@ -35,15 +45,15 @@ def matmul(builder: Builder, a: Tensor, b: Tensor, shape: Shape, *, tf32: bool) 
         builder.emit(Gemm(slots, dtype, a_layout, b_layout, batch, rows, columns, depth, tf32))
     else:
         source, side, span = _tiled_source(builder.target, dtype, a_layout.column_step == 1, b_layout.column_step != 1)
-        tiles = batch * -(-rows // (side * span)) * -(-columns // (side * span))
-        builder.emit(Launch(slots, (*a_layout, *b_layout, rows, columns, depth), source, tiles, side * side))
+        tiles = batch * ceil_div(rows, side * span) * ceil_div(columns, side * span)
+        builder.launch(source, slots, (*a_layout, *b_layout, rows, columns, depth), tiles, side * side)
     return result
 
 
 def _operand(builder: Builder, tensor: Tensor, batch_shape: Shape, blas: bool) -> tuple[int, Matrices]:
     """An operand as evenly spaced matrices, copied only if it does not lie that way already."""
     rows, columns = tensor.shape[-2:]
-    view = as_view(builder, tensor)
+    slot, view = locate(builder, tensor)
     row_step, column_step = view.strides[-2:]
     if columns == 1:
         column_step = 1
@@ -55,10 +65,10 @@ def _operand(builder: Builder, tensor: Tensor, batch_shape: Shape, blas: bool) -
         return _operand(builder, copy(builder, Tensor(tensor.shape, view)), batch_shape, blas)
 
     spread = Tensor(tensor.shape, view).broadcast((*batch_shape, rows, columns))
-    _, [batch_steps] = collapse(batch_shape, [as_view(builder, spread).strides[:-2]])
-    if len(batch_steps) > 1:
+    _, [batch_steps] = collapse(batch_shape, [locate(builder, spread)[1].strides[:-2]])
+    if len(batch_steps) > 1 or batch_steps[0] < 0:
         return _operand(builder, copy(builder, spread), batch_shape, blas)
-    return view.slot, Matrices(view.offset, batch_steps[0], row_step, column_step)
+    return slot, Matrices(view.offset, batch_steps[0], row_step, column_step)
 
 
 def _tiled_source(target: Target, dtype: str, a_by_depth: bool, b_by_depth: bool) -> tuple[str, int, int]:

@@ -36,4 +36,4 @@ INLINE ushort encode_bfloat16(float x) {
     return x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;  // To nearest, ties to even.
 }
 
-#define UNROLL _Pragma("unroll")
+#define EACH(i, count) _Pragma("unroll") for (int i = 0; i < (count); i++)

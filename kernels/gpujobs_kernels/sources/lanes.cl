@@ -1,19 +1,21 @@
 // A thread works on WIDTH neighbours along the last axis, its lanes, so that it can move them in one access.
 
-#define EACH_LANE UNROLL for (int lane = 0; lane < WIDTH; lane++)
+#define EACH_LANE EACH(lane, WIDTH)
 
-#define DEFINE_PACK(dtype, bytes) \
-    typedef struct ALIGNED(bytes) { s_##dtype at[WIDTH]; } pack_##dtype;
+#define DEFINE_PACK(dtype, word)                                                                   \
+    typedef union { s_##dtype at[WIDTH]; word words[WIDTH * sizeof(s_##dtype) / sizeof(word)]; } pack_##dtype; \
+    typedef word word_##dtype;
 
 // Lanes past `count` repeat the first, so whatever is computed from them is harmless.
 #define GATHER(pack, from, step, count) EACH_LANE pack.at[lane] = (from)[(lane < (count) ? lane : 0) * (step)];
 
-#define STORE(dtype, to, values, count, packed)                              \
-    {                                                                        \
-        pack_##dtype encoded;                                                \
-        EACH_LANE encoded.at[lane] = encode_##dtype(values[lane]);           \
-        if (packed) *(__global pack_##dtype*)(to) = encoded;                 \
-        else EACH_LANE if (lane < (count)) (to)[lane] = encoded.at[lane];    \
+#define STORE(dtype, to, values, count, packed)                                                    \
+    {                                                                                              \
+        pack_##dtype encoded;                                                                      \
+        EACH_LANE encoded.at[lane] = encode_##dtype(values[lane]);                                 \
+        if (packed) EACH(word, sizeof(encoded) / sizeof(word_##dtype))                             \
+            store_word((__global word_##dtype*)(to) + word, encoded.words[word]);                  \
+        else EACH_LANE if (lane < (count)) (to)[lane] = encoded.at[lane];                          \
     }
 
 // How many of the lanes from `column` on are inside a row.

@@ -7,7 +7,6 @@
 #define THREADS (SIDE * SIDE)
 #define TILE (SIDE * SPAN)
 #define SHARE (TILE * DEPTH / THREADS)
-#define EACH(i, count) UNROLL for (int i = 0; i < (count); i++)
 
 typedef struct ALIGNED(16) { sum_t at[4]; } quad;
 typedef struct { quad at[DEPTH][TILE / 4 + 1]; } slab;  // The padding spreads a column over the banks.
@@ -20,7 +19,8 @@ INLINE void fetch(sum_t* share, __global const stored_t* restrict corner, long e
                   int edge_left, int depth_left, const bool by_depth, int thread) {
     corner += EDGE_OF(by_depth, 0) * edge_step + DEPTH_OF(by_depth, 0) * depth_step;
     const long step = by_depth ? THREADS / DEPTH * edge_step : THREADS / TILE * depth_step;
-    EACH(i, SHARE) {
+    if (edge_left == TILE && depth_left == DEPTH) EACH(i, SHARE) share[i] = DECODE(corner[i * step]);
+    else EACH(i, SHARE) {
         const bool inside = EDGE_OF(by_depth, i) < edge_left && DEPTH_OF(by_depth, i) < depth_left;
         share[i] = inside ? (sum_t)DECODE(corner[i * step]) : (sum_t)0;
     }
@@ -38,7 +38,8 @@ KERNEL(THREADS) run(__global stored_t* restrict c, __global const stored_t* rest
                     long rows, long columns, long depth) {
     SHARED slab a_slabs[2], b_slabs[2];
 
-    const int thread = get_local_id(0), x = thread % SIDE, y = thread / SIDE;
+    // Threads are laid out in twos by twos. Each then shares its quads with a neighbour, which halves the cost of a read.
+    const int thread = get_local_id(0), x = thread / 2 % SIDE, y = thread / (2 * SIDE) * 2 + thread % 2;
     const uint across = (columns + TILE - 1) / TILE, down = (rows + TILE - 1) / TILE, tile = get_group_id(0);
     const long batch = tile / across / down;
     const long top = (long)(tile / across % down) * TILE, left = (long)(tile % across) * TILE;

@@ -1,9 +1,11 @@
 // What cuda.cu defines for CUDA.
 
 #define KERNEL(threads) __kernel __attribute__((reqd_work_group_size(threads, 1, 1))) void
+#define KERNEL_UP_TO(threads) __kernel void
 #define INLINE static inline __attribute__((always_inline))
 #define ALIGNED(bytes) __attribute__((aligned(bytes)))
 #define SHARED __local
+#define store_word(to, word) (*(to) = (word))
 
 #ifdef cl_khr_fp64
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable

@@ -1,0 +1,68 @@
+"""Building expressions. Nothing here emits anything."""
+
+import numpy as np
+
+from gpujobs._dtypes import KIND, NUMPY, Shape, component, widened
+from gpujobs._elementwise import ELEMENTWISE
+from gpujobs._graph import c_strides
+from gpujobs_kernels.expression import Apply, Number, Tensor, View
+
+FROM_BITS = {"float32": "as_float((uint){})", "float64": "as_double({})"}
+
+# C leaves it undefined what a float that does not fit becomes. These give what NumPy gives on x86.
+_TO_INT32 = "(a > -2147483649.0f && a < 2147483648.0f ? (int)a : -2147483647 - 1)"
+_TO_INT64 = "(fabs(a) < 0x1p63f ? (long)a : -0x7fffffffffffffffL - 1)"
+_FROM_FLOAT = {"int64": _TO_INT64, "uint32": _TO_INT64, "uint64": f"a >= 0x1p63f ? (ulong)a : (ulong){_TO_INT64}"}
+
+
+def apply(dtype: str, formula: str, *operands: Tensor) -> Tensor:
+    """The operands have one shape, or are scalars."""
+    shape = max((operand.shape for operand in operands), key=len)
+    return Tensor(shape, Apply(dtype, formula, tuple(operand.broadcast(shape).node for operand in operands)))
+
+
+def binary(op: str, a: Tensor, b: Tensor | float) -> Tensor:
+    """An op from the elementwise table whose result has its operands' dtype."""
+    formula = ELEMENTWISE[op].formula(KIND[a.dtype])
+    assert formula is not None
+    return apply(a.dtype, formula, a, b if isinstance(b, Tensor) else constant(a.dtype, b))
+
+
+def bits(dtype: str, value: object) -> int:
+    """A real value, as the 64-bit parameter that carries it."""
+    with np.errstate(over="ignore"):
+        scalar = np.array(value, NUMPY[dtype]).astype(widened(dtype))
+    return int((scalar.view(f"i{scalar.itemsize}") if KIND[dtype] == "f" else scalar).astype(np.int64))
+
+
+def constant(dtype: str, value: object) -> Tensor:
+    if KIND[dtype] == "c":
+        number = np.array(value, dtype)
+        return apply(dtype, f"t_{dtype}(a, b)", *(constant(component(dtype), x) for x in (number.real, number.imag)))
+    formula = FROM_BITS[widened(dtype)].format("a") if KIND[dtype] == "f" else "a"
+    return Tensor((), Apply(dtype, formula, (Number(bits(dtype, value)),)))
+
+
+def zeros(dtype: str, shape: Shape) -> Tensor:
+    return Tensor(shape, Apply(dtype, "0"))
+
+
+def positions(shape: Shape) -> Tensor:
+    """Each element's index in C order."""
+    return Tensor(shape, View("int64", None, c_strides(shape)))
+
+
+def convert(tensor: Tensor, dtype: str) -> Tensor:
+    if tensor.dtype == dtype:
+        return tensor
+    if dtype == "bool":
+        return apply(dtype, "a != 0", tensor)
+    if KIND[tensor.dtype] == "c" and KIND[dtype] != "c":
+        return convert(apply(component(tensor.dtype), "a.re", tensor), dtype)
+    if KIND[tensor.dtype] == "f" and KIND[dtype] in "iu":
+        return apply(dtype, _FROM_FLOAT.get(dtype, _TO_INT32), tensor)
+    return apply(dtype, "narrow(a)" if (tensor.dtype, dtype) == ("float64", "float16") else "a", tensor)
+
+
+def widen(tensor: Tensor) -> Tensor:
+    return convert(tensor, widened(tensor.dtype))

@@ -1,0 +1,42 @@
+"""Which values never touch memory: those whose every use ends up in one and the same kernel."""
+
+from collections.abc import Iterable, Sequence
+
+from gpujobs._graph import Graph, KernelStep, OpStep, RepeatStep, Step, reads, writes
+from gpujobs_kernels.ops.dispatch import ABSORBING, CREATING, PASSING_THROUGH
+
+_MEMORY = -1
+
+
+def fused_values(graph: Graph) -> set[int]:
+    """One pass backwards, which gives each value a home: the kernel that uses it, named by its result, or memory."""
+    homes = dict.fromkeys([*graph.outputs, *graph.kept], _MEMORY)
+    fused: set[int] = set()
+
+    def use(values: Iterable[int], home: int) -> None:
+        for value in values:
+            homes[value] = home if homes.get(value, home) == home else _MEMORY
+
+    def visit(steps: Sequence[Step]) -> None:
+        for step in reversed(steps):
+            if isinstance(step, OpStep):
+                # A made tensor is stored, so that one that cannot fit is refused as NumPy would, not summed for hours.
+                if step.op not in CREATING:
+                    fused.update(value for value in step.outputs if homes.get(value) != _MEMORY)
+                result = step.outputs[0]
+                if step.op in PASSING_THROUGH and result in fused:
+                    use(step.inputs, homes.get(result, result))
+                else:
+                    use(step.inputs, result if step.op in PASSING_THROUGH or step.op in ABSORBING else _MEMORY)
+            elif isinstance(step, KernelStep):
+                use(step.inputs, _MEMORY)
+            else:  # Nothing is fused into a block or out of it.
+                use([value for value in writes(step) if value in homes], _MEMORY)
+                use(
+                    [each.following for each in step.carried] if isinstance(step, RepeatStep) else step.results, _MEMORY
+                )
+                visit(step.body)
+                use(reads(step), _MEMORY)
+
+    visit(graph.steps)
+    return fused

@@ -1,0 +1,1 @@
+"""The lowering of each family of ops. A function here takes tensors, emits what it must, and returns tensors."""

@@ -1,0 +1,129 @@
+"""Which lowering each op gets."""
+
+from collections.abc import Sequence
+
+from gpujobs._dtypes import KIND, widened
+from gpujobs._elementwise import ELEMENTWISE
+from gpujobs._graph import OpStep, Type
+from gpujobs_kernels.arithmetic import apply, constant, convert, widen, zeros
+from gpujobs_kernels.expression import Tensor
+from gpujobs_kernels.instructions import LibraryCall, Refuse
+from gpujobs_kernels.memory import allocate, as_buffer, reshape
+from gpujobs_kernels.ops import creation, elementwise, layout, normalize, reduce
+from gpujobs_kernels.ops.einsum import einsum
+from gpujobs_kernels.ops.matmul import matmul
+from gpujobs_kernels.ops.top_k import top_k
+from gpujobs_kernels.schedule import Builder
+
+CREATING = frozenset({"zeros", "ones", "full", "arange", "random_uniform", "random_normal"})
+BROADCASTING = frozenset({*ELEMENTWISE, "where", "clip"})
+PASSING_THROUGH = BROADCASTING | {"astype", "round", "gelu", "batch_norm", "reshape", "transpose", "slice"}
+"""Their results are expressions of their inputs."""
+ABSORBING = frozenset(
+    {
+        "sum",
+        "mean",
+        "var",
+        "std",
+        "max",
+        "min",
+        "argmax",
+        "argmin",
+        "any",
+        "all",
+        "softmax",
+        "layer_norm",
+        "concatenate",
+    }
+)
+"""Their kernels evaluate their inputs' expressions."""
+GENERATED_OPS = CREATING | PASSING_THROUGH | ABSORBING | {"matmul", "einsum", "take", "top_k", "repeat", "kernel"}
+LIBRARY_OPS = frozenset({"cumsum", "sort", "argsort", "solve", "fft", "ifft", "rfft", "irfft"})
+
+_COMBINE = {"sum": "add", "any": "add", "max": "maximum", "min": "minimum", "all": "minimum"}
+
+
+def lower_op(builder: Builder, step: OpStep, inputs: list[Tensor], result: Type) -> list[Tensor]:
+    if step.op == "top_k":
+        return top_k(builder, inputs[0], **step.params)
+    if not result.size:
+        return [zeros(result.dtype, result.shape)]
+    if step.op in BROADCASTING:
+        inputs = [each.broadcast(result.shape) for each in inputs]
+    computed = _lower(builder, step, inputs, result) or _call_library(builder, step, inputs, result)
+    return [computed if computed.shape == result.shape else reshape(builder, computed, result.shape)]
+
+
+def _lower(builder: Builder, step: OpStep, inputs: list[Tensor], result: Type) -> Tensor | None:
+    """The result, with or without its axes of size 1; or None to leave it to the library."""
+    params = step.params
+    match step.op, inputs:
+        case "zeros" | "ones" | "full", _:
+            return creation.full(result, **params)
+        case "arange" | "random_uniform" | "random_normal", _:
+            made: Tensor = getattr(creation, step.op)(result, **params)
+            return made
+        case "where", _:
+            return apply(result.dtype, "a ? b : c", *inputs)
+        case "astype", [x]:
+            return convert(x, result.dtype)
+        case "round", [x]:
+            return elementwise.round_(x, **params)
+        case "clip", _:
+            return elementwise.clip(*inputs, **params)
+        case "gelu", [x]:
+            return elementwise.gelu(x, **params)
+        case "batch_norm", _:
+            return elementwise.batch_norm(*inputs, **params)
+        case "sum" | "max" | "min" | "any" | "all", [x]:
+            return reduce.reduce(builder, _COMBINE[step.op], x, **params)
+        case "mean", [x]:
+            return reduce.mean(builder, x, **params)
+        case "var", [x]:
+            return reduce.variance(builder, x, **params)
+        case "std", [x]:
+            return apply(result.dtype, "sqrt(a)", reduce.variance(builder, x, **params))
+        case "argmax" | "argmin", [x]:
+            return reduce.first_extreme(builder, _COMBINE[step.op.removeprefix("arg")], x, **params)
+        case "softmax", [x]:
+            return normalize.softmax(builder, x.broadcast(x.shape or (1,)), **params)
+        case "layer_norm", _:
+            return normalize.layer_norm(builder, *inputs, **params)
+        case "matmul", [a, b]:
+            return matmul(builder, a, b, result.shape, **params)
+        case "einsum", _:
+            return einsum(builder, *inputs, **params)
+        case "reshape", [x]:
+            return x
+        case "transpose", [x]:
+            return x.permute(params["axes"])
+        case "slice", [x]:
+            return layout.slice_(x, result.shape, **params)
+        case "concatenate", _:
+            return layout.concatenate(builder, inputs, result.shape, params["axis"])
+        case "take", [x, indices]:
+            x = reshape(builder, x, tuple(params["shape"]))
+            if params["may_be_outside"]:
+                size = x.shape[params["axis"]]
+                outside = apply("bool", "a < -b || a >= b", indices, constant("int64", size))
+                _refuse_any(builder, outside, step, f"an index is outside an axis of size {size}")
+            return layout.take(builder, x, indices, params["axis"])
+        case "power", [_, exponent] if params.get("may_be_negative"):
+            negative = apply("bool", "a < 0", exponent)
+            _refuse_any(builder, negative, step, "an integer cannot be raised to a negative integer; use floats")
+    return elementwise.from_table(step.op, result.dtype, inputs) if step.op in ELEMENTWISE else None
+
+
+def _refuse_any(builder: Builder, wrong: Tensor, step: OpStep, reason: str) -> None:
+    found = reduce.reduce(builder, "add", wrong, range(len(wrong.shape)))
+    builder.emit(Refuse((as_buffer(builder, found),), step.index, reason))
+
+
+def _call_library(builder: Builder, step: OpStep, inputs: Sequence[Tensor], result: Type) -> Tensor:
+    # The library has no arithmetic on 16-bit floats, and no way to sort bools that are not 0 or 1.
+    inputs = [convert(each, "uint8") if KIND[each.dtype] == "b" else widen(each) for each in inputs]
+    wide, slot = allocate(builder, "uint8" if result.dtype == "bool" else widened(result.dtype), result.shape)
+    slots = (slot, *(as_buffer(builder, each) for each in inputs))
+    types = tuple(Type(each.dtype, each.shape) for each in (wide, *inputs))
+    builder.emit(LibraryCall(slots, types, step.op, step.params, step.index))
+    return convert(wide, result.dtype)

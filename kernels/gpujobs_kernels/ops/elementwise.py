@@ -1,0 +1,54 @@
+"""Elementwise ops. Their operands have been converted and broadcast."""
+
+from collections.abc import Sequence
+
+from gpujobs._dtypes import KIND, component
+from gpujobs._elementwise import ELEMENTWISE
+from gpujobs_kernels.arithmetic import apply, binary, constant, convert, widen, zeros
+from gpujobs_kernels.expression import Tensor
+
+_GELU = {
+    "none": "a / 2 * erfc(a * (T)-0.7071067811865476)",
+    "tanh": "a / 2 * (1 + tanh((T)0.7978845608028654 * (a + (T)0.044715 * a * a * a)))",
+}
+_THREE_WAY = {
+    ("int64", "uint64"): "a < 0 || (ulong)a < b ? -1 : (ulong)a > b",
+    ("uint64", "int64"): "b < 0 || a > (ulong)b ? 1 : -(a < (ulong)b)",
+}
+
+
+def from_table(op: str, dtype: str, operands: Sequence[Tensor]) -> Tensor | None:
+    """None if it is left to the device's library."""
+    if three_way := _THREE_WAY.get((operands[0].dtype, operands[-1].dtype)):
+        operands = [apply("int8", three_way, *operands), zeros("int8", ())]
+    formula = ELEMENTWISE[op].formula(KIND[operands[0].dtype])
+    return None if formula is None else apply(dtype, formula, *operands)
+
+
+def clip(x: Tensor, *bounds: Tensor, limits: Sequence[str]) -> Tensor:
+    for op, bound in zip(limits, bounds, strict=True):
+        x = binary(op, x, bound)
+    return x
+
+
+def gelu(x: Tensor, approximate: str) -> Tensor:
+    return apply(x.dtype, _GELU[approximate], x)
+
+
+def round_(x: Tensor, decimals: int) -> Tensor:
+    if KIND[x.dtype] == "c":
+        parts = (round_(apply(component(x.dtype), part, x), decimals) for part in ("a.re", "a.im"))
+        return apply(x.dtype, f"t_{x.dtype}(a, b)", *parts)
+    if KIND[x.dtype] != "f":
+        return x if decimals >= 0 else convert(round_(convert(x, "float64"), decimals), x.dtype)
+    if decimals == 0:
+        return apply(x.dtype, "rint(a)", x)
+    there, back = ("multiply", "divide") if decimals > 0 else ("divide", "multiply")
+    scale = constant(x.dtype, 10.0 ** abs(decimals))
+    return binary(back, round_(binary(there, x, scale), 0), scale)
+
+
+def batch_norm(x: Tensor, *channels: Tensor, axis: int, eps: float) -> Tensor:
+    weight, bias, mean, variance = (widen(each).along(x.shape, axis) for each in channels)
+    scale = apply(weight.dtype, "a / sqrt(b)", weight, binary("add", variance, eps))
+    return convert(apply(weight.dtype, "(a - b) * c + d", widen(x), mean, scale, bias), x.dtype)

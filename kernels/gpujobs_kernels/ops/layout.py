@@ -1,0 +1,49 @@
+"""Ops that rearrange values. Slicing only changes strides."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from gpujobs._dtypes import Shape
+from gpujobs_kernels.arithmetic import apply, constant, zeros
+from gpujobs_kernels.expression import Apply, Tensor, View
+from gpujobs_kernels.memory import allocate, locate, store
+from gpujobs_kernels.schedule import Builder
+
+
+def slice_(x: Tensor, shape: Shape, picks: Sequence[tuple[int, int | None]]) -> Tensor:
+    def pick(view: View) -> View:
+        pairs = list(zip(picks, view.strides, strict=True))
+        offset = view.offset + sum(first * stride for (first, _), stride in pairs)
+        return replace(view, offset=offset, strides=tuple(step * stride for (_, step), stride in pairs if step))
+
+    return x.restride(shape, pick)
+
+
+def take(builder: Builder, x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    """The indices are inside the axis."""
+    before, after, count = x.shape[:axis], x.shape[axis + 1 :], len(indices.shape)
+    shape = (*before, *indices.shape, *after)
+    if not x.size:
+        return zeros(x.dtype, shape)
+    slot, view = locate(builder, x)
+    rest = View("int64", None, (*view.strides[:axis], *[0] * count, *view.strides[axis + 1 :]), view.offset)
+    spread = indices.take_axes(shape, [*[None] * len(before), *range(count), *[None] * len(after)])
+    size, stride = constant("int64", x.shape[axis]), constant("int64", view.strides[axis])
+    return fetch(
+        slot, x.dtype, apply("int64", "a + (b < 0 ? b + c : b) * d", Tensor(shape, rest), spread, size, stride)
+    )
+
+
+def fetch(slot: int, dtype: str, position: Tensor) -> Tensor:
+    return Tensor(position.shape, Apply(dtype, f"decode_{dtype}(table[a])", (position.node,), slot))
+
+
+def concatenate(builder: Builder, parts: Sequence[Tensor], shape: Shape, axis: int) -> Tensor:
+    result, slot = allocate(builder, parts[0].dtype, shape)
+    start, pitch = 0, math.prod(shape[axis:])
+    for part in parts:
+        length = math.prod(part.shape[axis:]) if axis else part.size
+        store(builder, part, slot, start, axis, gap=pitch - length if axis else 0)
+        start += length
+    return result

@@ -1,0 +1,122 @@
+"""Reductions, with whatever elementwise work feeds them."""
+
+import math
+from collections.abc import Sequence
+
+from gpujobs._dtypes import ITEMSIZE, KIND, component, integer_range
+from gpujobs._elementwise import ELEMENTWISE
+from gpujobs_kernels.arithmetic import apply, binary, convert, positions, widen, zeros
+from gpujobs_kernels.codegen import Evaluator, define, read_source
+from gpujobs_kernels.expression import Apply, Tensor
+from gpujobs_kernels.memory import allocate, axes_by_stride
+from gpujobs_kernels.schedule import Builder, ceil_div, power_of_two
+
+_ENOUGH_THREADS = {False: 1 << 19, True: 1 << 12}
+"""To keep a GPU, or a CPU, busy."""
+_SHORTEST_CHAIN, _LONGEST_CHAIN = 8, 1024
+"""How many packs a thread combines by itself. The longest bounds the rounding error."""
+
+
+def reduce(builder: Builder, op: str, x: Tensor, axes: Sequence[int]) -> Tensor:
+    """Combine with `add`, `maximum` or `minimum`. The reduced axes stay, with size 1."""
+    shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
+    if not x.size:
+        return Tensor(shape, Apply(x.dtype, _identity(op, x.dtype)))
+    if shape == x.shape:
+        return x
+    order = axes_by_stride(x)
+    reduced, kept = ([axis for axis in order if (axis in axes) == wanted] for wanted in (True, False))
+    result = _reduce(builder, op, widen(x), kept, reduced, order[-1] in axes, x.dtype)
+    return result.take_axes(shape, [kept.index(axis) if axis in kept else None for axis in range(len(shape))])
+
+
+def _reduce(
+    builder: Builder, op: str, x: Tensor, kept: list[int], reduced: list[int], by_rows: bool, dtype: str
+) -> Tensor:
+    """The result has the kept axes, in that order. When they are too few to fill the device, it takes two rounds."""
+    target, threads = builder.target, builder.target.threads
+    first, last = (kept, reduced) if by_rows else (reduced, kept)
+    each = Evaluator(x.permute(first + last), [len(first)], width=32 // max(ITEMSIZE[x.dtype], 2))
+    kept_shape = tuple(x.shape[axis] for axis in kept)
+    outputs = math.prod(kept_shape)
+    rows = math.prod(x.shape[axis] for axis in last) // each.columns
+    packs = rows * ceil_div(each.columns, each.width)
+
+    if by_rows:
+        team = min(power_of_two(packs // 4), threads)
+        splits = _splits(ceil_div(packs, team), outputs * team, target.is_cpu)
+        groups, numbers = ceil_div(outputs * splits * team, threads), (outputs, rows, each.columns, team)
+    else:
+        depth = x.size // outputs
+        across = min(max(32, threads // power_of_two(depth // 4)), power_of_two(packs), threads)
+        splits = _splits(ceil_div(depth, threads // across), ceil_div(packs, across) * threads, target.is_cpu)
+        groups, numbers = ceil_div(packs, across) * splits, (depth, rows, each.columns, across)
+
+    stored = dtype if splits == 1 else x.dtype
+    parts, slot = allocate(
+        builder, stored, kept_shape if splits == 1 else (*kept_shape, splits) if by_rows else (splits, *kept_shape)
+    )
+    combine = Apply(x.dtype, ELEMENTWISE[op].formula(KIND[x.dtype]) or "", (x.node, x.node))
+    source = each.source(
+        target,
+        define("combine", combine),
+        read_source("team.cl"),
+        read_source("reduce_rows.cl" if by_rows else "reduce_columns.cl"),
+        IDENTITY=f"((value_t)({_identity(op, x.dtype)}))",
+        IN_FLIGHT=1 if target.is_cpu else max(8 // max(len(each.slots), 1), 2),
+        ENCODE=f"encode_{stored}",
+        result_t=f"s_{stored}",
+    )
+    builder.launch(source, (slot, *each.slots), (*each.numbers, *numbers, splits, each.aligned), groups)
+    if splits == 1:
+        return parts
+    along = len(kept) if by_rows else 0
+    return _reduce(
+        builder, op, parts, [axis for axis in range(len(kept) + 1) if axis != along], [along], by_rows, dtype
+    )
+
+
+def _splits(chain: int, threads: int, is_cpu: bool) -> int:
+    """Among how many groups to share a chain of work that so many threads each have."""
+    if chain <= 8 * _SHORTEST_CHAIN:  # A second round would cost more than it saves.
+        return 1
+    return max(min(_ENOUGH_THREADS[is_cpu] // threads, chain // _SHORTEST_CHAIN), ceil_div(chain, _LONGEST_CHAIN))
+
+
+def _identity(op: str, dtype: str) -> str:
+    if op == "add":
+        return "0"
+    if KIND[dtype] in "biu":
+        return f"{integer_range(dtype)[op == 'minimum'] % 2**64}UL"
+    infinity = "INFINITY" if op == "minimum" else "-INFINITY"
+    return f"t_{dtype}({infinity}, {infinity})" if KIND[dtype] == "c" else infinity
+
+
+def mean(builder: Builder, x: Tensor, axes: Sequence[int], ddof: float = 0) -> Tensor:
+    count = max(math.prod(x.shape[axis] for axis in axes) - ddof, 0)
+    return convert(binary("divide", reduce(builder, "add", widen(x), axes), count), x.dtype)
+
+
+def deviations(builder: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
+    return binary("subtract", x, mean(builder, x, axes).broadcast(x.shape))
+
+
+def mean_square(builder: Builder, x: Tensor, axes: Sequence[int], ddof: float = 0) -> Tensor:
+    square = "a.re * a.re + a.im * a.im" if KIND[x.dtype] == "c" else "a * a"
+    return mean(builder, apply(component(x.dtype), square, x), axes, ddof)
+
+
+def variance(builder: Builder, x: Tensor, axes: Sequence[int], ddof: float) -> Tensor:
+    """In two passes: the sum of squares less the square of the sum would cancel."""
+    return convert(mean_square(builder, deviations(builder, widen(x), axes), axes, ddof), component(x.dtype))
+
+
+def first_extreme(builder: Builder, op: str, x: Tensor, axes: Sequence[int]) -> Tensor:
+    """The lowest index that has the extreme value, or NaN, which is then the extreme."""
+    if not x.size:
+        return zeros("int64", reduce(builder, op, x, axes).shape)
+    best = reduce(builder, op, x, axes).broadcast(x.shape)
+    index = positions(x.shape) if len(axes) != 1 else positions((x.shape[axes[0]],)).along(x.shape, axes[0])
+    return reduce(
+        builder, "minimum", apply("int64", "a == b || a != a ? c : 0x7fffffffffffffffL", x, best, index), axes
+    )

@@ -1,0 +1,105 @@
+"""Collecting instructions into a schedule, in which each buffer lives from its first use to its last."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterator, Sequence, Set
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from gpujobs._graph import Language
+from gpujobs_kernels.expression import Draw
+from gpujobs_kernels.instructions import Block, Instruction, Keep, Launch, Stage
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def power_of_two(at_least: int) -> int:
+    return 1 << max(at_least - 1, 0).bit_length()
+
+
+@dataclass(frozen=True)
+class Target:
+    """What the generated code may assume of a device."""
+
+    language: Language
+    is_cpu: bool = False
+    has_blas: bool = False
+    max_threads: int = 1024
+    """In a group."""
+    local_bytes: int = 48 * 1024
+
+    @property
+    def threads(self) -> int:
+        return min(64 if self.is_cpu else 256, 1 << self.max_threads.bit_length() - 1)
+
+
+class Schedule(NamedTuple):
+    stages: list[Stage]
+    kept: dict[int, int]
+    """The slots that outlive the job, with their positions among what is kept."""
+    peak_bytes: int
+    largest_bytes: int
+
+
+class Builder:
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.sizes: list[int] = []
+        self.instructions: list[Instruction] = []
+
+    def new_slot(self, nbytes: int | None) -> int:
+        """None is for a buffer that exists already."""
+        self.sizes.append(0 if nbytes is None else max(nbytes, 1))  # No driver allocates nothing.
+        return len(self.sizes) - 1
+
+    def emit(self, instruction: Instruction) -> None:
+        self.instructions.append(instruction)
+
+    def launch(
+        self, source: str, slots: Sequence[int], numbers: Sequence[int | Draw], groups: int, threads: int = 0
+    ) -> None:
+        is_random = any(isinstance(number, Draw) for number in numbers)
+        self.emit(Launch(tuple(slots), tuple(numbers), source, groups, threads or self.target.threads, is_random))
+
+    @contextlib.contextmanager
+    def capture(self) -> Iterator[list[Instruction]]:
+        """What is emitted inside goes into the list, for a block."""
+        outer, self.instructions = self.instructions, []
+        yield self.instructions
+        self.instructions = outer
+
+    def finish(self) -> Schedule:
+        stages, peak_bytes = self._stage(self.instructions, frozenset())
+        kept = {each.slots[0]: each.position for each in self.instructions if isinstance(each, Keep)}
+        return Schedule(stages, kept, peak_bytes, max(self.sizes, default=0))
+
+    def _stage(self, instructions: Sequence[Instruction], inherited: Set[int]) -> tuple[list[Stage], int]:
+        """Give every slot but the inherited ones a lifetime. One that a single block uses is left to that block."""
+        touched = [_touched(instruction) for instruction in instructions]
+        remaining = Counter(slot for slots in touched for slot in slots)
+        stages, live = [], set[int]()
+        live_bytes = peak_bytes = 0
+        for instruction, slots in zip(instructions, touched, strict=True):
+            ours = [s for s in slots - inherited if s in live or remaining[s] > 1 or s in instruction.slots]
+            remaining.subtract(slots)
+            stage = Stage(
+                [(slot, self.sizes[slot]) for slot in ours if slot not in live and self.sizes[slot]],
+                instruction,
+                [slot for slot in ours if not remaining[slot]],
+            )
+            stages.append(stage)
+            live.update(ours)
+            live_bytes += sum(nbytes for _, nbytes in stage.allocate)
+            inner_bytes = 0
+            if isinstance(instruction, Block):
+                instruction.stages[:], inner_bytes = self._stage(instruction.instructions, {*ours, *slots & inherited})
+            peak_bytes = max(peak_bytes, live_bytes + inner_bytes)
+            live_bytes -= sum(self.sizes[slot] for slot in stage.free)
+        return stages, peak_bytes
+
+
+def _touched(instruction: Instruction) -> set[int]:
+    inner = map(_touched, instruction.instructions) if isinstance(instruction, Block) else ()
+    return set(instruction.slots).union(*inner)

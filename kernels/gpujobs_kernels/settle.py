@@ -1,0 +1,17 @@
+"""What is launched before a timed run."""
+
+from gpujobs_kernels.codegen import assemble, read_source
+from gpujobs_kernels.instructions import Launch
+from gpujobs_kernels.schedule import Target
+
+EVICTOR_BYTES = 128 << 20
+_READS_TO_WAIT = 1000
+
+
+def settle(target: Target, cold_cache: bool) -> list[Launch]:
+    """Each takes one buffer, which for a cold cache has `EVICTOR_BYTES`."""
+    threads, words = target.threads, EVICTOR_BYTES // 4
+    source = assemble(target, {"THREADS": threads}, read_source("settle.cl"))
+    evict = Launch((), (words, words // 8), source, 1024, threads, is_random=False)
+    wait = Launch((), (1, _READS_TO_WAIT * threads), source, 1, threads, is_random=False)
+    return [evict, wait] if cold_cache else [wait]

@@ -1,0 +1,62 @@
+// Softmax or layer norm in one pass over memory: a team holds a whole row in its registers, PACKS packs a thread.
+
+#define ADD(a, b) ((a) + (b))
+DEFINE_TEAM(team_sum, ADD)
+DEFINE_TEAM(team_max, fmax)
+
+#define COLUMN(i) ((i * (int)team + member) * WIDTH)
+#define EACH_VALUE EACH(i, PACKS) EACH_LANE
+#define IS_INSIDE (COLUMN(i) + lane < (int)columns)
+
+KERNEL_UP_TO(MOST_THREADS) run(__global stored_t* restrict out, __global const stored_t* restrict weight,
+                               __global const stored_t* restrict bias, PARAMETERS,
+                               long rows, long columns, long team, long eps_bits, long aligned) {
+    SHARED value_t shared[MOST_THREADS];
+
+    const int member = get_local_id(0) & (team - 1);
+    const long own_row = (long)get_group_id(0) * (get_local_size(0) / (int)team) + get_local_id(0) / (int)team;
+    const long row = own_row < rows ? own_row : 0;
+
+    // A pack past the end reads the first one instead. With no branch, a thread's reads are all in flight at once.
+    value_t x[PACKS][WIDTH];
+    if (aligned) EACH(i, PACKS) evaluate(ARGUMENTS, row, COLUMN(i) < (int)columns ? COLUMN(i) : 0, WIDTH, true, x[i]);
+    else EACH(i, PACKS) {
+        const int column = COLUMN(i) < (int)columns ? COLUMN(i) : 0;
+        evaluate(ARGUMENTS, row, column, lanes_within(column, columns), false, x[i]);
+    }
+
+    value_t sum = 0;
+#if SOFTMAX
+    value_t most = -INFINITY;
+    EACH_VALUE most = fmax(most, x[i][lane] = IS_INSIDE ? x[i][lane] : -INFINITY);
+    most = team_max(shared, most, member, team, 1);
+    EACH_VALUE sum += x[i][lane] = exp(x[i][lane] - most);
+    const value_t scale = 1 / team_sum(shared, sum, member, team, 1);
+#else
+    EACH_VALUE sum += IS_INSIDE ? x[i][lane] : 0;
+    const value_t mean = team_sum(shared, sum, member, team, 1) / (int)columns;
+    sum = 0;
+    EACH_VALUE {
+        x[i][lane] = IS_INSIDE ? x[i][lane] - mean : 0;
+        sum += x[i][lane] * x[i][lane];
+    }
+    const value_t scale = 1 / sqrt(team_sum(shared, sum, member, team, 1) / (int)columns + FROM_BITS(eps_bits));
+#endif
+
+    EACH(i, PACKS) if (own_row < rows && COLUMN(i) < (int)columns) {
+        const int count = lanes_within(COLUMN(i), columns);
+        result_pack_t given;
+        EACH_LANE x[i][lane] *= scale;
+#if HAS_WEIGHT
+        if (aligned) given = *(__global const result_pack_t*)(weight + COLUMN(i));
+        else GATHER(given, weight + COLUMN(i), 1, count)
+        EACH_LANE x[i][lane] *= DECODE(given.at[lane]);
+#endif
+#if HAS_BIAS
+        if (aligned) given = *(__global const result_pack_t*)(bias + COLUMN(i));
+        else GATHER(given, bias + COLUMN(i), 1, count)
+        EACH_LANE x[i][lane] += DECODE(given.at[lane]);
+#endif
+        STORE_RESULT(out + row * columns + COLUMN(i), x[i], count, aligned)
+    }
+}

@@ -1,0 +1,35 @@
+// What formulas call that C does not have.
+
+INLINE ulong integer_power(ulong base, ulong exponent) {
+    ulong result = 1;
+    for (; exponent; exponent >>= 1, base *= base)
+        if (exponent & 1) result *= base;
+    return result;
+}
+
+// Number `position` of the SplitMix64 sequence that starts at `key`.
+INLINE ulong random_bits(ulong key, ulong position) {
+    ulong z = key + (position + 1) * 0x9e3779b97f4a7c15UL;
+    z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9UL;
+    z = (z ^ z >> 27) * 0x94d049bb133111ebUL;
+    return z ^ z >> 31;
+}
+
+// Integers that are in the same order as the floats, with both zeros alike and NaN last.
+INLINE ulong rank_float32(float x) {
+    const uint bits = x == 0 ? 0 : as_uint(x);
+    return x != x ? ~0u : bits >> 31 ? ~bits : bits | 1u << 31;
+}
+
+#ifdef HAS_DOUBLE
+INLINE ulong rank_float64(double x) {
+    const ulong bits = x == 0 ? 0 : as_ulong(x);
+    return x != x ? ~0UL : bits >> 63 ? ~bits : bits | 1UL << 63;
+}
+
+// Rounded to odd, so that rounding it again to 16 bits gives what rounding once would have.
+INLINE float narrow(double x) {
+    const float nearest = x;
+    return nearest == x || x != x ? nearest : as_float(as_uint(nearest) - (fabs((double)nearest) > fabs(x)) | 1);
+}
+#endif
