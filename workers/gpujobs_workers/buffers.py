@@ -5,55 +5,61 @@ so a worker cannot truncate it under the front end.
 """
 
 import asyncio
+import contextlib
 import fcntl
 import gc
 import itertools
 import mmap
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Self, TypeVar
 
 from gpujobs._errors import QueueFull
 
 _IDLE_S = 30
+_F_SEAL_FUTURE_WRITE = 0x10
 _ids = itertools.count()
+
+T = TypeVar("T")
 
 
 def new_memfd(name: str) -> int:
     return os.memfd_create(f"gpujobs-{name}", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
 
 
-def seal_size(fd: int) -> None:
-    fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
+def seal_size(fd: int, *, and_writes: bool = False) -> None:
+    """Writes through mappings that exist already remain possible."""
+    seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
+    fcntl.fcntl(fd, fcntl.F_ADD_SEALS, seals | _F_SEAL_FUTURE_WRITE if and_writes else seals)
 
 
-class Buffer:
-    """Takes over `fd`. Whoever holds a buffer calls `release` once no thread or worker is using it."""
+class Handle:
+    """Something that workers can be given, and are told to let go of when it is closed."""
 
-    def __init__(self, fd: int, pool: "BufferPool | None" = None, owner: str = "") -> None:
+    def __init__(self, fd: int | None) -> None:
         self.id = next(_ids)
         self.fd = fd
-        self.pool = pool
-        self.owner = owner
+        self.pins = 0
+        self._is_closing = False
         self.on_close: set[Callable[[int], None]] = set()
-        seal_size(fd)
-        self._whole = memoryview(mmap.mmap(fd, 0))
-        self.capacity = self.size = len(self._whole)
 
-    def __len__(self) -> int:
-        return self.size
-
-    @property
-    def view(self) -> memoryview:
-        return self._whole[: self.size]
-
-    def release(self) -> None:
-        if self.pool:
-            self.pool.give_back(self)
-        else:
-            self.close()
+    @contextlib.contextmanager
+    def pinned(self) -> Iterator[Self]:
+        """Closing it is put off until the last pin is gone."""
+        self.pins += 1
+        try:
+            yield self
+        finally:
+            self.pins -= 1
+            if self._is_closing:
+                self.close()
 
     def close(self) -> None:
+        self._is_closing = True
+        if self.pins:
+            return
         for notify in self.on_close:
             notify(self.id)
         self.on_close.clear()
@@ -62,19 +68,74 @@ class Buffer:
         loop.call_soon(loop.run_in_executor, None, self._free)
 
     def _free(self) -> None:
-        mapping = weakref.ref(self._whole.obj)
-        del self._whole
-        os.close(self.fd)
+        if self.fd is not None:
+            os.close(self.fd)
+
+
+class Mapped(Handle):
+    """A handle whose whole file the front end has mapped."""
+
+    def __init__(self, fd: int) -> None:
+        super().__init__(fd)
+        self.whole = memoryview(mmap.mmap(fd, 0))
+
+    def _free(self) -> None:
+        mapping = weakref.ref(self.whole.obj)
+        del self.whole
+        super()._free()
         if mapping() is not None:
             gc.collect()  # A view is caught in a cycle, through some traceback, and would hold all the memory.
 
 
-Block = bytes | bytearray | Buffer
+class Buffer(Mapped):
+    """Takes over `fd`. Whoever holds a buffer calls `release` once no thread or worker is using it."""
+
+    def __init__(self, fd: int, pool: "BufferPool | None" = None, owner: str = "") -> None:
+        seal_size(fd)
+        super().__init__(fd)
+        self.pool = pool
+        self.owner = owner
+        self.capacity = self.size = len(self.whole)
+
+    def __len__(self) -> int:
+        return self.size
+
+    @property
+    def view(self) -> memoryview:
+        return self.whole[: self.size]
+
+    def release(self) -> None:
+        if self.pool:
+            self.pool.give_back(self)
+        else:
+            self.close()
+
+
+@dataclass(frozen=True)
+class Window:
+    """Bytes of a handle's file, to be read only."""
+
+    handle: Handle
+    start: int
+    size: int
+
+    def __len__(self) -> int:
+        return self.size
+
+    @property
+    def view(self) -> memoryview:
+        if isinstance(self.handle, Mapped):
+            return self.handle.whole[self.start : self.start + self.size]
+        assert self.handle.fd is not None
+        return memoryview(mmap.mmap(self.handle.fd, self.start + self.size, access=mmap.ACCESS_READ))[self.start :]
+
+
+Block = bytes | bytearray | Buffer | Window
 """Bytes of any size: small ones are simply copied."""
 
 
 def view_of(block: Block) -> memoryview:
-    return block.view if isinstance(block, Buffer) else memoryview(block)
+    return block.view if isinstance(block, Buffer | Window) else memoryview(block)
 
 
 def release(block: Block) -> None:
@@ -126,6 +187,37 @@ class BufferPool:
     def _drop(self, buffer: Buffer) -> None:
         self._remove(buffer)
         buffer.close()
+
+
+class Holdings:
+    """What one request uses, to be released together."""
+
+    def __init__(self, pool: BufferPool, owner: str) -> None:
+        self.owner = owner
+        self._pool = pool
+        self._held: list[tuple[Callable[[Any], object], Any]] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+    def take(self, size: int) -> Buffer:
+        return self.defer(Buffer.release, self._pool.take(self.owner, size))
+
+    def adopt(self, block: Block) -> Block:
+        return self.defer(release, block)
+
+    def defer(self, let_go: Callable[[T], object], held: T) -> T:
+        self._held.append((let_go, held))
+        return held
+
+    def release(self, but: Block | None = None) -> None:
+        entries, self._held = self._held, [entry for entry in self._held if entry[1] is but]
+        for let_go, held in entries:
+            if held is not but:
+                let_go(held)
 
 
 def _capacity(size: int) -> int:

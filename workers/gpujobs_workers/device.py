@@ -3,35 +3,37 @@
 import asyncio
 import contextlib
 import hashlib
+from collections.abc import Sequence
 from datetime import UTC, datetime
 
 import msgspec
 from cachetools import LRUCache
 
-from gpujobs._check.plan import Plan
-from gpujobs._errors import DeviceUnavailable, Error, QueueFull, QueueTimeout, Timeout, WorkerLost
+from gpujobs._errors import DeviceUnavailable, Error, QueueFull, QueueTimeout, Timeout
 from gpujobs._graph import Program, Signature
 from gpujobs._records import Fault
 from gpujobs_workers import selftest
-from gpujobs_workers.buffers import Block, Buffer
+from gpujobs_workers.buffers import Block, Handle
+from gpujobs_workers.card import Card
 from gpujobs_workers.lane import Budget, Lane, Policy
-from gpujobs_workers.messages import Build, Built, DeviceSpec, Measure, Measured, Printed, Ran, Run
-from gpujobs_workers.process import Worker
+from gpujobs_workers.messages import Build, Built, DeviceSpec, Measure, Measured, Ran, Run
+from gpujobs_workers.process import Answer, Worker
 
 _PROBE_S = 3.0
 _MEASURE_PATIENCE_S = 0.1
 
 
 class Device:
-    def __init__(self, device_id: str, spec: DeviceSpec, policy: Policy) -> None:
+    def __init__(self, device_id: str, spec: DeviceSpec, policy: Policy, card: Card) -> None:
         self.id = device_id
         self.backend = spec.backend
         self.type = spec.type
         self.spec = spec
+        self.card = card
         self.restarts = 0
         self.last_fault: Fault | None = None
         self.free_bytes: int | None = None
-        self.builtin = Lane(device_id, "builtin", spec, policy, self._record_fault)
+        self.builtin = Lane(device_id, "builtin", spec, policy, card, self._record_fault)
         self._policy = policy
         self._user_lanes: dict[str, Lane] = {}
         self._signatures: LRUCache[tuple[str, bytes], Signature] = LRUCache(4096)
@@ -68,16 +70,13 @@ class Device:
         return signature
 
     async def run(
-        self, owner: str | None, plan: Plan, body: Block, literals: Block, outputs: Buffer | None, budget: Budget
-    ) -> tuple[Block, list[Printed]]:
-        """Run in `owner`'s confined worker, or, for None, the built-in one. Without a buffer, outputs come inline."""
+        self, owner: str | None, run: Run, blocks: Sequence[Block], copies: Sequence[Handle], budget: Budget
+    ) -> tuple[Ran, Answer]:
+        """Run in `owner`'s confined worker, or, for None, the built-in one."""
         lane = self.builtin if owner is None else self._user_lane(owner)
-        blocks = [body, literals] if outputs is None else [body, literals, outputs]
-        ran, inline = await lane.call(Run(plan.graph), blocks, Ran, budget)
-        if outputs is None and len(inline) != plan.output_bytes:
-            raise WorkerLost("the worker's reply had the wrong size")
+        ran, answer = await lane.call(run, blocks, Ran, budget, copies)
         budget.build_s += ran.build_s if 0 <= ran.build_s <= budget.worked_s - budget.build_s else 0
-        return inline if outputs is None else outputs, ran.printed
+        return ran, answer
 
     async def probe(self) -> None:
         """Do real work now, and raise unless it comes out right."""
@@ -85,14 +84,14 @@ class Device:
             raise DeviceUnavailable(f"{self.id} is {self.builtin.state}")
         body, expected = selftest.draw_sum()
         try:
-            _, result = await self.builtin.call(selftest.SUM, [body, b""], Ran, Budget(_PROBE_S, _PROBE_S))
+            _, answer = await self.builtin.call(selftest.SUM, [b"", body, b""], Ran, Budget(_PROBE_S, _PROBE_S))
         except (QueueFull, QueueTimeout):
             raise DeviceUnavailable(f"{self.id} was too busy to be checked within {_PROBE_S:g} s") from None
         except Timeout:
             raise DeviceUnavailable(f"{self.id} did not answer within {_PROBE_S:g} s") from None
         except Error as error:
             raise DeviceUnavailable(error.reason) from None
-        if result != expected:
+        if answer.data != expected:
             wrong = DeviceUnavailable(f"{self.id} got a sum wrong")
             if worker := self.builtin.worker:
                 worker.kill(wrong)
@@ -112,7 +111,7 @@ class Device:
 
     def _user_lane(self, owner: str) -> Lane:
         if owner not in self._user_lanes:
-            self._user_lanes[owner] = Lane(self.id, "user", self.spec, self._policy, self._record_fault)
+            self._user_lanes[owner] = Lane(self.id, "user", self.spec, self._policy, self.card, self._record_fault)
         return self._user_lanes[owner]
 
     def _record_fault(self, error: Error) -> None:

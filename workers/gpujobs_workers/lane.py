@@ -20,9 +20,23 @@ from gpujobs._errors import (
     WorkerLost,
 )
 from gpujobs._records import DeviceState, Role
-from gpujobs_workers.buffers import Block
-from gpujobs_workers.messages import Build, DeviceSpec, Failed, Message, Open, Opened, Request, Run
-from gpujobs_workers.process import Exit, Site, Worker
+from gpujobs_workers.buffers import Block, Handle
+from gpujobs_workers.card import Card
+from gpujobs_workers.eagerness import is_eager, stay_awake
+from gpujobs_workers.messages import (
+    Build,
+    DeviceSpec,
+    Failed,
+    Holding,
+    Message,
+    Open,
+    Opened,
+    Proceed,
+    Request,
+    Result,
+    Run,
+)
+from gpujobs_workers.process import Answer, Exit, Site, Worker
 
 log = logging.getLogger("gpujobs")
 
@@ -63,6 +77,7 @@ class Lane:
         role: Role,
         device: DeviceSpec | None,
         policy: Policy,
+        card: Card,
         on_fault: Callable[[Error], None] = lambda _: None,
     ) -> None:
         self.name = name
@@ -75,6 +90,8 @@ class Lane:
         self._role = role
         self._device = device
         self._policy = policy
+        self._card = card
+        card.users.append(self)
         self._on_fault = on_fault
         self._turn = asyncio.Lock()
         self._changed = asyncio.Event()
@@ -107,24 +124,31 @@ class Lane:
             await worker.exited
 
     async def call(
-        self, request: Request, blocks: Sequence[Block], expected: type[R], budget: Budget
-    ) -> tuple[R, Block]:
+        self,
+        request: Request,
+        blocks: Sequence[Block],
+        expected: type[R],
+        budget: Budget,
+        handles: Sequence[Handle] = (),
+    ) -> tuple[R, Answer]:
         if self.queued >= self._policy.max_queued:
             raise QueueFull(f"{self.name} has {self.queued} jobs waiting, which is the limit max_queued_jobs")
         self.start()
         await self._wait(budget, for_turn=True)
         try:
-            for _ in range(_DELIVERIES - 1):
-                try:
-                    return await self._deliver(request, blocks, expected, budget)
-                except _Undelivered:
+            for attempt in range(_DELIVERIES):
+                if attempt:
                     await self._wait(budget, for_turn=False)
-            return await self._deliver(request, blocks, expected, budget)
-        except _Undelivered:
-            raise WorkerLost(f"the workers of {self.name} keep dying before they start the job") from None
+                if answer := await self._deliver(request, blocks, handles, budget):
+                    return await self._expect(expected, answer.result), answer
+            raise WorkerLost(f"the workers of {self.name} keep dying before they start the job")
         finally:
             self._last_used = time.monotonic()
             self._turn.release()
+
+    def wake(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
 
     async def _wait(self, budget: Budget, *, for_turn: bool) -> None:
         """Until this call is first in line and there is a worker to take it."""
@@ -154,32 +178,42 @@ class Lane:
             raise ShuttingDown("the service is stopping")
         if self.state == "failed":
             raise DeviceUnavailable(f"{self.name} has failed: {self.failure}")
-        return self.state == "ready" and self.worker is not None and self.worker.alive
+        return self.state == "ready" and self.worker is not None and self.worker.alive and self._card.is_open_to(self)
 
     async def _deliver(
-        self, request: Request, blocks: Sequence[Block], expected: type[R], budget: Budget
-    ) -> tuple[R, Block]:
+        self, request: Request, blocks: Sequence[Block], handles: Sequence[Handle], budget: Budget
+    ) -> Answer | None:
+        """None if the worker ended before it read the call, which can therefore go to the next one."""
         worker = self.worker
         assert worker is not None
         self.running = request
         since = time.monotonic()
         left_s = budget.timeout_s - budget.worked_s
-        deadline = asyncio.get_running_loop().call_later(left_s, _overdue, worker, budget, _phase(request))
+        loop = asyncio.get_running_loop()
+        deadline = loop.call_later(left_s, _overdue, worker, budget, _phase(request))
+        if is_eager(self._device):
+            stay_awake(loop)
         try:
-            result, data = await worker.call(request, blocks)
+            return await worker.call(request, blocks, handles, self._grant)
         except Exit as end:
             if end.call_unread:
-                raise _Undelivered from None
+                return None
             raise end.cause or WorkerLost(str(end)) from None
         finally:
             self.running = None
+            self._card.release(self)
             deadline.cancel()
             budget.worked_s += time.monotonic() - since
 
+    async def _grant(self, holding: Holding) -> Proceed:
+        self._card.release(self)
+        return await self._card.hold(self) if holding.wanted else Proceed()
+
+    async def _expect(self, expected: type[R], result: Result) -> R:
         if isinstance(result, expected):
-            return result, data
+            return result
         error = result.to_error() if isinstance(result, Failed) else WorkerLost("the worker's reply made no sense")
-        if not isinstance(result, Failed) or result.fatal:
+        if (not isinstance(result, Failed) or result.fatal) and (worker := self.worker):
             worker.kill(error)
             await asyncio.shield(worker.exited)
         raise error
@@ -250,12 +284,7 @@ class Lane:
 
     def _enter(self, state: DeviceState) -> None:
         self.state = state
-        self._changed.set()
-        self._changed = asyncio.Event()
-
-
-class _Undelivered(Exception):
-    """The worker ended before it read the call, which can therefore go to the next one."""
+        self.wake()
 
 
 def _phase(request: Request | None) -> Phase | None:
@@ -272,7 +301,7 @@ async def call_once(worker: Worker, request: Request, expected: type[R], timeout
     late = DeviceUnavailable(f"the worker did not start within {timeout_s:g} s")
     deadline = asyncio.get_running_loop().call_later(timeout_s, worker.kill, late)
     try:
-        result, _ = await worker.call(request)
+        result = (await worker.call(request)).result
     except Exit as end:
         raise DeviceUnavailable(f"{end}{end.last_words}") from None
     finally:

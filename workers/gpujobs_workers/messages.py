@@ -1,7 +1,7 @@
 """What the front end and a worker say to each other: MessagePack behind a length, over a Unix socket.
 
-The front end sends one call and waits for its reply. Bulk data does not travel here: a call names shared buffers,
-and carries the descriptors of those that the worker has not seen.
+The front end sends one call and waits for its reply. Bulk data does not travel here: a call names
+handles, whose descriptors the worker adopts when it first needs them.
 """
 
 import struct
@@ -12,10 +12,12 @@ from msgspec import Struct
 
 from gpujobs._check.plan import Outline, Plan
 from gpujobs._errors import ERRORS, Error, Phase
-from gpujobs._graph import Program, Signature
+from gpujobs._graph import Input, Program, Signature, Type
 from gpujobs._records import Encoding, Unavailable
 
 LENGTH = struct.Struct("<Q")
+
+FDS_IN_MESSAGE = 250
 
 INLINE_BYTES = 64 * 1024
 """Up to this size, copying bytes through the socket is quicker than sharing them."""
@@ -35,6 +37,8 @@ class DeviceSpec(Struct, frozen=True, kw_only=True):
     ops: frozenset[str]
     dtypes: frozenset[str]
     languages: frozenset[str] = frozenset()
+    shares_memory: bool = False
+    """Whether its memory can be passed between processes as a descriptor."""
     properties: dict[str, Any] = {}
 
 
@@ -77,11 +81,30 @@ class Built(Message):
     signature: Signature
 
 
+class ArrayRef(Struct, array_like=True):
+    """A stored array. If the worker does not have the `copy` yet, it maps it if it is `shared`, and else makes it."""
+
+    nbytes: int
+    copy: int | None = None
+    shared: bool = False
+
+
+class Keeping(Struct, array_like=True):
+    """What becomes of a kept value: it follows the outputs to the host, or stays on the device as a `copy`, or both."""
+
+    to_host: bool
+    copy: int | None = None
+    shared: bool = False
+    """Whether the copy's descriptor comes with the reply."""
+
+
 class Run(Message):
-    """Blocks: the body, the literals and, unless they are to come back inline, the outputs."""
+    """Blocks: the outputs (empty if they are to come inline), the body, the literals, and each array on the host."""
 
     graph: bytes
     """Encoded, so that it is also the key to the schedule made for it."""
+    arrays: list[ArrayRef] = []
+    keeping: list[Keeping] = []
 
 
 class Printed(Struct, array_like=True):
@@ -89,9 +112,30 @@ class Printed(Struct, array_like=True):
     text: str
 
 
+class Timed(Struct, array_like=True):
+    step: int
+    median_ms: float
+    min_ms: float
+    max_ms: float
+    count: int
+    alone: bool
+
+
 class Ran(Message):
     build_s: float
     printed: list[Printed]
+    timed: list[Timed]
+
+
+class Holding(Message):
+    """In the middle of a run: the worker wants the card to itself, or no longer does. It waits for `Proceed`."""
+
+    wanted: bool
+
+
+class Proceed(Message):
+    seconds: float = 0
+    alone: bool = False
 
 
 class Check(Message):
@@ -100,16 +144,34 @@ class Check(Message):
     content_type: str
     query: str
     limits: dict[str, Any]
-    signatures: dict[int, Signature]
+    signatures: dict[Program, Signature]
+    stored: dict[str, Type | None] | None
+    """None asks which arrays the job mentions, if it mentions any."""
 
 
 class Checked(Message):
-    outline: Outline
+    outline: Outline | None
     plan: Plan | None
+    array_ids: frozenset[str] = frozenset()
+
+
+class CheckArray(Message):
+    """Block: a request's body. The reply's data is the literals."""
+
+    content_type: str
+    query: str
+    limits: dict[str, Any]
+    extending: Type | None
+
+
+class CheckedArray(Message):
+    stored: Type
+    sent: Type
+    source: Input
 
 
 class Render(Message):
-    """Block: a job's outputs. The reply's data is the JSON answer."""
+    """Block: a job's outputs, or an array. The reply's data is the JSON answer."""
 
     record: Any
     encoding: Encoding
@@ -141,15 +203,17 @@ class Failed(Message):
         return ERRORS[self.code](self.reason, field=self.field, step=self.step, phase=self.phase, log=self.log)
 
 
-Request = Discover | Open | Measure | Build | Run | Check | Render
-Result = Discovered | Opened | Measured | Built | Ran | Checked | Rendered | Failed
+Request = Discover | Open | Measure | Build | Run | Proceed | Check | CheckArray | Render
+Result = Discovered | Opened | Measured | Built | Ran | Holding | Checked | CheckedArray | Rendered | Failed
 
 
 class Shared(Struct, array_like=True):
-    """The first `size` bytes of a shared buffer."""
+    """Bytes of a file that the worker has adopted."""
 
     id: int
+    start: int
     size: int
+    writable: bool
     reused: bool
     """Whether it comes from a pool, which makes it worth pinning."""
 
@@ -159,17 +223,22 @@ class Call(Message):
     blocks: list[bytes | Shared]
 
 
+class Adopt(Message):
+    """The descriptors that come with this message are these handles'. There is no reply."""
+
+    ids: list[int]
+
+
 class Forget(Message):
-    """Unmap these buffers. There is no reply."""
+    """Let go of these handles. There is no reply."""
 
     ids: list[int]
 
 
 class Reply(Message):
-    """Large data is sent as a descriptor instead, by converters alone."""
-
     result: Result
-    data: bytes
+    data: bytes | None
+    """None if it is large, and in the last descriptor that comes with the reply."""
 
 
 _encoder = msgspec.msgpack.Encoder()

@@ -10,16 +10,29 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-
-import msgspec
+from typing import NamedTuple
 
 from gpujobs._errors import Error, WorkerLost
 from gpujobs._records import Role
-from gpujobs_workers.buffers import Block, Buffer
-from gpujobs_workers.messages import INLINE_BYTES, LENGTH, Call, Forget, Reply, Request, Result, Shared, frame
+from gpujobs_workers.buffers import Block, Buffer, Handle, Window, release
+from gpujobs_workers.link import Link
+from gpujobs_workers.messages import (
+    FDS_IN_MESSAGE,
+    Adopt,
+    Call,
+    Failed,
+    Forget,
+    Holding,
+    Proceed,
+    Reply,
+    Request,
+    Result,
+    Run,
+    Shared,
+)
 from gpujobs_workers.transcript import new_transcript, take_transcript
 
 _LONGEST_USER_REPLY = 4 << 20
@@ -31,8 +44,6 @@ _INHERITED = (
     "PATH", "LD_LIBRARY_PATH", "LIBRARY_PATH", "PYTHONHOME", "CONDA_PREFIX",
     "CUDA_", "NVIDIA_", "OCL_ICD_", "OPENCL_", "POCL_", "RUSTICL_", "ROCR_", "ZE_", "OMP_", "OPENBLAS_", "MKL_",
 )  # fmt: skip
-
-_decoder = msgspec.msgpack.Decoder(Reply)
 
 
 @dataclass(frozen=True)
@@ -72,6 +83,15 @@ class Exit(Exception):
         return "".join(f": {line}" for line in self.transcript.strip().splitlines()[-1:])
 
 
+class Answer(NamedTuple):
+    result: Result
+    data: Block
+    fds: Sequence[int]
+
+
+Grant = Callable[[Holding], Awaitable[Proceed]]
+
+
 class Worker:
     """Must be created on the event loop's thread: the kernel kills a worker when the thread that started it ends."""
 
@@ -86,28 +106,24 @@ class Worker:
 
         self._idle = asyncio.Event()
         self._idle.set()
-        self._reply: tuple[Result, Block] | None = None
-        self._mapped: dict[int, Buffer] = {}
+        self._answer: Answer | None = None
+        self._expected_fds = 0
+        self._known: dict[int, Handle] = {}
         self._to_forget: list[int] = []
-        self._unsent = bytearray()
-        self._unsent_fds: list[int] = []
-        self._received = bytearray()
-        self._received_fd: int | None = None
-        self._landing = memoryview(bytearray(2 * INLINE_BYTES))
 
         with contextlib.ExitStack() as undo:
             self._scratch = tempfile.mkdtemp(prefix=f"{role}-", dir=site.scratch)
             undo.callback(os.rmdir, self._scratch)
             self._transcript = new_transcript()
             undo.callback(os.close, self._transcript)
-            self._socket, theirs = socket.socketpair()
-            undo.enter_context(self._socket)
+            ours, theirs = socket.socketpair()
+            undo.enter_context(ours)
             with theirs:
                 self._process = self._spawn(theirs.fileno(), site)
             undo.pop_all()
         self.pid = self._process.pid
-        self._socket.setblocking(False)
-        self._loop.add_reader(self._socket.fileno(), self._receive)
+        longest_reply = _LONGEST_USER_REPLY if role == "user" else sys.maxsize
+        self._link = Link(ours, longest_reply, self._accept, self._lose_link)
 
     def _spawn(self, channel: int, site: Site) -> subprocess.Popen[bytes]:
         start = {
@@ -134,46 +150,81 @@ class Worker:
     def alive(self) -> bool:
         return self._reaper is None
 
-    async def call(self, request: Request, blocks: Sequence[Block] = ()) -> tuple[Result, Block]:
+    async def call(
+        self, request: Request, blocks: Sequence[Block] = (), handles: Sequence[Handle] = (), grant: Grant | None = None
+    ) -> Answer:
         """Raises `Exit` if the worker ends first. However this returns, the worker has finished with the blocks."""
-        if not self.alive:
-            raise await asyncio.shield(self.exited)
-        self._idle.clear()
-        self._send(Call(request, [self._describe(block) for block in blocks]))
+        self._expected_fds = sum(each.shared for each in request.keeping) if isinstance(request, Run) else 0
         try:
-            await self._idle.wait()
+            answer = await self._exchange(request, blocks, handles)
+            while isinstance(answer.result, Holding) and grant:
+                answer = await self._exchange(await grant(answer.result), (), ())
         except asyncio.CancelledError:
-            # Most calls are about to finish anyway, and a new worker would keep everybody waiting.
-            cause = WorkerLost("the worker was stopped because its job's caller hung up")
-            deadline = self._loop.call_later(_GRACE_S, self.kill, cause)
-            await self._idle.wait()
-            deadline.cancel()
-            if self._reply and isinstance(self._reply[1], Buffer):
-                self._reply[1].release()
-            self._reply = None
+            await self._abandon()
             raise
-        reply, self._reply = self._reply, None
-        if reply is None:
-            raise self.exited.result()
-        return reply
+        self._answer = None
+        return answer
 
     def kill(self, cause: Error | None, *, call_unread: bool = False) -> None:
         """A running kernel cannot be interrupted, so the process has to go, and anything that it started."""
         if self.alive:
-            self._loop.remove_reader(self._socket.fileno())
-            self._loop.remove_writer(self._socket.fileno())
+            self._link.stop()
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self.pid, signal.SIGKILL)
             self._reaper = self._loop.create_task(self._reap(cause, call_unread))
+
+    async def _exchange(self, request: Request, blocks: Sequence[Block], handles: Sequence[Handle]) -> Answer:
+        self._answer = None
+        if self.alive:
+            self._idle.clear()
+            files = [b.handle if isinstance(b, Window) else b for b in blocks if isinstance(b, Buffer | Window)]
+            if files or handles:
+                self._introduce([*files, *handles])
+            if self.alive:
+                self._link.send(Call(request, [_describe(block) for block in blocks]))
+            await self._idle.wait()
+        if self._answer is None:
+            raise await asyncio.shield(self.exited)
+        return self._answer
+
+    async def _abandon(self) -> None:
+        """Most calls are about to finish anyway, and a new worker would keep everybody waiting."""
+        cause = WorkerLost("the worker was stopped because its job's caller hung up")
+        deadline = self._loop.call_later(_GRACE_S, self.kill, cause)
+        await self._idle.wait()
+        deadline.cancel()
+        answer, self._answer = self._answer, None
+        if answer is None or isinstance(answer.result, Holding):
+            self.kill(cause)
+            await asyncio.shield(self.exited)
+        else:
+            release(answer.data)
+            for fd in answer.fds:
+                os.close(fd)
+
+    def _accept(self, reply: Reply, fds: list[int]) -> None:
+        has_file = reply.data is None
+        if self._idle.is_set() or (has_file and self.role != "converter"):
+            raise ValueError("it was not asked for")
+        if len(fds) != (0 if isinstance(reply.result, Failed | Holding) else self._expected_fds + has_file):
+            raise ValueError(f"it has {len(fds)} descriptors")
+        self._answer = Answer(reply.result, Buffer(fds.pop()) if reply.data is None else reply.data, fds)
+        self._idle.set()
+        self._send_forgotten()
+
+    def _lose_link(self, fault: str | None, unread: bool) -> None:
+        self.kill(
+            WorkerLost(f"the worker sent a reply that makes no sense: {fault}") if fault else None, call_unread=unread
+        )
 
     async def _reap(self, cause: Error | None, call_unread: bool) -> None:
         give_up = self._loop.time() + _REAP_S  # A process can be stuck in a driver for good.
         while self._process.poll() is None and self._loop.time() < give_up:
             await asyncio.sleep(0.002)
-        for buffer in self._mapped.values():
-            buffer.on_close.discard(self._forget)
-        self._mapped.clear()
-        self._socket.close()
+        for handle in self._known.values():
+            handle.on_close.discard(self._forget)
+        self._known.clear()
+        self._link.close()
         transcript = take_transcript(self._transcript).replace(self._scratch, "")
         os.close(self._transcript)
         end = Exit(self._process.returncode, transcript, cause, call_unread)
@@ -183,18 +234,20 @@ class Worker:
         self._idle.set()
         await asyncio.to_thread(shutil.rmtree, self._scratch, ignore_errors=True)
 
-    def _describe(self, block: Block) -> bytes | Shared:
-        if not isinstance(block, Buffer):
-            return bytes(block)
-        if block.id not in self._mapped:
-            self._mapped[block.id] = block
-            self._unsent_fds.append(block.fd)
-            block.on_close.add(self._forget)
-        return Shared(block.id, block.size, reused=block.pool is not None)
+    def _introduce(self, handles: Sequence[Handle]) -> None:
+        new = {handle.id: handle for handle in handles if handle.id not in self._known}
+        self._known |= new
+        for handle in new.values():
+            handle.on_close.add(self._forget)
+        pairs = [(handle.id, handle.fd) for handle in new.values() if handle.fd is not None]
+        for start in range(0, len(pairs), FDS_IN_MESSAGE):
+            batch = dict(pairs[start : start + FDS_IN_MESSAGE])
+            if self.alive:
+                self._link.send(Adopt(list(batch)), list(batch.values()))
 
-    def _forget(self, buffer_id: int) -> None:
-        del self._mapped[buffer_id]
-        self._to_forget.append(buffer_id)
+    def _forget(self, handle: int) -> None:
+        del self._known[handle]
+        self._to_forget.append(handle)
         # Nothing may be sent behind a call: at a death, unread bytes have to mean that the call never started.
         if self._idle.is_set():
             self._send_forgotten()
@@ -202,64 +255,12 @@ class Worker:
     def _send_forgotten(self) -> None:
         if self._to_forget and self.alive:
             ids, self._to_forget = self._to_forget, []
-            self._send(Forget(ids))
+            self._link.send(Forget(ids))
 
-    def _send(self, message: Call | Forget) -> None:
-        self._unsent += frame(message)
-        self._flush()
-        if self._unsent and self.alive:
-            self._loop.add_writer(self._socket.fileno(), self._writable)
 
-    def _writable(self) -> None:
-        self._flush()
-        if not self._unsent:
-            self._loop.remove_writer(self._socket.fileno())
-
-    def _flush(self) -> None:
-        try:
-            if self._unsent_fds:
-                sent = socket.send_fds(self._socket, [self._unsent], self._unsent_fds)
-                self._unsent_fds = []
-            else:
-                sent = self._socket.send(self._unsent)
-            del self._unsent[:sent]
-        except BlockingIOError:
-            pass
-        except OSError:
-            self.kill(None, call_unread=True)
-
-    def _receive(self) -> None:
-        try:
-            # Descriptors that there is no room for are closed by the kernel.
-            room = socket.CMSG_LEN(4) if self.role == "converter" else 0
-            size, ancillary, _, _ = self._socket.recvmsg_into([self._landing], room, socket.MSG_CMSG_CLOEXEC)
-        except BlockingIOError:
-            return
-        except ConnectionResetError:  # Linux's way of saying that the peer left data unread.
-            self.kill(None, call_unread=True)
-            return
-        if not size:
-            self.kill(None)
-            return
-        for _, _, descriptor in ancillary:
-            self._received_fd = int.from_bytes(descriptor, sys.byteorder)
-        self._received += self._landing[:size]
-        try:
-            self._parse()
-        except (ValueError, msgspec.DecodeError, OSError) as error:
-            self.kill(WorkerLost(f"the worker sent a reply that makes no sense: {error}"))
-
-    def _parse(self) -> None:
-        if len(self._received) < LENGTH.size:
-            return
-        [length] = LENGTH.unpack_from(self._received)
-        if self._idle.is_set() or (self.role == "user" and length > _LONGEST_USER_REPLY):
-            raise ValueError(f"{length:,} bytes were not expected")
-        if len(self._received) < LENGTH.size + length:
-            return
-        received, self._received = self._received, bytearray()
-        fd, self._received_fd = self._received_fd, None
-        reply = _decoder.decode(memoryview(received)[LENGTH.size :])
-        self._reply = reply.result, reply.data if fd is None else Buffer(fd)
-        self._idle.set()
-        self._send_forgotten()
+def _describe(block: Block) -> bytes | Shared:
+    if isinstance(block, Buffer):
+        return Shared(block.id, 0, block.size, writable=True, reused=block.pool is not None)
+    if isinstance(block, Window):
+        return Shared(block.handle.id, block.start, block.size, writable=False, reused=False)
+    return bytes(block)

@@ -1,15 +1,17 @@
 """One machine's devices and workers."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Callable
 
 from gpujobs._errors import Error
 from gpujobs._records import Unavailable
 from gpujobs._selector import BACKENDS, TYPES, Selector
 from gpujobs_workers.buffers import Block
+from gpujobs_workers.card import Card
 from gpujobs_workers.device import Device
 from gpujobs_workers.lane import Budget, Lane, Policy, R, call_once
-from gpujobs_workers.messages import Check, DeviceSpec, Discover, Discovered, Render
+from gpujobs_workers.messages import DeviceSpec, Discover, Discovered, Request
 from gpujobs_workers.process import Worker
 
 _CONVERTERS = 2
@@ -22,25 +24,33 @@ def preference(spec: DeviceSpec) -> tuple[int, int]:
     return TYPES.index(spec.type), (_CPU_BACKENDS if spec.type == "cpu" else BACKENDS).index(spec.backend)
 
 
+def _hardware(spec: DeviceSpec) -> str:
+    return "cpu" if spec.type == "cpu" else spec.uuid or spec.identity
+
+
 class Supervisor:
     def __init__(self, policy: Policy) -> None:
         self.devices: list[Device] = []
         """In order of preference."""
         self.unavailable: list[Unavailable] = []
         self._policy = policy
-        self._converters = [Lane("the converter", "converter", None, policy) for _ in range(_CONVERTERS)]
+        self._converters = [Lane("the converter", "converter", None, policy, Card()) for _ in range(_CONVERTERS)]
 
-    async def convert(self, request: Check | Render, block: Block, expected: type[R]) -> tuple[R, Block]:
+    async def convert(self, request: Request, block: Block, expected: type[R]) -> tuple[R, Block]:
         """Do bulk work in Python, such as on large JSON. In a thread, it would stall the event loop."""
         lane = min(self._converters, key=lambda lane: lane.queued + lane.busy)
-        return await lane.call(request, [block], expected, Budget(_CONVERSION_S))
+        result, answer = await lane.call(request, [block], expected, Budget(_CONVERSION_S))
+        return result, answer.data
 
     async def start(self, wanted: Selector, number: Callable[[DeviceSpec], int]) -> None:
         """Find the devices, and begin to start a worker on each. `number` gives a device its index for good."""
         found = await asyncio.gather(*(self._discover(backend) for backend in BACKENDS if wanted.admits(backend)))
         numbered = [(number(spec), spec) for each in found for spec in sorted(each.devices, key=preference)]
         numbered.sort(key=lambda pair: (preference(pair[1]), pair[0]))
-        self.devices = wanted.select([Device(f"{spec.backend}:{n}", spec, self._policy) for n, spec in numbered])
+        cards: defaultdict[str, Card] = defaultdict(Card)
+        self.devices = wanted.select(
+            [Device(f"{spec.backend}:{n}", spec, self._policy, cards[_hardware(spec)]) for n, spec in numbered]
+        )
         self.unavailable = [reason for each in found for reason in each.unavailable]
         for device in self.devices:
             device.builtin.start()

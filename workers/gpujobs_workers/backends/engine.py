@@ -1,17 +1,20 @@
 """What every backend is to its worker."""
 
 import abc
+import secrets
+import statistics
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import msgspec
-import numpy as np
 from cachetools import LRUCache
 
-from gpujobs._dtypes import NUMPY, Array
+from gpujobs._dtypes import Array
 from gpujobs._errors import DeviceBusy, Error, OutOfMemory, Unsupported
-from gpujobs._graph import Graph, Input, Program, Signature, pack
-from gpujobs_workers.messages import DeviceSpec, Printed, Ran
+from gpujobs._graph import Graph, Program, Signature, Type, pack
+from gpujobs_workers.messages import ArrayRef, DeviceSpec, Keeping, Printed, Proceed, Ran, Run, Timed
 
 _CACHED_GRAPH_BYTES = 4 << 20
 
@@ -23,43 +26,67 @@ class Job:
     """One run of a graph."""
 
     blocks: Sequence[memoryview]
+    """The body, the literals and each stored array's bytes on the host, if it has any."""
     outputs: list[Array]
     """To be filled."""
-    build_s: float = 0
-    printed: list[Printed] = field(default_factory=list)
+    arrays: Sequence[ArrayRef]
+    staying: Sequence[Keeping]
+    passes: list[int] = field(default_factory=list)
+    """Which pass each enclosing `repeat` is in."""
+    ran: Ran = field(default_factory=lambda: Ran(0, list[Printed](), list[Timed]()))
+    exported: list[int] = field(default_factory=list)
+    """Descriptors of what stays in shared device memory."""
 
-    def read(self, source: Input, dtype: str) -> Array:
-        """The elements that an input's strides reach, flat and in this machine's byte order."""
-        flat = np.frombuffer(self.blocks[source.block], NUMPY[dtype], source.count, source.start)
-        return flat.byteswap() if source.big_endian else flat
+    def entropy(self, seed: int | None) -> list[int]:
+        """What a random step's generator starts from."""
+        return [secrets.randbits(64) if seed is None else seed, *self.passes]
 
 
 Routine = Callable[[Job], None]
 
 
+class _Prepared(NamedTuple):
+    weight: int
+    outputs: list[tuple[Type, int]]
+    output_bytes: int
+    routine: Routine
+
+
 class Engine(abc.ABC):
     def __init__(self, device: DeviceSpec) -> None:
         self.device = device
-        self._prepared: LRUCache[bytes, tuple[int, Graph, list[int], int, Routine]] = LRUCache(
-            _CACHED_GRAPH_BYTES, getsizeof=lambda entry: entry[0]
-        )
+        self.descriptor: Callable[[int], int]
+        """The one that the front end sent for a handle."""
+        self.hold_card: Callable[[bool], Proceed]
+        """Ask the front end to keep all other work off the card, or tell it that there is no more need."""
+        self._prepared: LRUCache[object, _Prepared] = LRUCache(_CACHED_GRAPH_BYTES, lambda entry: entry.weight)
 
-    def run(self, encoded: bytes, blocks: Sequence[memoryview], outputs: memoryview | None) -> tuple[Ran, bytearray]:
+    def run(self, run: Run, blocks: Sequence[memoryview], outputs: memoryview | None) -> tuple[Job, bytearray]:
         """Without a block for the outputs, they are returned."""
-        if (prepared := self._prepared.get(encoded)) is None:
-            graph = _decoder.decode(encoded)
-            weight = min(len(encoded) + 4096, _CACHED_GRAPH_BYTES)
-            prepared = self._prepared[encoded] = weight, graph, *pack(graph.output_types), self.prepare(graph)
-        _, graph, starts, nbytes, routine = prepared
-        inline = bytearray(nbytes if outputs is None else 0)
+        key = run.graph, *[(each.to_host, each.copy is None) for each in run.keeping]
+        if (prepared := self._prepared.get(key)) is None:
+            prepared = self._prepared[key] = self._prepare(run)
+        inline = bytearray(prepared.output_bytes if outputs is None else 0)
         block = memoryview(inline) if outputs is None else outputs
-        job = Job(blocks, [graph.types[v].array_at(block, at) for v, at in zip(graph.outputs, starts, strict=True)])
+        arrays = [tensor.array_at(block, start) for tensor, start in prepared.outputs]
+        job = Job(blocks, arrays, run.arrays, [each for each in run.keeping if each.copy is not None])
         try:
-            routine(job)
+            prepared.routine(job)
         except Error as error:
             error.phase = error.phase or "run"
             raise
-        return Ran(job.build_s, job.printed), inline
+        return job, inline
+
+    def _prepare(self, run: Run) -> _Prepared:
+        graph = _decoder.decode(run.graph)
+        kept = list(zip(graph.kept, run.keeping, strict=True))
+        outputs = graph.outputs + [value for value, keeping in kept if keeping.to_host]
+        staying = [value for value, keeping in kept if keeping.copy is not None]
+        routine = self.prepare(msgspec.structs.replace(graph, outputs=outputs, kept=staying))
+        types = [graph.types[value] for value in outputs]
+        starts, nbytes = pack(types)
+        weight = min(len(run.graph) + 4096, _CACHED_GRAPH_BYTES)
+        return _Prepared(weight, list(zip(types, starts, strict=True)), nbytes, routine)
 
     @abc.abstractmethod
     def prepare(self, graph: Graph) -> Routine:
@@ -74,6 +101,22 @@ class Engine(abc.ABC):
     def pin(self, memory: memoryview) -> Callable[[], None] | None:
         """Prepare host memory for many transfers, and return what undoes that."""
         return None
+
+    def forget(self, handles: Sequence[int]) -> None:  # noqa: B027
+        """Let go of any of these that are copies of arrays."""
+
+    def benchmark(self, job: Job, step: int, count: int, once_ms: Callable[[], float]) -> None:
+        once_ms()  # The warm-up, which also compiles.
+        granted = self.hold_card(True)
+        times: list[float] = []
+        deadline, longest_s = time.monotonic() + granted.seconds, 0.0
+        while not times or (len(times) < count and time.monotonic() + longest_s < deadline):
+            since = time.monotonic()
+            times.append(once_ms())
+            longest_s = max(longest_s, time.monotonic() - since)
+        alone = granted.alone and time.monotonic() < deadline
+        self.hold_card(False)
+        job.ran.timed.append(Timed(step, statistics.median(times), min(times), max(times), len(times), alone))
 
     def require(self, nbytes: int) -> None:
         if nbytes > self.device.total_bytes:

@@ -3,16 +3,22 @@
 import abc
 import platform
 import re
+import time
+from collections.abc import Sequence, Set
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import psutil
 
-from gpujobs._dtypes import Array
-from gpujobs._graph import Graph, OpStep, Type
+from gpujobs._dtypes import ITEMSIZE, Array, widened
+from gpujobs._errors import Error
+from gpujobs._graph import Graph, OpStep, RepeatStep, Step, TimedStep, Type, reads, writes
 from gpujobs_workers.backends.engine import Engine, Job, Routine
 
+VIEW_OPS = frozenset({"transpose", "slice"})
 _WORTH_CHECKING_BYTES = 64 << 20
+_LARGER_THAN_CACHES_BYTES = 128 << 20
 
 
 def processor_name() -> str:
@@ -20,58 +26,107 @@ def processor_name() -> str:
     return found[1] if found else f"{platform.machine()} processor"
 
 
+class _Stage(NamedTuple):
+    step: Step
+    body: list["_Stage"]
+    dying: list[int]
+
+
 class HostEngine(Engine):
     @abc.abstractmethod
-    def compute(self, step: OpStep, inputs: list[Array], results: list[Type], out: Array | None) -> list[Array]:
+    def compute(self, step: OpStep, inputs: list[Array], result: Type, out: Array | None, job: Job) -> Sequence[Array]:
         """`out`, if given, is where the first result is wanted. Writing it there and returning it saves a copy."""
 
     def free_bytes(self) -> int:
         return psutil.virtual_memory().available
 
     def prepare(self, graph: Graph) -> Routine:
-        steps = [step for step in graph.steps if isinstance(step, OpStep)]
-        positions = {value: position for position, value in enumerate(graph.outputs)}
-        last_use = {value: step.index for step in steps for value in (*step.inputs, *step.outputs)}
-        dying = [
-            {value for value in (*step.inputs, *step.outputs) if last_use[value] == step.index} - positions.keys()
-            for step in steps
-        ]
-        peak_bytes = _peak_bytes(graph, steps, dying)
+        stages, peak_bytes = _stage(graph, graph.steps, set(graph.outputs))
         self.require(peak_bytes)
 
         def routine(job: Job) -> None:
             # Linux would grant the memory, and kill something later.
             if peak_bytes > _WORTH_CHECKING_BYTES and peak_bytes > self.free_bytes():
                 raise self.busy(peak_bytes)
-            arrays = {}
-            for each in graph.inputs:
-                tensor = graph.types[each.value]
-                flat = job.read(each, tensor.dtype)
-                strides = [stride * flat.itemsize for stride in each.strides]
-                arrays[each.value] = np.ndarray(tensor.shape, flat.dtype, flat.view("u1"), strides=strides)
-            with np.errstate(all="ignore"):
-                for step, dead in zip(steps, dying, strict=True):
-                    out = job.outputs[positions[step.outputs[0]]] if step.outputs[0] in positions else None
-                    results = [graph.types[value] for value in step.outputs]
-                    try:
-                        computed = self.compute(step, [arrays[value] for value in step.inputs], results, out)
-                    except MemoryError:
-                        raise self.busy(peak_bytes) from None
-                    arrays.update(zip(step.outputs, computed, strict=True))
-                    for value in dead:
-                        del arrays[value]
+            arrays = {each.value: each.array(job.blocks[each.block], graph.types[each.value]) for each in graph.inputs}
+            try:
+                with np.errstate(all="ignore"):
+                    self._execute(graph, stages, arrays, dict(zip(graph.outputs, job.outputs, strict=True)), job)
+            except MemoryError:
+                raise self.busy(peak_bytes) from None
             for value, output in zip(graph.outputs, job.outputs, strict=True):
                 if arrays[value] is not output:
                     np.copyto(output, arrays[value], casting="no")
 
         return routine
 
+    def _execute(
+        self, graph: Graph, stages: list[_Stage], arrays: dict[int, Array], outs: dict[int, Array], job: Job
+    ) -> None:
+        for step, body, dying in stages:
+            match step:
+                case OpStep():
+                    inputs, first = [arrays[value] for value in step.inputs], step.outputs[0]
+                    try:
+                        results = self.compute(step, inputs, graph.types[first], outs.get(first), job)
+                    except Error as error:
+                        error.step = step.index
+                        raise
+                    arrays.update(zip(step.outputs, results, strict=True))
+                case RepeatStep():
+                    state = [arrays[each.initial] for each in step.carried]
+                    job.passes.append(0)
+                    for job.passes[-1] in range(step.count):
+                        arrays.update(zip([each.state for each in step.carried], state, strict=True))
+                        self._execute(graph, body, arrays, {}, job)
+                        state = [arrays[each.following] for each in step.carried]
+                    job.passes.pop()
+                case TimedStep():
+                    self._time(graph, step, body, arrays, job)
+            for value in dying:
+                arrays.pop(value, None)
 
-def _peak_bytes(graph: Graph, steps: list[OpStep], dying: list[set[int]]) -> int:
-    made = {value for step in steps for value in step.outputs}
-    live = peak = 0
-    for step, dead in zip(steps, dying, strict=True):
-        live += sum(graph.types[value].nbytes for value in step.outputs)
-        peak = max(peak, live)
-        live -= sum(graph.types[value].nbytes for value in dead & made)
-    return peak
+    def _time(self, graph: Graph, step: TimedStep, body: list[_Stage], arrays: dict[int, Array], job: Job) -> None:
+        evictor = np.ones(_LARGER_THAN_CACHES_BYTES if step.cold_cache else 0, np.uint8)
+
+        def once_ms() -> float:
+            evictor[::64].sum()
+            since = time.perf_counter()
+            self._execute(graph, body, arrays, {}, job)
+            arrays.update({value: np.asarray(arrays[value], order="C") for value in step.results})
+            return (time.perf_counter() - since) * 1000
+
+        self.benchmark(job, step.index, step.count, once_ms)
+
+
+def _stage(graph: Graph, steps: Sequence[Step], needed: Set[int]) -> tuple[list[_Stage], int]:
+    """The steps with the values that each is the last to use, other than those needed; and their peak memory."""
+    touched = [reads(step) | writes(step) for step in steps]
+    last_use = {value: position for position, values in enumerate(touched) for value in values}
+    stages, sizes = [], dict[int, int]()
+    live_bytes = peak_bytes = 0
+    for position, step in enumerate(steps):
+        lasting = {value for value in touched[position] if value in needed or last_use[value] > position}
+        body: list[_Stage] = []
+        if isinstance(step, RepeatStep | TimedStep):
+            results = [each.following for each in step.carried] if isinstance(step, RepeatStep) else step.results
+            body, working_bytes = _stage(graph, step.body, lasting | reads(step) | set(results))
+        else:
+            working_bytes = _working_bytes(graph, step) if isinstance(step, OpStep) else 0
+        peak_bytes = max(peak_bytes, live_bytes + working_bytes)
+        if not (isinstance(step, OpStep) and step.op in VIEW_OPS):
+            made = {value: graph.types[value].nbytes for value in writes(step) & lasting}
+            sizes |= made
+            live_bytes += sum(made.values())
+        stages.append(_Stage(step, body, list(touched[position] - lasting)))
+        live_bytes -= sum(sizes.pop(value, 0) for value in stages[-1].dying)
+    return stages, peak_bytes
+
+
+def _working_bytes(graph: Graph, step: OpStep) -> int:
+    """Its results, and its inputs, which may be copied in full to be converted, even if they are broadcasts."""
+    if step.op in VIEW_OPS:
+        return 0
+    inputs = dict(zip(step.inputs, step.dtypes, strict=True))
+    copies = sum(graph.types[value].size * ITEMSIZE[widened(dtype)] for value, dtype in inputs.items())
+    return copies + sum(graph.types[value].nbytes for value in step.outputs)

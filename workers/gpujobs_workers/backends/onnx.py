@@ -13,6 +13,7 @@ from onnx import helper, numpy_helper
 
 from gpujobs._dtypes import ITEMSIZE, KIND, NUMPY, Array
 from gpujobs._graph import OpStep, Type
+from gpujobs_workers.backends.engine import Job
 from gpujobs_workers.backends.host import HostEngine, processor_name
 from gpujobs_workers.messages import DeviceSpec
 
@@ -37,8 +38,10 @@ def discover() -> list[DeviceSpec]:
 
 
 class OnnxEngine(HostEngine):
-    def compute(self, step: OpStep, inputs: list[Array], results: list[Type], out: Array | None) -> list[Array]:
-        [result] = results
+    def compute(self, step: OpStep, inputs: list[Array], result: Type, out: Array | None, job: Job) -> list[Array]:
+        inputs = [
+            each.view(np.uint8) != 0 if each.dtype == bool else each for each in inputs
+        ]  # It would take a byte's whole value.
         # ONNX Runtime refuses some empty products, and leaves others unwritten.
         if not inputs or not all(each.size for each in inputs):
             session = _fill_session(result.dtype, step.op == "ones")

@@ -39,7 +39,7 @@ def element_type(c_type: str) -> tuple[str | None, int]:
 
 def build_failed(log: str) -> BuildFailed:
     lines = log.strip().splitlines() or ["the compiler gave no reason"]
-    errors = [line.strip()[:300] for line in lines if "error:" in line] or lines[:1]
+    errors = [line.strip()[:300] for line in lines if "error:" in line] or lines
     return BuildFailed(
         f"the source did not compile: {'; '.join(errors[:3])[:1000]}", phase="build", log=log[:_LONGEST_LOG]
     )

@@ -1,5 +1,6 @@
 """The converter's calls: the very functions that the front end runs itself on small requests."""
 
+from gpujobs._check.array import check_array
 from gpujobs._check.job import check_job
 from gpujobs._limits import Limits
 from gpujobs._wire.answer import write_json
@@ -12,8 +13,16 @@ def convert(request: messages.Request, blocks: list[memoryview]) -> tuple[messag
         case messages.Check():
             limits = Limits.model_validate(request.limits)
             submission = read_submission(request.content_type, request.query, blocks[0], limits)
-            outline, plan, literals = check_job(submission, limits, request.signatures)
+            if submission.array_ids and request.stored is None:
+                return messages.Checked(None, None, submission.array_ids), b""
+            outline, plan, literals, _ = check_job(submission, limits, request.signatures, request.stored or {})
             return messages.Checked(outline, plan), literals
+        case messages.CheckArray():
+            limits = Limits.model_validate(request.limits)
+            stored, sent, source, literals = check_array(
+                request.content_type, request.query, blocks[0], limits, request.extending
+            )
+            return messages.CheckedArray(stored, sent, source), literals
         case messages.Render():
             return messages.Rendered(), write_json(request.record, request.encoding, blocks[0])
     raise TypeError(f"a converter does not take {type(request).__name__}")

@@ -1,7 +1,10 @@
 """A worker's life: take a call, do it, reply."""
 
+import functools
 import gc
 import socket
+from collections.abc import Callable
+from typing import Any
 
 from gpujobs._errors import DeviceUnavailable, Error, KernelFault, RunFailed, WorkerLost
 from gpujobs_workers import messages, selftest
@@ -9,29 +12,26 @@ from gpujobs_workers.backends import discover, open_engine
 from gpujobs_workers.backends.engine import Engine
 from gpujobs_workers.child.channel import Channel
 from gpujobs_workers.child.confinement import Confinement
-from gpujobs_workers.messages import Failed, Request, Result
+from gpujobs_workers.eagerness import is_eager
+from gpujobs_workers.messages import DeviceSpec, Failed, Request
 
-Answer = tuple[Result, bytes | bytearray]
+Handler = Callable[[Request, list[memoryview]], tuple[Any, ...]]
+"""Returns the arguments of `Channel.reply`."""
 
 
 def serve(connection: socket.socket, confinement: Confinement | None) -> None:
     channel = Channel(connection)
+    handle: Handler
     match channel.receive():
         case messages.Discover(backend), _:
             channel.reply(discover(backend))
             return
-        case messages.Open(None), _:
-            from gpujobs_workers.child.converter import convert as handle
-        case messages.Open(messages.DeviceSpec() as device), _:
-            engine = open_engine(device)
-            channel.pin = engine.pin
-            if confinement:
-                confinement.restrict_calls()
-            _test(engine)
+        case messages.Open(DeviceSpec() as device), _:
+            handle = functools.partial(_compute, _start_engine(device, channel, confinement))
+        case messages.Open(), _:
+            from gpujobs_workers.child.converter import convert
 
-            def handle(request: Request, blocks: list[memoryview]) -> Answer:
-                return _compute(engine, request, blocks)
-
+            handle = convert
         case _:
             return
 
@@ -48,18 +48,33 @@ def serve(connection: socket.socket, confinement: Confinement | None) -> None:
         del call  # Its views would keep buffers mapped.
 
 
-def _test(engine: Engine) -> None:
+def _start_engine(device: DeviceSpec, channel: Channel, confinement: Confinement | None) -> Engine:
+    def hold_card(wanted: bool) -> messages.Proceed:
+        channel.reply(messages.Holding(wanted))
+        match channel.receive():
+            case messages.Proceed() as proceed, _:
+                return proceed
+        raise WorkerLost("the front end did not say to go on")
+
+    engine = open_engine(device)
+    engine.descriptor, engine.hold_card = channel.descriptors.__getitem__, hold_card
+    channel.pin, channel.on_forget = engine.pin, engine.forget
+    channel.is_eager = is_eager(device)
+    if confinement:
+        confinement.restrict_calls()
     body, expected = selftest.draw_sum()
-    if engine.run(selftest.SUM.graph, [memoryview(body)], None)[1] != expected:
+    if engine.run(selftest.SUM, [memoryview(body)], None)[1] != expected:
         raise DeviceUnavailable("the device got a sum wrong")
+    return engine
 
 
-def _compute(engine: Engine, request: Request, blocks: list[memoryview]) -> Answer:
+def _compute(engine: Engine, request: Request, blocks: list[memoryview]) -> tuple[Any, ...]:
     match request:
-        case messages.Run(graph):
-            return engine.run(graph, blocks[:2], blocks[2] if len(blocks) > 2 else None)
+        case messages.Run():
+            job, inline = engine.run(request, blocks[1:], blocks[0] if len(blocks[0]) else None)
+            return job.ran, inline, job.exported
         case messages.Build(program):
-            return messages.Built(engine.build(program)), b""
+            return (messages.Built(engine.build(program)),)
         case messages.Measure():
-            return messages.Measured(engine.free_bytes()), b""
+            return (messages.Measured(engine.free_bytes()),)
     raise TypeError(f"a device's worker does not take {type(request).__name__}")

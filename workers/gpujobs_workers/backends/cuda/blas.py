@@ -5,7 +5,7 @@ import numpy as np
 from cupy_backends.cuda.libs import cublas
 
 from gpujobs._dtypes import ITEMSIZE
-from gpujobs_kernels.schedule import Gemm, Matrices
+from gpujobs_kernels.instructions import Gemm, Matrices
 
 # The cudaDataType of the matrices, the compute type, and the dtype of alpha and beta.
 _TYPES = {

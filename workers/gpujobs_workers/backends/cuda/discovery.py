@@ -6,8 +6,9 @@ import cupy
 from cuda.bindings import driver
 
 from gpujobs._dtypes import NUMPY
-from gpujobs_kernels.lower import OPS
+from gpujobs_kernels.ops.dispatch import GENERATED_OPS, LIBRARY_OPS
 from gpujobs_workers.backends import Missing
+from gpujobs_workers.backends.cuda import shared
 from gpujobs_workers.messages import DeviceSpec
 
 runtime = cupy.cuda.runtime
@@ -43,9 +44,10 @@ def _describe(ordinal: int) -> DeviceSpec:
         uuid=_uuid(ordinal),
         runtime_version=f"CUDA {_version(runtime.runtimeGetVersion())}, CuPy {cupy.__version__}",
         total_bytes=properties["totalGlobalMem"],
-        ops=OPS,
+        ops=GENERATED_OPS | LIBRARY_OPS,
         dtypes=frozenset(NUMPY),
         languages=frozenset({"cuda"}),
+        shares_memory=shared.is_supported(ordinal),
         properties={
             "compute_capability": f"{properties['major']}.{properties['minor']}",
             "multiprocessors": properties["multiProcessorCount"],

@@ -12,18 +12,20 @@ import numpy as np
 from gpujobs._dtypes import Array, Shape
 from gpujobs._errors import BuildFailed, DeviceUnavailable, InvalidLaunch, KernelFault, WorkerLost
 from gpujobs._graph import KernelStep, Program, Signature
-from gpujobs_kernels.schedule import Gemm, Launch, Target
-from gpujobs_workers.backends.cuda import blas, compiler
+from gpujobs_kernels.instructions import Gemm, Launch, LibraryCall
+from gpujobs_kernels.schedule import Target
+from gpujobs_workers.backends.cuda import blas, compiler, library
 from gpujobs_workers.backends.cuda.discovery import find_ordinals
+from gpujobs_workers.backends.cuda.shared import SharedMemory
 from gpujobs_workers.backends.programs import check_sizes
 from gpujobs_workers.backends.scheduled import ScheduledEngine
-from gpujobs_workers.messages import DeviceSpec
+from gpujobs_workers.messages import ArrayRef, DeviceSpec
 
 driver, runtime = cupy.cuda.driver, cupy.cuda.runtime
 
 _CUDA_ERRORS = (driver.CUDADriverError, runtime.CUDARuntimeError)
 _OUT_OF_MEMORY = 2  # In both of those.
-_MOST_WORDS = 512
+_MOST_WORDS = 2048
 _STREAM = 0
 
 
@@ -33,10 +35,12 @@ class CudaEngine(ScheduledEngine[Any, Any]):
             raise DeviceUnavailable("the CUDA driver no longer lists it")
         super().__init__(device, Target("cuda", has_blas=True), device.total_bytes)
         runtime.setDevice(ordinal)
+        self._ordinal = ordinal
         self._properties = runtime.getDeviceProperties(ordinal)
         self._architecture = f"sm_{self._properties['major']}{self._properties['minor']}"
         self._pool = cupy.get_default_memory_pool()
         runtime.free(0)  # Creates the context.
+        self._started, self._stopped = cupy.cuda.Event(), cupy.cuda.Event()
         # A launch takes an array of pointers to its arguments. For generated kernels, each is one word.
         self._words = np.zeros(_MOST_WORDS, np.int64)
         self._word_addresses = self._words.ctypes.data + 8 * np.arange(_MOST_WORDS)
@@ -61,19 +65,50 @@ class CudaEngine(ScheduledEngine[Any, Any]):
             except KernelFault:
                 raise
             except BaseException:
-                runtime.streamSynchronize(_STREAM)  # The job's buffers are about to be handed on.
-                self._pool.free_all_blocks()
+                self.wait()  # The job's buffers are about to be handed on.
+                self.trim()
                 raise
-            runtime.streamSynchronize(_STREAM)
+            self.wait()
         except _CUDA_ERRORS as error:
             if error.status == _OUT_OF_MEMORY:
                 raise MemoryError from None
             raise WorkerLost(f"the CUDA driver failed: {error}") from None
-        if self._pool.total_bytes() > self.device.total_bytes // 32:
-            self._pool.free_all_blocks()  # Other workers on this card may need it.
+        if self._pool.free_bytes() > self.device.total_bytes // 32:
+            self.trim()  # Other workers on this card may need it.
+
+    def wait(self) -> None:
+        runtime.streamSynchronize(_STREAM)
 
     def allocate(self, nbytes: int) -> Any:
         return self._pool.malloc(nbytes)
+
+    def allocate_shared(self, nbytes: int) -> SharedMemory:
+        try:
+            return SharedMemory(self._ordinal, nbytes)
+        except MemoryError:
+            self.trim()
+            return SharedMemory(self._ordinal, nbytes)
+
+    def export(self, memory: SharedMemory) -> int:
+        return memory.export()
+
+    def attach(self, array: ArrayRef, host: memoryview) -> Any:
+        if array.shared and array.copy is not None:
+            return SharedMemory(self._ordinal, array.nbytes, self.descriptor(array.copy))
+        return super().attach(array, host)
+
+    def trim(self) -> None:
+        self._pool.free_all_blocks()
+
+    def start_clock(self) -> None:
+        self._started.record()
+
+    def stop_clock(self) -> Callable[[], float]:
+        self._stopped.record()
+        return lambda: float(cupy.cuda.get_elapsed_time(self._started, self._stopped))
+
+    def call_library(self, call: LibraryCall, buffers: Sequence[Any]) -> None:
+        library.call(call, [buffer.ptr for buffer in buffers])
 
     def upload(self, memory: Any, host: Array) -> None:
         runtime.memcpyAsync(memory.ptr, host.ctypes.data, host.nbytes, runtime.memcpyHostToDevice, _STREAM)
@@ -101,7 +136,7 @@ class CudaEngine(ScheduledEngine[Any, Any]):
             reason = f"the program compiled, but does not load on this {self._architecture} device: {error}"
             raise BuildFailed(reason, phase="build") from None
 
-    def launch_program(self, kernel: Any, step: KernelStep, buffers: Sequence[Any]) -> None:
+    def launch_program(self, kernel: Any, step: KernelStep, buffers: Sequence[Any]) -> Callable[[], None]:
         self._check_launch(kernel, step)
         remaining, values = iter(buffers), []
         for argument in step.arguments:
@@ -114,8 +149,11 @@ class CudaEngine(ScheduledEngine[Any, Any]):
             driver.launchKernel(kernel.ptr, *grid, *block, sizes.shared_bytes, _STREAM, ctypes.addressof(arguments), 0)
         except driver.CUDADriverError as error:
             raise InvalidLaunch(f"the driver refused the launch: {error}") from None
+        return self._finish_program
+
+    def _finish_program(self) -> None:
         try:
-            runtime.streamSynchronize(_STREAM)
+            self.wait()
         except runtime.CUDARuntimeError as error:
             raise KernelFault(f"the kernel crashed: {error}") from None
 

@@ -1,12 +1,18 @@
 """NumPy itself: the backend that is always there."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 import psutil
 
-from gpujobs._dtypes import NUMPY, Array
+from gpujobs._dtypes import NUMPY, Array, widened
 from gpujobs._elementwise import ELEMENTWISE
+from gpujobs._errors import RunFailed
 from gpujobs._graph import OpStep, Type
+from gpujobs_workers.backends.engine import Job
 from gpujobs_workers.backends.host import HostEngine, processor_name
+from gpujobs_workers.backends.numpy import ops
 from gpujobs_workers.messages import DeviceSpec
 
 
@@ -19,28 +25,35 @@ def discover() -> list[DeviceSpec]:
             name=processor_name(),
             runtime_version=f"NumPy {np.__version__}",
             total_bytes=psutil.virtual_memory().total,
-            ops=frozenset({"zeros", "ones", "matmul", *ELEMENTWISE}),
+            ops=frozenset({*ELEMENTWISE, *ops.EXACT, *ops.WIDENED, *ops.RANDOM, "matmul", "repeat"}),
             dtypes=frozenset(NUMPY),
         )
     ]
 
 
 class NumpyEngine(HostEngine):
-    def compute(self, step: OpStep, inputs: list[Array], results: list[Type], out: Array | None) -> list[Array]:
-        inputs = [each.astype(NUMPY[dtype], copy=False) for each, dtype in zip(inputs, step.dtypes, strict=True)]
-        if out is None:
-            out = np.empty(results[0].shape, NUMPY[results[0].dtype])
-        match step.op:
-            case "zeros" | "ones":
-                out.fill(step.op == "ones")
-            case "matmul" if out.dtype.name in ("float16", "bfloat16"):
-                # BLAS has no 16-bit product, and NumPy's own is hundreds of times slower than widening.
-                out[...] = np.matmul(*(each.astype(np.float32) for each in inputs))
-            case "matmul":
-                np.matmul(inputs[0], inputs[1], out=out)
-            case _:
-                ELEMENTWISE[step.op].numpy(*inputs, out=out)
-        return [out]
+    def compute(self, step: OpStep, inputs: list[Array], result: Type, out: Array | None, job: Job) -> Sequence[Array]:
+        dtype = NUMPY[result.dtype]
+        inputs = [each.astype(NUMPY[name], copy=False) for each, name in zip(inputs, step.dtypes, strict=True)]
+        try:
+            computed = self._call(step, inputs, result, out, job)
+        except (ValueError, IndexError) as error:  # Shapes were checked, so it is the values that NumPy objects to.
+            raise RunFailed(f"{step.op}: {str(error).lower()}") from None
+        first, *others = computed if isinstance(computed, tuple) else (computed,)
+        return [np.asarray(first).astype(dtype, copy=False), *others] if first is not out else [out]
+
+    def _call(self, step: OpStep, inputs: list[Array], result: Type, out: Array | None, job: Job) -> Any:
+        if step.op in ops.EXACT:
+            return ops.EXACT[step.op](result, *inputs, **step.params)
+        if step.op in ops.RANDOM:
+            params = dict(step.params)
+            return ops.RANDOM[step.op](np.random.default_rng(job.entropy(params.pop("seed"))), result, **params)
+        wide = [each.astype(widened(name), copy=False) for each, name in zip(inputs, step.dtypes, strict=True)]
+        if step.op in ops.WIDENED:
+            return ops.WIDENED[step.op](result, *wide, **step.params)
+        function: Any = np.matmul if step.op == "matmul" else ELEMENTWISE[step.op].numpy
+        is_direct = isinstance(function, np.ufunc) and widened(result.dtype) == result.dtype
+        return function(*wide, out=out) if is_direct else function(*wide)
 
 
 open_engine = NumpyEngine

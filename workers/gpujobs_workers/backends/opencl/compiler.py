@@ -4,11 +4,17 @@ import re
 from pathlib import Path
 from typing import Any
 
+import msgspec
+import numpy as np
 import pyopencl as cl
 
 from gpujobs._dtypes import ITEMSIZE
+from gpujobs._errors import BuildFailed
 from gpujobs._graph import Parameter, Program, Signature
+from gpujobs_workers.backends.opencl.discovery import has_float64
 from gpujobs_workers.backends.programs import build_failed, element_type, kernel_not_found
+
+_SCALARS = ["char", "uchar", "short", "ushort", "int", "uint", "long", "ulong", "float"]
 
 
 def build(context: Any, source: str, options: list[str], *, lines_added: int = 0) -> Any:
@@ -26,12 +32,15 @@ def build(context: Any, source: str, options: list[str], *, lines_added: int = 0
 
 
 def build_program(context: Any, program: Program) -> tuple[Any, Signature]:
-    options = [f'"{option}"' if " " in option else option for option in program.options]
     # No two drivers unquote options alike, so macros go in the source. NVIDIA's ignores #line, so the log is corrected.
-    macros = "".join(f"#define {name} {value}\n" for name, value in program.defines)
-    built = build(
-        context, f"{macros}{program.source}\n", [*options, "-cl-kernel-arg-info"], lines_added=len(program.defines)
-    )
+    defines, options = list(program.defines), []
+    for option in program.options:
+        if " " in option and (macro := re.fullmatch(r"-D\s*(\w+)(?:=(.*))?", option)):
+            defines.append((macro[1], "1" if macro[2] is None else macro[2]))
+        else:
+            options.append(option)
+    source = "".join(f"#define {name} {value}\n" for name, value in defines) + program.source + "\n\n"
+    built = build(context, source, [*options, "-cl-kernel-arg-info"], lines_added=len(defines))
     # Asking NVIDIA's driver for the names of no kernels crashes it.
     has_kernels = built.get_info(cl.program_info.NUM_KERNELS)
     present = built.get_info(cl.program_info.KERNEL_NAMES).split(";") if has_kernels else []
@@ -39,7 +48,8 @@ def build_program(context: Any, program: Program) -> tuple[Any, Signature]:
     if name is None or name not in present:
         raise kernel_not_found(name, present)
     kernel = cl.Kernel(built, name)
-    return kernel, Signature(name, tuple(_parameter(kernel, index) for index in range(kernel.num_args)))
+    parameters = [_parameter(kernel, index) for index in range(kernel.num_args)]
+    return kernel, Signature(name, tuple(_resolve_typedefs(context, source, options, parameters)))
 
 
 def _parameter(kernel: Any, index: int) -> Parameter:
@@ -49,7 +59,33 @@ def _parameter(kernel: Any, index: int) -> Parameter:
     if not c_type.endswith("*"):
         nbytes = ITEMSIZE[dtype] * (4 if lanes == 3 else lanes) if dtype else None
         return Parameter(name, c_type, "value", dtype, lanes, nbytes)
-    space = kernel.get_arg_info(index, cl.kernel_arg_info.ADDRESS_QUALIFIER)
-    return Parameter(
-        name, c_type, "local" if space == cl.kernel_arg_address_qualifier.LOCAL else "pointer", dtype, lanes
-    )
+    is_local = kernel.get_arg_info(index, cl.kernel_arg_info.ADDRESS_QUALIFIER) == cl.kernel_arg_address_qualifier.LOCAL
+    return Parameter(name, c_type, "local" if is_local else "pointer", dtype, lanes)
+
+
+def _resolve_typedefs(context: Any, source: str, options: list[str], parameters: list[Parameter]) -> list[Parameter]:
+    """Drivers give a typedef's name and no more, so the compiler is asked what it is, and how large, by a kernel."""
+    unknown = [i for i, each in enumerate(parameters) if each.dtype is None and each.type != "void*"]
+    if not unknown:
+        return parameters
+    scalars = [*_SCALARS, "double"] if has_float64(context.devices[0]) else _SCALARS
+    known = [f"{scalar}{lanes}" for scalar in scalars for lanes in ("", 2, 3, 4, 8, 16)]
+    answers: list[str] = []
+    for each in (parameters[index] for index in unknown):
+        c_type = each.type.removesuffix("*")
+        tests = (f"__builtin_types_compatible_p({c_type}, {other}) ? {i} : " for i, other in enumerate(known))
+        answers += f"{''.join(tests)}-1", f"sizeof({c_type})" if each.kind == "value" else "0"
+    body = "".join(f"gpujobs_answers[{i}] = {answer};\n" for i, answer in enumerate(answers))
+    try:
+        built = build(context, f"{source}kernel void gpujobs_ask(global int* gpujobs_answers) {{\n{body}}}", options)
+    except BuildFailed:
+        return parameters  # The compiler is not Clang, or a type is opaque.
+    queue, found = cl.CommandQueue(context), np.empty((len(unknown), 2), np.int32)
+    buffer = cl.Buffer(context, cl.mem_flags.WRITE_ONLY, found.nbytes)
+    cl.Kernel(built, "gpujobs_ask")(queue, (1,), None, buffer)
+    cl.enqueue_copy(queue, found, buffer)
+    resolved = list(parameters)
+    for index, (which, nbytes) in zip(unknown, found.tolist(), strict=True):
+        dtype, lanes = element_type(known[which]) if 0 <= which < len(known) else (None, 1)
+        resolved[index] = msgspec.structs.replace(parameters[index], dtype=dtype, lanes=lanes, nbytes=nbytes or None)
+    return resolved

@@ -8,7 +8,7 @@ from typing import Any
 import pyopencl as cl
 
 from gpujobs._dtypes import KIND, NUMPY
-from gpujobs_kernels.lower import OPS
+from gpujobs_kernels.ops.dispatch import GENERATED_OPS
 from gpujobs_workers.backends import Missing
 from gpujobs_workers.messages import DeviceSpec
 
@@ -74,7 +74,7 @@ def _describe(identity: str, device: Any) -> DeviceSpec:
         uuid=_uuid(device),
         runtime_version=" ".join(device.platform.version.split()),
         total_bytes=device.global_mem_size,
-        ops=OPS,
+        ops=GENERATED_OPS,
         dtypes=frozenset(name for name in NUMPY if KIND[name] != "c" and name not in left_out),
         languages=frozenset({"opencl"}),
         properties={

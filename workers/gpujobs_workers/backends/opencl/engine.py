@@ -1,9 +1,12 @@
 """An OpenCL device's context and in-order queue."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
+from mmap import mmap
 from typing import Any
 
+import numpy as np
 import psutil
 import pyopencl as cl
 from pyopencl.tools import ImmediateAllocator, MemoryPool
@@ -11,14 +14,17 @@ from pyopencl.tools import ImmediateAllocator, MemoryPool
 from gpujobs._dtypes import Array
 from gpujobs._errors import DeviceUnavailable, InvalidLaunch, KernelFault, WorkerLost
 from gpujobs._graph import KernelStep, Program, Signature
-from gpujobs_kernels.schedule import Launch, Target
+from gpujobs_kernels.instructions import Launch
+from gpujobs_kernels.schedule import Target
 from gpujobs_workers.backends.opencl import compiler
 from gpujobs_workers.backends.opencl.discovery import find_devices, is_cpu
 from gpujobs_workers.backends.programs import check_sizes
 from gpujobs_workers.backends.scheduled import ScheduledEngine
-from gpujobs_workers.messages import DeviceSpec
+from gpujobs_workers.messages import ArrayRef, DeviceSpec
 
 _MOST_WORK_ITEMS = 2**40
+_MOST_GROUPS = 2**32 - 1
+_MOST_QUEUED = 1024
 
 
 class OpenclEngine(ScheduledEngine[Any, Any]):
@@ -31,9 +37,14 @@ class OpenclEngine(ScheduledEngine[Any, Any]):
         super().__init__(device, target, found.max_mem_alloc_size)
         self._device = found
         self._context = cl.Context([found])
-        self._queue = cl.CommandQueue(self._context)
+        self._queue = cl.CommandQueue(self._context, properties=cl.command_queue_properties.PROFILING_ENABLE)
         self._pool = MemoryPool(ImmediateAllocator(self._queue))
         self._events: list[Any] = []
+        self._timed: list[Any] | None = None
+        """The first and the last event since the clock was started."""
+        # By default, OpenCL may divide with an error that makes 6 / 3 less than 2.
+        is_exact = found.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
+        self._options = ["-cl-fp32-correctly-rounded-divide-sqrt"] if is_exact else []
 
     def free_bytes(self) -> int | None:
         return min(psutil.virtual_memory().available, self.device.total_bytes) if self.target.is_cpu else None
@@ -42,16 +53,38 @@ class OpenclEngine(ScheduledEngine[Any, Any]):
     def working(self) -> Iterator[None]:
         try:
             yield
-            self._wait()
+            self.wait()
         except cl.MemoryError:
             self._queue.finish()
             raise MemoryError from None
         except cl.Error as error:
             raise WorkerLost(f"the OpenCL driver failed: {error}") from None
+        except KernelFault:
+            raise
+        except BaseException:
+            self._queue.finish()  # The job's buffers are about to be handed on.
+            raise
         finally:
             self._events.clear()
-            if self._pool.managed_bytes > self.device.total_bytes // 32:
-                self._pool.free_held()
+            self._timed = None
+            if self._pool.managed_bytes - self._pool.active_bytes > self.device.total_bytes // 32:
+                self.trim()
+
+    def trim(self) -> None:
+        self._pool.free_held()
+
+    def attach(self, array: ArrayRef, host: memoryview) -> Any:
+        if self.target.is_cpu and isinstance(host.obj, mmap):  # It is used in place, and a write to it faults.
+            flags = cl.mem_flags.READ_ONLY | cl.mem_flags.USE_HOST_PTR
+            return cl.Buffer(self._context, flags, hostbuf=np.frombuffer(host, np.uint8))
+        return super().attach(array, host)
+
+    def start_clock(self) -> None:
+        self._timed = []
+
+    def stop_clock(self) -> Callable[[], float]:
+        events, self._timed = self._timed, None
+        return lambda: (events[-1].profile.end - events[0].profile.start) / 1e6 if events else 0.0
 
     def allocate(self, nbytes: int) -> Any:
         # The pool rounds sizes up, which must not take a buffer past the device's limit.
@@ -66,29 +99,38 @@ class OpenclEngine(ScheduledEngine[Any, Any]):
         self._events.append(cl.enqueue_copy(self._queue, host.reshape(-1).view("u1"), memory, is_blocking=False))
 
     def compile(self, source: str) -> Any:
-        return cl.Kernel(compiler.build(self._context, source, []), "run")
+        return cl.Kernel(compiler.build(self._context, source, self._options), "run")
 
     def launch(self, kernel: Any, launch: Launch, buffers: Sequence[Any]) -> None:
         numbers = [number.to_bytes(8, "little", signed=True) for number in launch.numbers]
         for index, argument in enumerate((*buffers, *numbers)):
             kernel.set_arg(index, argument)
         size = (launch.groups * launch.threads,)
-        self._events.append(cl.enqueue_nd_range_kernel(self._queue, kernel, size, (launch.threads,)))
+        self._track(cl.enqueue_nd_range_kernel(self._queue, kernel, size, (launch.threads,)))
+        if len(self._events) > _MOST_QUEUED:
+            self.wait()
 
     def compile_program(self, program: Program) -> tuple[Any, Signature]:
         return compiler.build_program(self._context, program)
 
-    def launch_program(self, kernel: Any, step: KernelStep, buffers: Sequence[Any]) -> None:
-        self._wait()
+    def launch_program(self, kernel: Any, step: KernelStep, buffers: Sequence[Any]) -> Callable[[], None]:
         self._set_arguments(kernel, step, buffers)
         self._check_launch(kernel, step)
         sizes = step.geometry
         try:
-            event = cl.enqueue_nd_range_kernel(self._queue, kernel, sizes.outer, sizes.inner, sizes.offset)
+            self._track(cl.enqueue_nd_range_kernel(self._queue, kernel, sizes.outer, sizes.inner, sizes.offset))
         except cl.Error as error:
             raise InvalidLaunch(f"the driver refused the launch: {error}") from None
+        return self._finish_program
+
+    def _track(self, event: Any) -> None:
+        self._events.append(event)
+        if self._timed is not None:
+            self._timed[1:] = [event]
+
+    def _finish_program(self) -> None:
         try:
-            event.wait()
+            self.wait()
         except cl.Error as error:
             raise KernelFault(f"the kernel crashed, most likely on a bad address: {error}") from None
 
@@ -108,7 +150,10 @@ class OpenclEngine(ScheduledEngine[Any, Any]):
     def _check_launch(self, kernel: Any, step: KernelStep) -> None:
         """Drivers report these vaguely, if they do not simply abort."""
         sizes = step.geometry
-        check_sizes("global_size", sizes.outer, [_MOST_WORK_ITEMS] * 3)
+        items = math.prod(sizes.outer)
+        if items > _MOST_WORK_ITEMS or items // math.prod(sizes.inner or (items,)) > _MOST_GROUPS:
+            reason = f"a launch can have {_MOST_WORK_ITEMS:,} work-items in {_MOST_GROUPS:,} groups at most"
+            raise InvalidLaunch(reason, field="global_size")
         if sizes.inner:
             most = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self._device)
             # NVIDIA's driver answers 256 for every kernel, and runs larger groups all the same.
@@ -123,7 +168,7 @@ class OpenclEngine(ScheduledEngine[Any, Any]):
                 field="args",
             )
 
-    def _wait(self) -> None:
+    def wait(self) -> None:
         # On the events themselves: PoCL reports a failure nowhere else.
         if self._events:
             cl.wait_for_events(self._events)

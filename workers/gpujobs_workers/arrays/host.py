@@ -1,0 +1,113 @@
+"""An array's bytes on the host. Bytes once written never change, so rows can be added while workers read the others.
+
+The methods that write block, and belong in a thread.
+"""
+
+import contextlib
+import os
+import secrets
+from pathlib import Path
+
+import numpy as np
+
+from gpujobs._dtypes import Array
+from gpujobs._graph import Type
+from gpujobs._wire.npy import MAGIC
+from gpujobs_workers.buffers import Block, Handle, Mapped, Window, new_memfd, seal_size
+from gpujobs_workers.messages import INLINE_BYTES
+
+_HEADER_BYTES = 1024
+"""Room for any shape, so that the data never moves, and aligned as any device wants it."""
+
+
+class Small(Handle):
+    """Too small to be worth a descriptor."""
+
+    capacity = INLINE_BYTES
+
+    def __init__(self) -> None:
+        super().__init__(None)
+        self._data = b""
+
+    def block(self, start: int, end: int) -> Block:
+        return self._data[start:end]
+
+    def write(self, start: int, values: Array, whole: Type) -> None:
+        self._data = self._data[:start] + values.tobytes()
+
+
+class InMemory(Mapped):
+    """Sealed: only the front end's own mapping can write to it. The room for more rows takes no memory until used."""
+
+    def __init__(self, nbytes: int) -> None:
+        self.capacity = 4 * nbytes + (16 << 20)
+        fd = new_memfd("array")
+        os.ftruncate(fd, self.capacity)
+        super().__init__(fd)
+        seal_size(fd, and_writes=True)
+
+    def block(self, start: int, end: int) -> Block:
+        return Window(self, start, end - start)
+
+    def write(self, start: int, values: Array, whole: Type) -> None:
+        np.copyto(np.frombuffer(self.whole, values.dtype, values.size, start).reshape(values.shape), values)
+
+
+class OnDisk(Handle):
+    """A plain .npy file, which workers get read-only. Linux keeps what is in use in memory."""
+
+    capacity = 2**63
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(None)
+        self.path = path
+
+    @classmethod
+    def new(cls, directory: Path) -> "OnDisk":
+        return cls(directory / f"{secrets.token_hex(12)}.npy")
+
+    def block(self, start: int, end: int) -> Block:
+        if end <= INLINE_BYTES:
+            with self.path.open("rb", buffering=0) as file:
+                return os.pread(file.fileno(), end - start, _HEADER_BYTES + start)
+        if self.fd is None:
+            self.fd = os.open(self.path, os.O_RDONLY)
+        return Window(self, _HEADER_BYTES + start, end - start)
+
+    def write(self, start: int, values: Array, whole: Type) -> None:
+        """The header is only brought up to date once the rows are there."""
+        with os.fdopen(os.open(self.path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+            file.seek(_HEADER_BYTES + start)
+            file.write(np.ascontiguousarray(values).reshape(-1).view("u1").data)
+            file.truncate()
+            file.seek(0)
+            file.write(_header(whole))
+
+    def sync(self) -> None:
+        for path in (self.path, self.path.parent):
+            fd = os.open(path, os.O_RDONLY)
+            try:
+                os.fsync(fd)
+            finally:
+                os.close(fd)
+
+    def restore(self, whole: Type) -> bool:
+        """Undo an append that a crash interrupted. False if the values are not all there."""
+        size = self.path.stat().st_size if self.path.exists() else 0
+        if size > _HEADER_BYTES + whole.nbytes:
+            self.write(whole.nbytes, np.empty(0), whole)
+        return size >= _HEADER_BYTES + whole.nbytes
+
+    def _free(self) -> None:
+        super()._free()
+        with contextlib.suppress(OSError):  # What is left over goes at the next start.
+            self.path.unlink()
+
+
+HostCopy = Small | InMemory | OnDisk
+
+
+def _header(whole: Type) -> bytes:
+    descr = "<V2" if whole.dtype == "bfloat16" else np.dtype(whole.dtype).str
+    text = repr({"descr": descr, "fortran_order": False, "shape": whole.shape}).ljust(_HEADER_BYTES - 11) + "\n"
+    return MAGIC + b"\1\0" + len(text).to_bytes(2, "little") + text.encode()

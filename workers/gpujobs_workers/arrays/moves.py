@@ -1,0 +1,45 @@
+"""Moving bytes to and from a device. Each move is a small graph, run by the built-in worker like any other job."""
+
+import msgspec
+
+from gpujobs._graph import BODY, FIRST_ARRAY, Graph, Input, OpStep, Type
+from gpujobs_workers.arrays.storage import DeviceCopy
+from gpujobs_workers.buffers import Block, Buffer
+from gpujobs_workers.lane import Budget
+from gpujobs_workers.messages import ArrayRef, Keeping, Run
+
+_SLOWEST_BYTES_PER_S = 100e6
+
+
+async def upload(copy: DeviceCopy, rest: Block, earlier: DeviceCopy | None) -> None:
+    """Make a copy of what an `earlier` one has, which need not cross the bus again, and the `rest`."""
+    types, inputs = [_bytes(len(rest))], [_input(0, BODY, len(rest))]
+    graph = Graph(types, inputs, [], [], kept=[0])
+    if earlier:
+        types += _bytes(earlier.nbytes), _bytes(copy.nbytes)
+        inputs.append(_input(1, FIRST_ARRAY, earlier.nbytes))
+        join = OpStep(0, "concatenate", (1, 0), ("uint8", "uint8"), (2,), {"axis": 0, "flatten": False})
+        graph = Graph(types, inputs, [join], [], kept=[2])
+    arrays = [ArrayRef(earlier.nbytes, earlier.id, shared=True)] if earlier else []
+    run = Run(msgspec.msgpack.encode(graph), arrays, [Keeping(False, copy.id, copy.shared)])
+    handles = [copy, earlier] if earlier else [copy]
+    _, answer = await copy.device.run(None, run, [b"", rest, b""], handles, _budget(copy))
+    copy.fd = answer.fds[0] if copy.shared else None
+
+
+async def download(copy: DeviceCopy, into: Buffer) -> None:
+    graph = Graph([_bytes(copy.nbytes)], [_input(0, FIRST_ARRAY, copy.nbytes)], [], [0])
+    run = Run(msgspec.msgpack.encode(graph), [ArrayRef(copy.nbytes, copy.id, shared=True)])
+    await copy.device.run(None, run, [into, b"", b""], [copy], _budget(copy))
+
+
+def _bytes(count: int) -> Type:
+    return Type("uint8", (count,))
+
+
+def _input(value: int, block: int, count: int) -> Input:
+    return Input(value, block, 0, count, (1,), big_endian=False)
+
+
+def _budget(copy: DeviceCopy) -> Budget:
+    return Budget(10 + copy.nbytes / _SLOWEST_BYTES_PER_S)

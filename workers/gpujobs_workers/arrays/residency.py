@@ -1,0 +1,254 @@
+"""Keeps arrays within their limits. The least recently used move from a device to memory, and from there to disk."""
+
+import asyncio
+import contextlib
+from collections import OrderedDict, defaultdict
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from gpujobs._dtypes import Array
+from gpujobs._errors import DeviceBusy, OutOfMemory, StorageFull
+from gpujobs._graph import Type
+from gpujobs_workers.arrays import moves
+from gpujobs_workers.arrays.host import HostCopy, InMemory, OnDisk, Small
+from gpujobs_workers.arrays.storage import DeviceCopy, Storage
+from gpujobs_workers.buffers import BufferPool, view_of
+from gpujobs_workers.card import Card
+from gpujobs_workers.device import Device
+
+SHARED_BYTES = 2 << 20
+"""The grain of shareable device memory. Anything smaller lives on the host."""
+_DEFAULT_SHARE = 0.75
+_OWNER = " residency"  # Its buffers go to built-in workers only.
+
+
+class _Ledger(OrderedDict[object, int]):
+    """Sizes, least recently used first."""
+
+    total = 0
+
+    def enter(self, key: object, nbytes: int) -> None:
+        self.strike(key)
+        self[key] = nbytes
+        self.total += nbytes
+
+    def strike(self, key: object) -> None:
+        self.total -= self.pop(key, 0)
+
+
+class Residency:
+    def __init__(self, pool: BufferPool, directory: Path, device_bytes: int | None, host_bytes: int) -> None:
+        self._pool = pool
+        self._directory = directory
+        self._device_bytes = device_bytes
+        self._host_bytes = host_bytes
+        self._on_cards: defaultdict[Card, _Ledger] = defaultdict(_Ledger)
+        self._in_memory = _Ledger()
+
+    async def create(self, tensor: Type, values: Array, *, on_disk: bool) -> Storage:
+        storage = Storage(tensor)
+        async with storage.moving:
+            await self._rehouse(storage, tensor.nbytes, values, on_disk=on_disk)
+        return storage
+
+    def release(self, storage: Storage) -> None:
+        storage.holders -= 1
+        if not storage.holders:
+            self._in_memory.strike(storage)
+            if storage.host:
+                storage.host.close()
+            for copy in list(storage.copies.values()):
+                self.drop(copy)
+
+    def touch(self, storage: Storage, device: Device) -> None:
+        if storage in self._in_memory:
+            self._in_memory.move_to_end(storage)
+        if (copy := storage.copies.get(device)) in self._on_cards[device.card]:
+            self._on_cards[device.card].move_to_end(copy)
+
+    async def on_host(self, storage: Storage) -> HostCopy:
+        while storage.host is None:
+            async with self._moving(storage):
+                await self._fetch(storage)
+        return storage.host
+
+    async def persist(self, storage: Storage) -> Path:
+        """Once this returns, the values would survive a power cut."""
+        async with self._moving(storage):
+            await self._fetch(storage, on_disk=True)
+            if not isinstance(storage.host, OnDisk):
+                await self._rehouse(storage, storage.type.nbytes, on_disk=True)
+            assert isinstance(storage.host, OnDisk)
+            await _in_thread(storage.host.sync)
+            return storage.host.path
+
+    async def extend(
+        self, storage: Storage, whole: Type, rows: Array, commit: Callable[[], Awaitable[None]] | None
+    ) -> None:
+        """Add rows. If there is a `commit`, they are synced first, and they only count once it has returned."""
+        async with self._moving(storage):
+            host = await self._fetch(storage)
+            is_over = not isinstance(host, OnDisk) and not await self._make_host_room(rows.nbytes)
+            if is_over or whole.nbytes > host.capacity:
+                host = await self._rehouse(storage, whole.nbytes, on_disk=is_over)
+            await _in_thread(host.write, storage.type.nbytes, rows, whole)
+            if commit and isinstance(host, OnDisk):
+                await _in_thread(host.sync)
+                await commit()
+            storage.type = whole
+            if not isinstance(host, OnDisk):
+                self._in_memory.enter(storage, whole.nbytes)
+
+    async def place(self, storage: Storage, device: Device) -> None:
+        """Bring the device's copy up to date, if there is room. Where there is none, jobs upload what they need."""
+        async with self._moving(storage):
+            nbytes, earlier = storage.type.nbytes, storage.copies.get(device)
+            if earlier and earlier.nbytes >= nbytes:
+                return
+            host = await self._fetch(storage)
+            with host.pinned():
+                while True:
+                    await self.make_room(device, nbytes)
+                    if not (copy := self.reserve(device, nbytes)):
+                        return
+                    earlier = storage.copies.get(device)
+                    try:
+                        await self._fill(copy, host, earlier if earlier and earlier.shared else None)
+                    except BaseException as error:
+                        self.drop(copy)
+                        if not isinstance(error, DeviceBusy | OutOfMemory):
+                            raise
+                        if earlier:  # It may be what is in the way.
+                            self.drop(earlier)
+                        elif not await self.relieve(device):
+                            return
+                    else:
+                        self.adopt(storage, copy)
+                        return
+
+    def reserve(self, device: Device, nbytes: int) -> DeviceCopy | None:
+        """An empty copy, counted against its card's limit, to be adopted or dropped; or None if there is no room."""
+        copy = DeviceCopy(device, nbytes, shared=device.spec.shares_memory and nbytes >= SHARED_BYTES)
+        if device.type != "cpu":  # Which reads the host's copy.
+            if self._on_cards[device.card].total + nbytes > self._limit(device):
+                return None
+            self._on_cards[device.card].enter(copy, nbytes)
+        return copy
+
+    async def make_room(self, device: Device, nbytes: int) -> None:
+        if nbytes <= self._limit(device):
+            await self._evict(device.card, self._limit(device) - nbytes)
+
+    def adopt(self, storage: Storage, copy: DeviceCopy) -> None:
+        if earlier := storage.copies.get(copy.device):
+            self.drop(earlier)
+        storage.copies[copy.device], copy.storage = copy, storage
+
+    def drop(self, copy: DeviceCopy) -> None:
+        self._on_cards[copy.device.card].strike(copy)
+        if copy.storage:
+            del copy.storage.copies[copy.device]
+            copy.storage = None
+        copy.close()
+
+    async def relieve(self, device: Device) -> bool:
+        """A job has run out of memory: free an eighth of the card. False if no array could be moved off it."""
+        ledger = self._on_cards[device.card]
+        before = ledger.total
+        await self._evict(device.card, max(before - device.spec.total_bytes // 8, 0))
+        return ledger.total < before
+
+    def _limit(self, device: Device) -> int:
+        return int(_DEFAULT_SHARE * device.spec.total_bytes) if self._device_bytes is None else self._device_bytes
+
+    async def _fill(self, copy: DeviceCopy, host: HostCopy, earlier: DeviceCopy | None) -> None:
+        if copy.device.type != "cpu" and copy.nbytes:
+            await moves.upload(copy, host.block(earlier.nbytes if earlier else 0, copy.nbytes), earlier)
+
+    async def _evict(self, card: Card, most_bytes: int) -> None:
+        ledger = self._on_cards[card]
+        while ledger.total > most_bytes:
+            idle = (
+                c
+                for c in ledger
+                if isinstance(c, DeviceCopy) and c.storage and not c.pins and not c.storage.moving.locked()
+            )
+            if (copy := next(idle, None)) is None or (storage := copy.storage) is None:
+                return
+            async with self._moving(storage):
+                await self._fetch(storage)
+                if copy.storage:
+                    self.drop(copy)
+
+    async def _make_host_room(self, nbytes: int) -> bool:
+        while self._in_memory.total + nbytes > self._host_bytes:
+            idle = (each for each in self._in_memory if isinstance(each, Storage) and not each.moving.locked())
+            if nbytes > self._host_bytes or (storage := next(idle, None)) is None:
+                return False
+            async with self._moving(storage):
+                await self._rehouse(storage, storage.type.nbytes, on_disk=True)
+        return True
+
+    async def _fetch(self, storage: Storage, *, on_disk: bool = False) -> HostCopy:
+        """An array that is not on the host was kept on one device, and has not been appended to."""
+        if storage.host:
+            return storage.host
+        [copy] = storage.copies.values()
+        buffer = self._pool.take(_OWNER, copy.nbytes)
+        try:
+            await moves.download(copy, buffer)
+            return await self._rehouse(storage, copy.nbytes, np.frombuffer(buffer.view, np.uint8), on_disk=on_disk)
+        finally:
+            buffer.release()
+
+    async def _rehouse(self, storage: Storage, room: int, values: Array | None = None, *, on_disk: bool) -> HostCopy:
+        """Give the array a new host copy with this much room, from `values` or else from its old one."""
+        old, nbytes = storage.host, storage.type.nbytes
+        if values is None:
+            assert old is not None
+            values = np.frombuffer(view_of(old.block(0, nbytes)), np.uint8)
+        on_disk = on_disk or not await self._make_host_room(0 if old else room)
+        with _storing():
+            new = OnDisk.new(self._directory) if on_disk else Small() if room <= Small.capacity else InMemory(room)
+        if not on_disk:
+            self._in_memory.enter(storage, nbytes)
+        try:
+            if isinstance(new, Small):
+                new.write(0, values, storage.type)
+            else:
+                await _in_thread(new.write, 0, values, storage.type)
+        except BaseException:
+            new.close()
+            if not old:
+                self._in_memory.strike(storage)
+            raise
+        storage.host = new
+        if on_disk:
+            self._in_memory.strike(storage)
+        if old:
+            old.close()
+        return new
+
+    @contextlib.asynccontextmanager
+    async def _moving(self, storage: Storage) -> AsyncIterator[None]:
+        storage.holders += 1
+        try:
+            async with storage.moving:
+                yield
+        finally:
+            self.release(storage)
+
+
+@contextlib.contextmanager
+def _storing() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StorageFull(f"the array could not be stored: {error.strerror}; delete some that are not needed") from None
+
+
+async def _in_thread(function: Callable[..., None], *arguments: object) -> None:
+    with _storing():
+        await asyncio.to_thread(function, *arguments)

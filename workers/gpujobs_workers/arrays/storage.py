@@ -1,0 +1,35 @@
+"""One array's values, wherever they are."""
+
+import asyncio
+
+from gpujobs._graph import Type
+from gpujobs_workers.arrays.host import HostCopy
+from gpujobs_workers.buffers import Handle
+from gpujobs_workers.device import Device
+
+
+class DeviceCopy(Handle):
+    """The first `nbytes` of an array, on a device.
+
+    A shared copy is a descriptor, outlives every worker, and may be the only one there is. Any other lives in the
+    built-in worker, which makes it again from the host's if need be.
+    """
+
+    def __init__(self, device: Device, nbytes: int, *, shared: bool) -> None:
+        super().__init__(None)
+        self.device = device
+        self.nbytes = nbytes
+        self.shared = shared
+        self.storage: Storage | None = None
+
+
+class Storage:
+    """Appending makes `type` grow. A job reads the rows that there were when it was accepted."""
+
+    def __init__(self, tensor: Type, host: HostCopy | None = None) -> None:
+        self.type = tensor
+        self.host = host
+        self.copies: dict[Device, DeviceCopy] = {}
+        self.holders = 1
+        self.moving = asyncio.Lock()
+        """Held while its bytes are moved or added to."""

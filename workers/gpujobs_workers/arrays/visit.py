@@ -1,0 +1,151 @@
+"""A job on a device, with the arrays that it reads and those that it leaves behind."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Coroutine, Sequence
+from typing import Any, TypeVar
+
+from gpujobs._check.plan import Plan
+from gpujobs._errors import DeviceBusy, OutOfMemory, QueueTimeout, WorkerLost
+from gpujobs._graph import Type, pack
+from gpujobs_workers.arrays.residency import SHARED_BYTES, Residency
+from gpujobs_workers.arrays.storage import DeviceCopy, Storage
+from gpujobs_workers.buffers import Block, Handle, Holdings, view_of
+from gpujobs_workers.device import Device
+from gpujobs_workers.lane import Budget
+from gpujobs_workers.messages import FDS_IN_MESSAGE, INLINE_BYTES, ArrayRef, Keeping, Ran, Run
+
+T = TypeVar("T")
+
+_SHORTEST_WAIT_S = 0.01
+_moves: set[asyncio.Task[Any]] = set()
+
+
+class Visit:
+    def __init__(
+        self, residency: Residency, device: Device, holdings: Holdings, budget: Budget, *, confined: bool
+    ) -> None:
+        self._residency = residency
+        self._device = device
+        self._holdings = holdings
+        self._budget = budget
+        self._confined = confined
+        # Only the built-in worker is trusted with a private copy: a user's kernel could write to it.
+        self._caches = not confined and device.type != "cpu"
+        self._handles: list[Handle] = []
+        self._kept: list[tuple[Type, DeviceCopy | None]] = []
+        self._kept_starts: list[int] = []
+        self._outputs: Block = b""
+
+    async def run(
+        self, plan: Plan, body: Block, literals: Block, arrays: Sequence[tuple[Storage, Type]]
+    ) -> tuple[Ran, Block]:
+        device, needed = self._device, sum(tensor.nbytes for tensor in (*dict(arrays).values(), *plan.kept_types))
+        if needed > device.spec.total_bytes:
+            raise OutOfMemory(
+                f"the job's arrays take {needed:,} bytes, but {device.id} has {device.spec.total_bytes:,}"
+            )
+        with contextlib.ExitStack() as pins:
+            read = [await self._read(storage, tensor, pins) for storage, tensor in arrays]
+            keeping = [await self._keep(tensor) for tensor in plan.kept_types]
+            downloads = [tensor for (tensor, _), each in zip(self._kept, keeping, strict=True) if each.to_host]
+            starts, nbytes = pack(plan.output_types + downloads)
+            self._kept_starts = starts[len(plan.output_types) :]
+            buffer = self._holdings.take(nbytes) if nbytes > INLINE_BYTES else b""
+
+            run = Run(plan.graph, [ref for ref, _ in read], keeping)
+            blocks = [buffer, body, literals, *[host for _, host in read]]
+            owner = self._holdings.owner if self._confined else None
+            while True:
+                try:
+                    ran, answer = await device.run(owner, run, blocks, self._handles, self._budget)
+                    break
+                except DeviceBusy:
+                    if not await self._wait_for(self._residency.relieve(device)):
+                        raise
+        for copy, fd in zip([copy for _, copy in self._kept if copy and copy.shared], answer.fds, strict=True):
+            copy.fd = fd
+        self._outputs = buffer or answer.data
+        if len(self._outputs) != nbytes:
+            raise WorkerLost("the worker's reply had the wrong size")
+        return ran, self._outputs
+
+    async def collect(self, on_disk: Sequence[bool]) -> list[Storage]:
+        """What the job kept. The holdings hold each, and whoever wants one for longer adds to its holders."""
+        storages, starts = [], iter(self._kept_starts)
+        for (tensor, copy), is_durable in zip(self._kept, on_disk, strict=True):
+            if copy and copy.shared:
+                storage = Storage(tensor)
+            else:
+                values = tensor.array_at(view_of(self._outputs), next(starts))
+                storage = await self._residency.create(tensor, values, on_disk=is_durable)
+            self._holdings.defer(self._residency.release, storage)
+            if copy:
+                self._residency.adopt(storage, copy)
+            storages.append(storage)
+        self._kept = []
+        return storages
+
+    def close(self) -> None:
+        """Drop what was reserved for results that are not wanted after all."""
+        for _, copy in self._kept:
+            if copy and not copy.storage:
+                self._residency.drop(copy)
+        self._kept = []
+
+    async def _read(self, storage: Storage, tensor: Type, pins: contextlib.ExitStack) -> tuple[ArrayRef, Block]:
+        device = self._device
+        copy = storage.copies.get(device)
+        if (copy is None or copy.nbytes < tensor.nbytes) and self._is_worth_a_copy(tensor):
+            await self._wait_for(self._residency.place(storage, device))
+        self._residency.touch(storage, device)
+        copy = storage.copies.get(device)
+        ref = ArrayRef(tensor.nbytes)
+        if copy and copy.nbytes >= tensor.nbytes and (copy.shared or self._caches):
+            self._handles.append(pins.enter_context(copy.pinned()))
+            ref = ArrayRef(copy.nbytes, copy.id, copy.shared)
+            if copy.shared:
+                return ref, b""
+        while storage.host is None:
+            await self._wait_for(self._residency.on_host(storage))
+        pins.enter_context(storage.host.pinned())
+        return ref, storage.host.block(0, ref.nbytes)
+
+    async def _keep(self, tensor: Type) -> Keeping:
+        copy, residency = None, self._residency
+        if self._is_worth_a_copy(tensor) and len(self._kept) < FDS_IN_MESSAGE:
+            copy = residency.reserve(self._device, tensor.nbytes)
+            if copy is None:
+                await self._wait_for(residency.make_room(self._device, tensor.nbytes))
+                copy = residency.reserve(self._device, tensor.nbytes)
+        self._kept.append((tensor, copy))
+        if copy is None or self._device.type == "cpu" or not tensor.nbytes:
+            return Keeping(to_host=True)
+        self._handles.append(copy)
+        return Keeping(not copy.shared, copy.id, copy.shared)
+
+    def _is_worth_a_copy(self, tensor: Type) -> bool:
+        shares = self._device.spec.shares_memory and tensor.nbytes >= SHARED_BYTES
+        return shares or self._caches or self._device.type == "cpu"
+
+    async def _wait_for(self, move: Coroutine[Any, Any, T]) -> T:
+        """A move counts as waiting. It runs to its end even if the job is given up, so it is never left half done."""
+        budget, since = self._budget, time.monotonic()
+        task = asyncio.create_task(move)
+        _moves.add(task)
+        task.add_done_callback(_forget)
+        limit = budget.queue_timeout_s
+        try:
+            async with asyncio.timeout(None if limit is None else max(limit - budget.queued_s, _SHORTEST_WAIT_S)):
+                return await asyncio.shield(task)
+        except TimeoutError:
+            raise QueueTimeout(f"waited {limit:g} s, the job's queue_timeout_s, for its arrays to be moved") from None
+        finally:
+            budget.queued_s += time.monotonic() - since
+
+
+def _forget(move: asyncio.Task[Any]) -> None:
+    _moves.discard(move)
+    if not move.cancelled():
+        move.exception()  # Its job has heard of any, or has gone.

@@ -1,0 +1,67 @@
+"""Device memory that outlives processes. It is a descriptor, which the front end holds and any worker can map."""
+
+import contextlib
+import weakref
+from typing import Any
+
+from cuda.bindings import driver
+
+from gpujobs._errors import WorkerLost
+
+_DESCRIPTOR = driver.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+_READ = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READ
+_READ_WRITE = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+
+
+def is_supported(ordinal: int) -> bool:
+    attribute = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED
+    return bool(_checked(driver.cuDeviceGetAttribute(attribute, _checked(driver.cuDeviceGet(ordinal)))))
+
+
+class SharedMemory:
+    """New and writable until it is exported; or, given a descriptor, read-only from the start."""
+
+    def __init__(self, ordinal: int, nbytes: int, fd: int | None = None) -> None:
+        self._ordinal = ordinal
+        wanted = driver.CUmemAllocationProp()
+        wanted.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        wanted.requestedHandleTypes = _DESCRIPTOR
+        self._locate(wanted)
+        minimum = driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
+        size = self._size = nbytes + -nbytes % _checked(driver.cuMemGetAllocationGranularity(wanted, minimum))
+
+        undo = contextlib.ExitStack()
+        weakref.finalize(self, undo.close)
+        self._handle = _checked(
+            driver.cuMemCreate(size, wanted, 0)
+            if fd is None
+            else driver.cuMemImportFromShareableHandle(fd, _DESCRIPTOR)
+        )
+        undo.callback(driver.cuMemRelease, self._handle)
+        self.ptr = int(_checked(driver.cuMemAddressReserve(size, 0, 0, 0)))
+        undo.callback(driver.cuMemAddressFree, self.ptr, size)
+        _checked(driver.cuMemMap(self.ptr, size, 0, self._handle, 0))
+        undo.callback(driver.cuMemUnmap, self.ptr, size)
+        self._allow(_READ_WRITE if fd is None else _READ)
+
+    def export(self) -> int:
+        self._allow(_READ)
+        return int(_checked(driver.cuMemExportToShareableHandle(self._handle, _DESCRIPTOR, 0)))
+
+    def _allow(self, flags: Any) -> None:
+        access = driver.CUmemAccessDesc()
+        access.flags = flags
+        self._locate(access)
+        _checked(driver.cuMemSetAccess(self.ptr, self._size, [access], 1))
+
+    def _locate(self, description: Any) -> None:
+        description.location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+        description.location.id = self._ordinal
+
+
+def _checked(result: tuple[Any, ...]) -> Any:
+    if result[0] == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        raise MemoryError
+    if result[0]:
+        raise WorkerLost(f"the CUDA driver failed: {result[0].name}")
+    return result[-1]

@@ -1,0 +1,183 @@
+"""One run of a schedule on a device."""
+
+import contextlib
+import dataclasses
+import hashlib
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+import numpy as np
+from cachetools import LRUCache
+
+from gpujobs._errors import Error, KernelFault, RunFailed
+from gpujobs._graph import FIRST_ARRAY
+from gpujobs_kernels import instructions as do
+from gpujobs_kernels.expression import Draw
+from gpujobs_kernels.schedule import Schedule
+from gpujobs_kernels.settle import EVICTOR_BYTES, settle
+from gpujobs_workers.backends.engine import Job
+from gpujobs_workers.messages import Printed
+from gpujobs_workers.transcript import LONGEST, take_own_transcript
+
+if TYPE_CHECKING:
+    from gpujobs_workers.backends.scheduled import ScheduledEngine
+
+Memory = TypeVar("Memory")
+Kernel = TypeVar("Kernel")
+
+
+class Execution(Generic[Memory, Kernel]):
+    def __init__(self, engine: "ScheduledEngine[Memory, Kernel]", schedule: Schedule, job: Job) -> None:
+        self._engine = engine
+        self._schedule = schedule
+        self._job = job
+        self._slots: dict[int, Memory] = {}
+        self._kept: dict[int, Memory] = {}
+        self._mapped: list[Memory] = []
+        """Memory that is not from the pool, which has to outlast the queued work that uses it."""
+        self._settling: list[tuple[do.Launch, list[Memory]]] = []
+        self._read_clock: Callable[[], float] = float
+
+    def run(self) -> None:
+        engine = self._engine
+        try:
+            with engine.working():
+                try:
+                    self._stages(self._schedule.stages)
+                finally:
+                    self._slots.clear()
+        except MemoryError:
+            raise engine.busy(self._schedule.peak_bytes) from None
+        for position, keeping in enumerate(self._job.staying):
+            assert keeping.copy is not None
+            memory = engine.copies[keeping.copy] = self._kept[position]
+            if keeping.shared:
+                self._job.exported.append(engine.export(memory))
+
+    def _stages(self, stages: Sequence[do.Stage]) -> None:
+        engine, slots, kept = self._engine, self._slots, self._schedule.kept
+        for allocate, instruction, free in stages:
+            for slot, nbytes in allocate:
+                if slot in kept and self._job.staying[kept[slot]].shared:
+                    slots[slot] = engine.allocate_shared(nbytes)
+                    self._mapped.append(slots[slot])
+                else:
+                    slots[slot] = engine.allocate(nbytes)
+            self._perform(instruction)
+            for slot in free:
+                del slots[slot]
+
+    def _perform(self, instruction: do.Instruction) -> None:
+        engine, job = self._engine, self._job
+        if isinstance(instruction, do.Attach):
+            self._slots[instruction.slots[0]] = self._attach(instruction.array)
+            return
+        buffers = [self._slots[slot] for slot in instruction.slots]
+        match instruction:
+            case do.Launch():
+                self._launch(instruction, buffers)
+            case do.Upload(input=source):
+                engine.upload(buffers[0], source.elements(job.blocks[source.block], instruction.dtype))
+            case do.Download():
+                engine.download(buffers[0], job.outputs[instruction.position])
+            case do.Gemm():
+                engine.gemm(instruction, buffers)
+            case do.LibraryCall():
+                engine.call_library(instruction, buffers)
+            case do.UserLaunch():
+                self._launch_program(instruction, buffers)
+            case do.Keep():
+                self._kept[instruction.position] = buffers[0]
+            case do.Refuse():
+                engine.download(buffers[0], flag := np.zeros(1, np.uint8))
+                engine.wait()
+                if flag[0]:
+                    raise RunFailed(instruction.reason, step=instruction.step)
+            case do.Loop():
+                self._loop(instruction)
+            case do.Timed():
+                self._time(instruction)
+
+    def _attach(self, position: int) -> Memory:
+        engine, array = self._engine, self._job.arrays[position]
+        if array.copy in engine.copies:
+            return engine.copies[array.copy]
+        memory = engine.attach(array, self._job.blocks[FIRST_ARRAY + position])
+        self._mapped.append(memory)
+        if array.copy is not None:
+            engine.copies[array.copy] = memory
+        return memory
+
+    def _launch(self, launch: do.Launch, buffers: Sequence[Memory]) -> None:
+        if launch.is_random:
+            numbers = tuple(_key(self._job.entropy(n.seed)) if isinstance(n, Draw) else n for n in launch.numbers)
+            launch = dataclasses.replace(launch, numbers=numbers)
+        self._engine.launch(self._built(self._engine.generated, launch.source, self._engine.compile), launch, buffers)
+
+    def _loop(self, loop: do.Loop) -> None:
+        slots, passes = self._slots, self._job.passes
+        pairs = list(zip(loop.slots[::2], loop.slots[1::2], strict=True))
+        passes.append(0)
+        for passes[-1] in range(loop.count):
+            if passes[-1]:
+                for state, following in pairs:
+                    slots[state], slots[following] = slots[following], slots[state]
+            self._stages(loop.stages)
+        passes.pop()
+
+    def _time(self, timed: do.Timed) -> None:
+        engine = self._engine
+        evictor = engine.allocate(EVICTOR_BYTES if timed.cold_cache else 4)
+        self._settling = [(launch, [evictor]) for launch in settle(engine.target, timed.cold_cache)]
+
+        def once_ms() -> float:
+            with contextlib.nullcontext() if timed.has_own_clock else self._clock():
+                self._stages(timed.stages)
+            engine.wait()
+            return self._read_clock()
+
+        engine.benchmark(self._job, timed.step, timed.count, once_ms)
+        self._settling = []
+
+    @contextlib.contextmanager
+    def _clock(self) -> Iterator[None]:
+        for launch, buffers in self._settling:
+            self._launch(launch, buffers)
+        self._engine.start_clock()
+        yield
+        self._read_clock = self._engine.stop_clock()
+
+    def _launch_program(self, launch: do.UserLaunch, buffers: list[Memory]) -> None:
+        engine, step, printed = self._engine, launch.step, self._job.ran.printed
+        try:
+            kernel, _ = self._built(engine.programs, step.program, engine.compile_program)
+            take_own_transcript()  # Compilers print too.
+            with self._clock() if launch.is_timed else contextlib.nullcontext():
+                finish = engine.launch_program(kernel, step, buffers)
+            finish()
+        except Error as error:
+            error.step = step.index
+            if isinstance(error, KernelFault) and (output := take_own_transcript()).strip():
+                error.log = output
+                error.reason += f": {output.strip().splitlines()[-1]}"
+            raise
+        if text := take_own_transcript():
+            if printed and printed[-1].step == step.index:  # A timed kernel reports one run, and a repeated one all.
+                text = ("" if launch.is_timed else printed[-1].text) + text
+                printed.pop()
+            if text := text[: LONGEST - sum(len(each.text) for each in printed)]:
+                printed.append(Printed(step.index, text))
+
+    def _built(self, cache: LRUCache[Any, Any], key: Any, make: Callable[[Any], Any]) -> Any:
+        try:
+            return cache[key]
+        except KeyError:
+            since = time.perf_counter()
+            made = cache[key] = make(key)
+            self._job.ran.build_s += time.perf_counter() - since
+            return made
+
+
+def _key(entropy: list[int]) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(entropy).encode(), digest_size=8).digest(), signed=True)
