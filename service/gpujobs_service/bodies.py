@@ -4,57 +4,54 @@ import asyncio
 import contextlib
 import os
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 from starlette.requests import ClientDisconnect
+from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from gpujobs._errors import RequestTimeout
+from gpujobs._errors import RequestTimeout, UnsupportedMediaType, brief
 from gpujobs._wire.answer import Chunk
+from gpujobs._wire.request import Format, body_format
 from gpujobs_service.connection import Exchange
-from gpujobs_workers.buffers import Block, Buffer, BufferPool, new_memfd, release
+from gpujobs_service.settings import Settings
+from gpujobs_workers.buffers import Block, Buffer, Holdings, new_memfd
 from gpujobs_workers.messages import INLINE_BYTES
 
 
-class Holdings:
-    """The blocks that one request uses, to be released together."""
-
-    def __init__(self, pool: BufferPool, owner: str) -> None:
-        self.owner = owner
-        self._pool = pool
-        self._blocks: list[Block] = []
-
-    def take(self, size: int) -> Buffer:
-        buffer = self._pool.take(self.owner, size)
-        self._blocks.append(buffer)
-        return buffer
-
-    def adopt(self, block: Block) -> Block:
-        self._blocks.append(block)
-        return block
-
-    def release(self, but: Block | None = None) -> None:
-        for block in self._blocks:
-            if block is not but:
-                release(block)
-        self._blocks = [block for block in self._blocks if block is but]
+class Upload(NamedTuple):
+    content_type: str
+    query: str
+    body: Block
 
 
-async def receive_body(
-    scope: Scope, receive: Receive, length: int, holdings: Holdings, check_size: Callable[[int], None], silence_s: float
-) -> Block:
-    """`length` is the Content-Length, or 0 if there is none."""
-    check_size(length)
-    exchange = Exchange.of(scope)
-    if 0 < length <= INLINE_BYTES and (arrived := exchange.take_whole_body()) is not None:
-        return arrived
+async def receive_upload(
+    scope: Scope, receive: Receive, settings: Settings, holdings: Holdings, *, is_json: bool
+) -> Upload:
+    """`is_json` says which limit applies to a body of no stated type."""
+    headers: dict[bytes, bytes] = dict(scope["headers"])
+    if (encoding := headers.get(b"content-encoding", b"identity").decode("latin-1")).lower() != "identity":
+        raise UnsupportedMediaType(f"the Content-Encoding is {brief(encoding)}; send the body uncompressed")
+    content_type = headers.get(b"content-type", b"").decode("latin-1")
+    stated = body_format(content_type)
+
+    def check_size(size: int) -> None:
+        if stated is Format.JSON or (stated is Format.UNSTATED and is_json):
+            settings.check("max_json_bytes", size, "bytes of JSON", advice="send large tensors as .npy")
+        settings.check("max_body_bytes", size, "bytes in the body")
+
+    check_size(length := int(headers.get(b"content-length", 0)))
+    exchange, silence_s = Exchange.of(scope), settings.body_timeout_s
+    body: Block | None = exchange.take_whole_body() if 0 < length <= INLINE_BYTES else None
     try:
-        if length <= INLINE_BYTES or scope["scheme"] != "http":
-            return holdings.adopt(await _receive_stream(receive, check_size, silence_s))
-        buffer = holdings.take(length)
-        await exchange.receive_into(buffer.view, silence_s)
+        if length > INLINE_BYTES and scope["scheme"] == "http":
+            body = holdings.take(length)
+            await exchange.receive_into(body.view, silence_s)
+        elif body is None:
+            body = holdings.adopt(await _receive_stream(receive, check_size, silence_s))
     except TimeoutError:
         raise RequestTimeout(f"no more of the body came for {silence_s:g} s, the limit body_timeout_s") from None
-    return buffer
+    return Upload(content_type, str(scope["query_string"], "utf-8", "replace"), body)
 
 
 async def _receive_stream(receive: Receive, check_size: Callable[[int], None], silence_s: float) -> Block:
@@ -92,3 +89,13 @@ async def send_chunks(exchange: Exchange, send: Send, headers: Mapping[bytes, st
         for chunk in filter(None, chunks):
             await send({"type": "http.response.body", "body": chunk, "more_body": True})
         await send({"type": "http.response.body", "body": b""})
+
+
+class ChunksResponse(Response):
+    def __init__(self, chunks: Sequence[Chunk], media: str) -> None:
+        super().__init__()
+        self._chunks, self._media = chunks, media
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        chunks, self._chunks = self._chunks, ()
+        await send_chunks(Exchange.of(scope), send, {b"content-type": self._media}, chunks)

@@ -1,58 +1,66 @@
 """Where a request is checked: from memory, on the event loop, or in a converter."""
 
-from collections.abc import Hashable
-from typing import NamedTuple
+import asyncio
+from typing import Any
 
-from cachetools import FIFOCache
-
+from gpujobs._check.array import check_array, is_json
 from gpujobs._check.job import check_job
 from gpujobs._check.plan import Outline, Plan
-from gpujobs._graph import Signature
+from gpujobs._dtypes import Array
+from gpujobs._graph import Program, Signature, Type
 from gpujobs._limits import Limits
-from gpujobs._wire.npy import split_npy
 from gpujobs._wire.request import body_format, is_npy, read_submission
+from gpujobs_service.bodies import Upload
+from gpujobs_service.memo import LookUp, Memo, split
 from gpujobs_workers import messages
-from gpujobs_workers.buffers import Block, view_of
+from gpujobs_workers.buffers import Block, Holdings, view_of
 from gpujobs_workers.messages import INLINE_BYTES
 from gpujobs_workers.supervisor import Supervisor
-
-_MOST_FILES_REMEMBERED = 8
-_LONGEST_QUERY_REMEMBERED = 1024
-
-
-class Upload(NamedTuple):
-    content_type: str
-    query: str
-    body: Block
-
-
-Checked = tuple[Outline, Plan | None, Block]
-"""The last is the literals, which the caller releases."""
 
 
 class Checker:
     def __init__(self, limits: Limits, supervisor: Supervisor) -> None:
         self._limits = limits
+        self._limit_values: dict[str, Any] = limits.model_dump(include=set(Limits.model_fields))
         self._supervisor = supervisor
-        self._remembered: FIFOCache[Hashable, Checked] = FIFOCache(1024)
+        self._memo = Memo()
 
-    async def check(self, upload: Upload, signatures: dict[int, Signature]) -> Checked:
+    async def check(
+        self, upload: Upload, signatures: dict[Program, Signature], look_up: LookUp, holdings: Holdings
+    ) -> tuple[Outline, Plan | None, Block]:
+        """The last is the literals."""
         content_type, query, body = upload
-        view, key = view_of(body), None
-        if is_npy(body_format(content_type), view):
-            # Only the query and the files' headers are read, so they decide the plan, and the size does not matter.
-            files = tuple(split_npy(view, self._limits))
-            if len(files) <= _MOST_FILES_REMEMBERED and len(query) <= _LONGEST_QUERY_REMEMBERED:
-                key = query, files, tuple(signatures.items())
-                if key in self._remembered:
-                    return self._remembered[key]
-        elif len(body) > INLINE_BYTES:
-            limits = self._limits.model_dump(include=set(Limits.model_fields))
-            request = messages.Check(content_type, query, limits, signatures)
-            result, literals = await self._supervisor.convert(request, body, messages.Checked)
-            return result.outline, result.plan, literals
+        # Of .npy files only the headers are read, so their size does not matter.
+        if len(body) > INLINE_BYTES and not is_npy(body_format(content_type), view_of(body)):
+            stored = None
+            while True:
+                request = messages.Check(content_type, query, self._limit_values, signatures, stored)
+                result, literals = await self._supervisor.convert(request, body, messages.Checked)
+                if result.outline:
+                    return result.outline, result.plan, holdings.adopt(literals)
+                stored = look_up(result.array_ids)
 
-        checked = check_job(read_submission(content_type, query, view, self._limits), self._limits, signatures)
-        if key:
-            self._remembered[key] = checked
-        return checked
+        pieces = split(upload, self._limits, tuple(signatures.items()))
+        if not (checked := pieces and self._memo.recall(pieces, look_up)):
+            submission = read_submission(content_type, query, view_of(body), self._limits)
+            stored = look_up(submission.array_ids)
+            checked = check_job(submission, self._limits, signatures, stored)
+            if pieces:
+                self._memo.remember(pieces, submission.array_ids, stored, checked)
+        return checked.outline, checked.plan, checked.literals
+
+    async def check_array(self, upload: Upload, extending: Type | None, holdings: Holdings) -> tuple[Type, Array]:
+        """The values are a view of the request, in whatever order and byte order they came."""
+        content_type, query, body = upload
+        literals: Block
+        if len(body) > INLINE_BYTES and is_json(content_type, query, view_of(body)):
+            request = messages.CheckArray(content_type, query, self._limit_values, extending)
+            result, literals = await self._supervisor.convert(request, body, messages.CheckedArray)
+            tensor, sent, source = result.stored, result.sent, result.source
+            holdings.adopt(literals)
+        else:
+            tensor, sent, source, literals = check_array(content_type, query, view_of(body), self._limits, extending)
+        block = view_of((body, literals)[source.block])
+        if source.big_endian or sent != tensor:  # Either may take a copy.
+            return tensor, await asyncio.to_thread(lambda: source.array(block, sent).reshape(tensor.shape))
+        return tensor, source.array(block, sent)

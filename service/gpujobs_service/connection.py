@@ -28,7 +28,13 @@ _readers = ThreadPoolExecutor(16, "gpujobs-receive")
 class Connection(HttpToolsProtocol):
     watcher: asyncio.Task[Any] | None = None
 
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        # The limit on idling between requests runs from the start, and until a request's head is complete.
+        self.timeout_keep_alive_task = self.loop.call_later(self.timeout_keep_alive, self.timeout_keep_alive_handler)
+
     def on_headers_complete(self) -> None:
+        self._unset_keepalive_if_required()
         if not self.parser.should_upgrade():
             super().on_headers_complete()
             cast(Scope, self.scope)[_KEY] = Exchange(self, self.cycle)
@@ -38,7 +44,6 @@ class Connection(HttpToolsProtocol):
             super().on_message_complete()
 
     def data_received(self, data: bytes) -> None:
-        self._unset_keepalive_if_required()
         while True:
             try:
                 return self.parser.feed_data(data)

@@ -2,30 +2,33 @@
 
 import os
 import time
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from gpujobs._check.plan import Outline, Plan
-from gpujobs._errors import DeviceUnavailable, Error, InvalidSelector, KernelFault, OutOfMemory, Unsupported
-from gpujobs._graph import Signature
-from gpujobs._records import JobRecord, Output, Report, Timing
+from gpujobs._errors import DeviceUnavailable, Error, InvalidSelector, KernelFault, OutOfMemory, Timeout, Unsupported
+from gpujobs._graph import Program, Signature, Type
+from gpujobs._records import JobRecord, Kept, Output, Report, Timing, Timings
 from gpujobs._selector import Selector, parse_selector
-from gpujobs._wire.answer import Chunk, Media, check_answer, list_values, write_json, write_multipart, write_npy
-from gpujobs_service.bodies import Holdings
-from gpujobs_service.checker import Checked, Upload
+from gpujobs._wire.answer import Chunk, Media, check_answer, write_multipart, write_npy
+from gpujobs_service.bodies import Upload
+from gpujobs_service.catalog import Snapshot
 from gpujobs_service.scheduler import Needs, candidates
 from gpujobs_service.service import Service
-from gpujobs_workers.buffers import Block, view_of
+from gpujobs_workers.arrays.visit import Visit
+from gpujobs_workers.buffers import Block, Holdings, view_of
 from gpujobs_workers.device import Device
 from gpujobs_workers.lane import Budget
-from gpujobs_workers.messages import INLINE_BYTES, Render, Rendered
-
-_LIST_VALUES_ON_LOOP = 8192
+from gpujobs_workers.messages import Ran
 
 
 class Finished(NamedTuple):
-    record: JobRecord
     outline: Outline
     plan: Plan
+    device: Device
+    budget: Budget
+    visit: Visit
+    ran: Ran
     outputs: Block
 
 
@@ -36,43 +39,47 @@ class Job:
         self._service = service
         self._holdings = holdings
         self._media = media
+        self._arrays: Snapshot | None = None
 
     async def run(self, upload: Upload) -> Finished:
-        outline, plan, literals = await self._check(upload, {})
-        needs = Needs(
-            outline.ops, {each.language for each in outline.programs.values()}, plan.dtypes if plan else set()
-        )
+        """This can be cancelled, and changes nothing."""
+        service, holdings = self._service, self._holdings
+        outline, plan, literals = await service.checker.check(upload, {}, self._look_up, holdings)
+        if outline.kept_ids:
+            service.catalog.promise(outline.kept_ids, self._arrays or {}, holdings)
+        needs = Needs(outline.ops, {each.language for each in outline.programs}, plan.dtypes if plan else set())
+        storages = [value[0] for value in (self._arrays or {}).values() if value]
         budget = Budget(outline.timeout_s, outline.queue_timeout_s)
         refusals = []
-        for device in candidates(await self._service.discovered(), self._selector(outline), needs):
+        for device in candidates(await service.discovered(), self._selector(outline), needs, storages):
             try:
                 if outline.programs:
-                    _, plan, literals = await self._check(upload, await self._build(device, outline, budget))
+                    signatures = await self._build(device, outline, budget)
+                    _, plan, literals = await service.checker.check(upload, signatures, self._look_up, holdings)
                 assert plan is not None
                 return await self._run_on(device, outline, plan, upload.body, literals, budget)
             except (DeviceUnavailable, OutOfMemory, Unsupported) as refusal:
                 refusals.append(refusal)  # The job has not begun, so the next device may have it.
         raise refusals[0]
 
-    async def write_answer(self, finished: Finished) -> tuple[list[Chunk], str]:
-        """The answer's body, and its Content-Type."""
-        record, outline, plan, outputs = finished
+    async def conclude(self, finished: Finished) -> tuple[list[Chunk], str]:
+        """Store what the job keeps. Returns the answer's body, and its Content-Type."""
+        outline, plan, outputs = finished.outline, finished.plan, finished.outputs
+        kept = await self._keep(finished) if outline.kept_ids else []
         self._holdings.release(but=outputs)
-        types = plan.output_types
-        match self._media:
-            case Media.NPY:
-                return write_npy(types, view_of(outputs)), Media.NPY
-            case Media.MULTIPART:
-                boundary = os.urandom(16).hex()
-                return write_multipart(record, view_of(outputs), boundary), f"{Media.MULTIPART}; boundary={boundary}"
-        if len(outputs) <= INLINE_BYTES and list_values(types) <= _LIST_VALUES_ON_LOOP:
-            return [write_json(record, outline.encoding, view_of(outputs))], Media.JSON
-        _, text = await self._service.supervisor.convert(Render(record, outline.encoding), outputs, Rendered)
-        return [view_of(self._holdings.adopt(text))], Media.JSON
+        if self._media is Media.NPY:
+            return write_npy(plan.output_types, view_of(outputs)), Media.NPY
+        record = self._record(finished, kept)
+        if self._media is Media.MULTIPART:
+            boundary = os.urandom(16).hex()
+            return write_multipart(record, view_of(outputs), boundary), f"{Media.MULTIPART}; boundary={boundary}"
+        text = await self._service.render(record, plan.output_types, outline.encoding, outputs, self._holdings)
+        return [text], Media.JSON
 
-    async def _check(self, upload: Upload, signatures: dict[int, Signature]) -> Checked:
-        outline, plan, literals = await self._service.checker.check(upload, signatures)
-        return outline, plan, self._holdings.adopt(literals)
+    def _look_up(self, ids: Iterable[str]) -> dict[str, Type | None]:
+        if self._arrays is None:
+            self._arrays = self._service.catalog.snapshot(ids, self._holdings)
+        return {array_id: value and value[1] for array_id, value in self._arrays.items()}
 
     def _selector(self, outline: Outline) -> Selector:
         try:
@@ -80,11 +87,11 @@ class Job:
         except InvalidSelector as error:
             raise error.within("device") from None
 
-    async def _build(self, device: Device, outline: Outline, budget: Budget) -> dict[int, Signature]:
+    async def _build(self, device: Device, outline: Outline, budget: Budget) -> dict[Program, Signature]:
         signatures = {}
-        for step, program in outline.programs.items():
+        for program, step in sorted(outline.programs.items(), key=lambda pair: pair[1]):
             try:
-                signatures[step] = await device.build(self._holdings.owner, program, budget)
+                signatures[program] = await device.build(self._holdings.owner, program, budget)
             except Error as error:
                 error.step = step
                 raise
@@ -95,27 +102,44 @@ class Job:
     ) -> Finished:
         if reason := Needs(dtypes=plan.dtypes).unmet_by(device):
             raise Unsupported(reason)
-        types = plan.output_types
-        check_answer(types, self._media, outline.encoding, self._service.settings)
-        buffer = self._holdings.take(plan.output_bytes) if plan.output_bytes > INLINE_BYTES else None
-        owner = self._holdings.owner if outline.programs else None
+        check_answer(plan.output_types, self._media, outline.encoding, self._service.settings)
+        arrays = [value for array_id in plan.array_ids if self._arrays and (value := self._arrays[array_id])]
+        visit = Visit(self._service.residency, device, self._holdings, budget, confined=bool(outline.programs))
+        self._holdings.defer(Visit.close, visit)
         try:
-            outputs, printed = await device.run(owner, plan, body, literals, buffer, budget)
-        except KernelFault as fault:
-            if len(outline.programs) == 1:  # A worker that dies cannot say where.
-                [fault.step] = outline.programs
+            return Finished(outline, plan, device, budget, visit, *await visit.run(plan, body, literals, arrays))
+        except (KernelFault, Timeout) as error:
+            if error.step is None and len(outline.programs) == 1:  # A worker that dies cannot say where.
+                [error.step] = outline.programs.values()
             raise
-        record = JobRecord(
+
+    async def _keep(self, finished: Finished) -> list[Kept]:
+        catalog, durable = self._service.catalog, finished.outline.durable
+        keys = [(self._holdings.owner, array_id) for array_id in finished.outline.kept_ids]
+        storages = await finished.visit.collect([catalog.is_durable(k) if durable is None else durable for k in keys])
+        await catalog.bind(dict(zip(keys, storages, strict=True)), durable)
+        return [
+            Kept(name=name, **catalog.describe(key)) for name, key in zip(finished.plan.kept_names, keys, strict=True)
+        ]
+
+    def _record(self, finished: Finished, kept: list[Kept]) -> JobRecord:
+        plan, budget = finished.plan, finished.budget
+        reports = {each.step: Report(step=each.step, stdout=each.text) for each in finished.ran.printed}
+        for each in finished.ran.timed:
+            reports.setdefault(each.step, Report(step=each.step))["benchmark"] = Timings(
+                median_ms=each.median_ms, min_ms=each.min_ms, max_ms=each.max_ms, count=each.count, alone=each.alone
+            )
+        return JobRecord(
             id=self.id,
             status="succeeded",
-            device=device.id,
-            label=outline.label,
+            device=finished.device.id,
+            label=finished.outline.label,
             outputs=[
                 Output(name=name, dtype=each.dtype, shape=list(each.shape))
-                for name, each in zip(plan.output_names, types, strict=True)
+                for name, each in zip(plan.output_names, plan.output_types, strict=True)
             ],
-            kept=[],
-            reports=[Report(step=each.step, stdout=each.text) for each in printed],
+            kept=kept,
+            reports=[reports[step] for step in sorted(reports)],
             timing=Timing(
                 queue_ms=_ms(budget.queued_s),
                 build_ms=_ms(budget.build_s),
@@ -124,8 +148,7 @@ class Job:
             ),
             error=None,
         )
-        return Finished(record, outline, plan, outputs)
 
 
 def _ms(seconds: float) -> float:
-    return round(seconds * 1000, 3)
+    return round(seconds * 1000.0, 3)

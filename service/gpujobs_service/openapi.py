@@ -15,7 +15,10 @@ from gpujobs._records import JobRecord
 from gpujobs._wire.answer import Media
 from gpujobs_service.problems import described
 
-STEP_SCHEMAS: dict[str, type[schema.Step]] = {name: op.schema for name, op in OPS.items()} | {"kernel": schema.Kernel}
+STEP_SCHEMAS: dict[str, type[schema.Step]] = {name: op.schema for name, op in OPS.items()} | {
+    "kernel": schema.Kernel,
+    "repeat": schema.Repeat,
+}
 
 _PREFIX = "#/components/schemas/"
 _BINARY = {"type": "string", "format": "binary"}
@@ -43,7 +46,7 @@ def _ref(name: str) -> dict[str, str]:
 
 
 def _job_schemas() -> dict[str, Any]:
-    types = [schema.Job, schema.JobFields, JobRecord, *STEP_SCHEMAS.values()]
+    types = [schema.Job, schema.JobFields, schema.ArrayPatch, JobRecord, *STEP_SCHEMAS.values()]
     _, generated = TypeAdapter.json_schemas(
         [(each, "validation", TypeAdapter(each)) for each in types], ref_template=_PREFIX + "{model}"
     )
@@ -51,7 +54,8 @@ def _job_schemas() -> dict[str, Any]:
     job_fields = schemas.pop("JobFields")["properties"]
     steps = [model.__name__ for model in STEP_SCHEMAS.values()]
     schemas["Step"] = {"oneOf": [_ref(name) for name in steps]}
-    schemas["Job"]["properties"]["steps"]["items"] = _ref("Step")
+    for holder in ("Job", "Repeat"):
+        schemas[holder]["properties"]["steps"]["items"] = _ref("Step")
     schemas["OneStepJob"] = {
         "description": "A job of one step, written as that step.",
         "oneOf": [{**schemas[name], "properties": schemas[name]["properties"] | job_fields} for name in steps],
@@ -68,7 +72,7 @@ def _post_jobs() -> dict[str, Any]:
         "field's name, which can be any. With no `inputs`, the files are the inputs, in order.",
         "properties": {
             "op": {"type": "string", "examples": ["matmul"]},
-            "job": {"type": "string", "contentMediaType": "application/json", "examples": [""]},
+            "job": {"type": "string", "description": "JSON. Leave `op` empty with it.", "examples": [""]},
             "a": _BINARY,
             "b": _BINARY,
         },

@@ -4,12 +4,14 @@ import json
 from typing import Any
 
 from fastapi import FastAPI
+from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
-from gpujobs._errors import Error, MethodNotAllowed, NotFound, brief
+from gpujobs._errors import Error, InvalidJob, MethodNotAllowed, NotFound, brief
 from gpujobs._records import problem
+from gpujobs_service.connection import Exchange
 
 MEDIA_TYPE = "application/problem+json"
 
@@ -33,6 +35,17 @@ def handle_errors(app: FastAPI) -> None:
     @app.exception_handler(Error)
     async def ours(_: Request, error: Error) -> Response:
         return problem_response(error)
+
+    @app.exception_handler(RequestValidationError)
+    async def bad_parameter(_: Request, error: RequestValidationError) -> Response:
+        fault = error.errors()[0]
+        reason = f"got {brief(fault['input'])}, but {fault['msg'].replace('Input', 'it')}"
+        return problem_response(InvalidJob(reason, field=fault["loc"][1]))
+
+    @app.exception_handler(ClientDisconnect)
+    async def hung_up(request: Request, _: ClientDisconnect) -> Response:
+        Exchange.of(request.scope).abandon()
+        return Response()
 
     @app.exception_handler(HTTPException)
     async def from_router(request: Request, error: HTTPException) -> Response:

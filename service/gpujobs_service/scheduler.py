@@ -1,10 +1,11 @@
 """Which device a job goes to."""
 
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from typing import NamedTuple
 
 from gpujobs._errors import DeviceNotFound, Unsupported, brief
 from gpujobs._selector import REACHED_BY_OPENCL, Selector
+from gpujobs_workers.arrays.storage import Storage
 from gpujobs_workers.device import Device
 from gpujobs_workers.supervisor import Supervisor, preference
 
@@ -25,7 +26,9 @@ class Needs(NamedTuple):
         return None
 
 
-def candidates(supervisor: Supervisor, selector: Selector, needs: Needs) -> list[Device]:
+def candidates(
+    supervisor: Supervisor, selector: Selector, needs: Needs, arrays: Sequence[Storage] = ()
+) -> list[Device]:
     """The matching devices that can run the whole job, best first. There is at least one."""
     matches = selector.select(supervisor.devices)
     if not matches:
@@ -41,9 +44,14 @@ def candidates(supervisor: Supervisor, selector: Selector, needs: Needs) -> list
         raise Unsupported(
             f"{reasons}; {others} can run it" if others else reasons + _hints(supervisor, needs.languages)
         )
-    if len(able) > 1:
-        able.sort(key=lambda device: (device.builtin.state == "failed", preference(device.spec), device.load))
-    return able
+
+    def rank(device: Device) -> tuple[int, ...]:
+        kind, backend = preference(device.spec)
+        # Every CPU device reads the same memory.
+        held = sum(each.type.nbytes for each in arrays if device in each.copies and device.type != "cpu")
+        return device.builtin.state == "failed", kind, -held, backend, device.load
+
+    return sorted(able, key=rank) if len(able) > 1 else able
 
 
 def _hints(supervisor: Supervisor, backends: Set[str]) -> str:

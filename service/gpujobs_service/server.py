@@ -16,7 +16,12 @@ from gpujobs_service.store import Store
 
 def listen(settings: Settings) -> socket.socket:
     family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
-    return socket.create_server((settings.host, settings.port), family=family)
+    listener = socket.create_server((settings.host, settings.port), family=family)
+    # A caller that stops reading would hold its answer's memory for good. Connections inherit this.
+    listener.setsockopt(
+        socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, min(int(settings.body_timeout_s * 1000), 2**31 - 1)
+    )
+    return listener
 
 
 async def serve(settings: Settings, store: Store, listener: socket.socket) -> None:

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 from typing import Annotated
 
+import psutil
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
@@ -60,8 +61,19 @@ class Settings(Limits, BaseSettings):
         default_factory=list, description="Folders of drivers in unusual places, which users' code may then read."
     )
     max_queued_jobs: PositiveInt = Field(1024, description="Jobs waiting for one device.")
+    device_memory_bytes: NonNegativeInt | None = Field(
+        default_factory=lambda: None, description="Stored arrays on one card. By default three quarters of its memory."
+    )
+    host_memory_bytes: NonNegativeInt = Field(
+        default_factory=lambda: psutil.virtual_memory().total // 4,
+        description="Scratch arrays in memory, beyond which they go to disk. By default a quarter of the machine's.",
+    )
+    max_arrays: PositiveInt = Field(100_000, description="Stored arrays.")
+    array_idle_s: float = Field(86_400, gt=0, le=1e9, description="How long an unused scratch array is kept.")
     buffer_pool_bytes: NonNegativeInt = Field(2 * GiB, description="Idle shared buffers kept for reuse, for 30 s.")
-    body_timeout_s: PositiveFloat = Field(30, description="The longest silence in the middle of a request's body.")
+    body_timeout_s: PositiveFloat = Field(
+        30, description="The longest silence while a body is sent, in either direction."
+    )
     start_timeout_s: PositiveFloat = Field(60, description="For finding a backend's devices, or starting a worker.")
     worker_idle_s: PositiveFloat = Field(600, description="How long a worker for users' code stays when unused.")
     shutdown_grace_s: PositiveFloat = Field(5, description="How long jobs may go on after SIGTERM.")

@@ -1,9 +1,16 @@
 """The data directory, which one service holds at a time."""
 
+import asyncio
 import fcntl
+import json
 import shutil
 import sqlite3
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+from gpujobs._errors import StorageFull
+from gpujobs._graph import Type
 
 # Each entry takes the database one version further. Released entries never change.
 _MIGRATIONS = (
@@ -13,7 +20,17 @@ _MIGRATIONS = (
         PRIMARY KEY (node, backend, identity), UNIQUE (backend, number)
     );
     """,
+    """
+    CREATE TABLE arrays (
+        owner TEXT NOT NULL, id TEXT NOT NULL, dtype TEXT NOT NULL, shape TEXT NOT NULL, file TEXT NOT NULL,
+        PRIMARY KEY (owner, id)
+    );
+    """,
 )
+
+Key = tuple[str, str]
+"""An owner, and one of its ids."""
+Stored = tuple[Type, Path]
 
 _THIS_NODE = ""  # Not the host name, which a container changes at every start.
 
@@ -28,7 +45,10 @@ class Store:
             directory.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._lock = (directory / "lock").open("w")
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            self._database = sqlite3.connect(directory / "gpujobs.sqlite")
+            self._database = sqlite3.connect(directory / "gpujobs.sqlite", check_same_thread=False)
+            self._writer = ThreadPoolExecutor(1, "gpujobs-store")
+            self.arrays = directory / "arrays"
+            self.arrays.mkdir(exist_ok=True)
             self._migrate(directory)
             self.scratch = directory / "worker-scratch"
             shutil.rmtree(self.scratch, ignore_errors=True)
@@ -39,11 +59,43 @@ class Store:
             raise StoreError(f"cannot use {directory} as the data directory: {error}") from None
 
     def close(self) -> None:
+        self._writer.shutdown()
         self._database.close()
         self._lock.close()
 
     def device_number(self, backend: str, identity: str) -> int:
         """The index in a device's id: the same as last time, or else one that was never given out."""
+        return self._writer.submit(self._device_number, backend, identity).result()
+
+    def load_arrays(self) -> dict[Key, Stored]:
+        """The durable arrays. Any other file was a scratch array's, or never came to be an array, and is deleted."""
+        found = {
+            (owner, array_id): (Type(dtype, tuple(json.loads(shape))), self.arrays / file)
+            for owner, array_id, dtype, shape, file in self._database.execute("SELECT * FROM arrays")
+        }
+        for stray in set(self.arrays.glob("*.npy")) - {path for _, path in found.values()}:
+            stray.unlink()
+        return found
+
+    async def change_arrays(self, changes: Mapping[Key, Stored | None]) -> None:
+        """In one transaction, which is on disk when this returns. None makes an array no longer durable."""
+        if changes:
+            try:
+                await asyncio.wrap_future(self._writer.submit(self._change_arrays, changes))
+            except sqlite3.OperationalError as error:
+                raise StorageFull(f"the array could not be recorded: {error}") from None
+
+    def _change_arrays(self, changes: Mapping[Key, Stored | None]) -> None:
+        with self._database as database:
+            for key, stored in changes.items():
+                if stored is None:
+                    database.execute("DELETE FROM arrays WHERE (owner, id) = (?, ?)", key)
+                else:
+                    tensor, path = stored
+                    row = (*key, tensor.dtype, json.dumps(tensor.shape), path.name)
+                    database.execute("REPLACE INTO arrays VALUES (?, ?, ?, ?, ?)", row)
+
+    def _device_number(self, backend: str, identity: str) -> int:
         with self._database as database:
             key = _THIS_NODE, backend, identity
             database.execute(
@@ -56,6 +108,7 @@ class Store:
 
     def _migrate(self, directory: Path) -> None:
         self._database.execute("PRAGMA journal_mode = WAL")
+        self._database.execute("PRAGMA synchronous = FULL")
         [version] = self._database.execute("PRAGMA user_version").fetchone()
         if version > len(_MIGRATIONS):
             raise StoreError(

@@ -13,6 +13,7 @@ router = APIRouter(tags=["health"])
 _OK = Health(status="ok")
 
 
+@router.head("/health", include_in_schema=False)
 @router.get("/health", responses=described(status_503="No device can take a job."))
 async def health(request: Request) -> Health:
     """200 when a job that names no device can run."""
@@ -34,6 +35,7 @@ async def health(request: Request) -> Health:
     raise DeviceUnavailable("; ".join(reasons) or f"no device matches the default selector, {service.default_selector}")
 
 
+@router.head("/health/live", include_in_schema=False)
 @router.get("/health/live")
 async def live() -> Health:
     """200 while the front end answers."""

@@ -19,7 +19,7 @@ async def list_ops(request: Request) -> OpList:
     devices = (await service_of(request).discovered()).devices
     ops = []
     for name, schema in _schemas().items():
-        own = [field for field in schema["properties"] if field not in ("op", "inputs", "outputs")]
+        own = [field for field in schema["properties"] if field not in ("op", "inputs", "outputs", "benchmark")]
         ops.append(
             OpRecord(
                 name=name,

@@ -1,0 +1,180 @@
+"""Which id stands for which values, and which of those are durable."""
+
+import asyncio
+import contextlib
+import logging
+import time
+import weakref
+from collections import Counter
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from gpujobs._dtypes import Array
+from gpujobs._errors import Conflict, NotFound, StorageFull, brief
+from gpujobs._graph import Type
+from gpujobs._records import ArrayRecord
+from gpujobs_service.settings import Settings
+from gpujobs_service.store import Key, Store, Stored
+from gpujobs_workers.arrays.host import OnDisk
+from gpujobs_workers.arrays.residency import Residency
+from gpujobs_workers.arrays.storage import Storage
+from gpujobs_workers.buffers import Holdings
+
+log = logging.getLogger("gpujobs")
+
+
+@dataclass
+class Entry:
+    storage: Storage
+    durable: bool
+    used_at: float
+
+
+Snapshot = dict[str, tuple[Storage, Type] | None]
+"""The values that ids had when a job was accepted. None stands for one that an unfinished job will keep."""
+
+
+class Catalog:
+    def __init__(self, settings: Settings, store: Store, residency: Residency) -> None:
+        self._settings = settings
+        self._store = store
+        self._residency = residency
+        self._entries: dict[Key, Entry] = {}
+        self._promised: Counter[Key] = Counter()
+        self._locks: weakref.WeakValueDictionary[Key, asyncio.Lock] = weakref.WeakValueDictionary()
+        for key, (tensor, path) in store.load_arrays().items():
+            if (file := OnDisk(path)).restore(tensor):
+                self._entries[key] = Entry(Storage(tensor, file), durable=True, used_at=time.time())
+            else:
+                log.error("the array %r is left out, because %s is missing or cut short", key[1], path)
+
+    def ids(self, owner: str) -> list[str]:
+        return sorted(array_id for whose, array_id in self._entries if whose == owner)
+
+    def find(self, key: Key) -> Entry:
+        if key not in self._entries:
+            raise NotFound(f"no array has the id {brief(key[1])}; GET /arrays lists them")
+        return self._entries[key]
+
+    def is_durable(self, key: Key) -> bool:
+        return key in self._entries and self._entries[key].durable
+
+    def describe(self, key: Key) -> ArrayRecord:
+        entry = self.find(key)
+        tensor, expiry = entry.storage.type, entry.used_at + self._settings.array_idle_s
+        return ArrayRecord(
+            id=key[1],
+            dtype=tensor.dtype,
+            shape=list(tensor.shape),
+            nbytes=tensor.nbytes,
+            durable=entry.durable,
+            devices=[device.id for device in entry.storage.copies],
+            expires_at=None if entry.durable else datetime.fromtimestamp(expiry, UTC).isoformat("T", "milliseconds"),
+        )
+
+    def hold(self, key: Key, holdings: Holdings) -> tuple[Storage, Type]:
+        """The id's value now, which stays readable until the holdings are released."""
+        entry = self.find(key)
+        entry.used_at = time.time()
+        entry.storage.holders += 1
+        holdings.defer(self._residency.release, entry.storage)
+        return entry.storage, entry.storage.type
+
+    def snapshot(self, ids: Iterable[str], holdings: Holdings) -> Snapshot:
+        keys = [(holdings.owner, array_id) for array_id in ids]
+        return {
+            key[1]: None if key in self._promised else self.hold(key, holdings)
+            for key in keys
+            if key in self._promised or key in self._entries
+        }
+
+    def promise(self, ids: Sequence[str], read: Snapshot, holdings: Holdings) -> None:
+        """Until the holdings are released, other jobs cannot read these ids."""
+        keys = [(holdings.owner, array_id) for array_id in ids]
+        self._check_count(keys)
+        for key in keys:
+            # A large job is checked elsewhere, and another may have got in meanwhile.
+            if (value := read.get(key[1])) and (key in self._promised or not self._still_has(key, *value)):
+                raise Conflict(f"another request is changing {key[1]!r}; send this job again")
+        self._promised.update(keys)
+        holdings.defer(self._withdraw, keys)
+
+    async def bind(self, storages: Mapping[Key, Storage], durable: bool | None) -> bool:
+        """All the ids get their new values, or none does. For None, each stays as durable as it is.
+
+        Returns whether any had a value before.
+        """
+        async with self._changing(storages):
+            self._check_count(storages)
+            wanted = {key: self.is_durable(key) if durable is None else durable for key in storages}
+            changes: dict[Key, Stored | None] = {key: None for key in storages if self.is_durable(key)}
+            for key in filter(wanted.get, storages):
+                changes[key] = storages[key].type, await self._residency.persist(storages[key])
+            await self._store.change_arrays(changes)
+            is_replacing = any(key in self._entries for key in storages)
+            for key, storage in storages.items():
+                storage.holders += 1
+                self._remove(key)
+                self._entries[key] = Entry(storage, wanted[key], time.time())
+            return is_replacing
+
+    async def append(self, key: Key, storage: Storage, rows: Array) -> int | None:
+        """The index of the first new row; or None, with nothing done, if the id no longer stands for `storage`."""
+        async with self._changing([key]):
+            if (entry := self.find(key)).storage is not storage:
+                return None
+            first_row, *row = storage.type.shape
+            whole = Type(storage.type.dtype, (first_row + len(rows), *row))
+
+            async def commit() -> None:
+                assert isinstance(storage.host, OnDisk)
+                await self._store.change_arrays({key: (whole, storage.host.path)})
+
+            await self._residency.extend(storage, whole, rows, commit if entry.durable else None)
+            return first_row
+
+    async def patch(self, key: Key, durable: bool | None) -> None:
+        async with self._changing([key]):
+            entry = self.find(key)
+            entry.used_at = time.time()
+            if durable is not None and durable != entry.durable:
+                stored = (entry.storage.type, await self._residency.persist(entry.storage)) if durable else None
+                await self._store.change_arrays({key: stored})
+                entry.durable = durable
+
+    async def delete(self, key: Key) -> None:
+        async with self._changing([key]):
+            await self._store.change_arrays({key: None} if self.find(key).durable else {})
+            self._remove(key)
+
+    async def expire(self) -> None:
+        """For as long as the service runs, drop the scratch arrays that nobody uses."""
+        idle_s = self._settings.array_idle_s
+        while True:
+            await asyncio.sleep(min(idle_s / 10, 60))
+            unused_since = time.time() - idle_s
+            for key, entry in list(self._entries.items()):
+                if not entry.durable and entry.used_at < unused_since and key not in self._locks:
+                    self._remove(key)
+
+    def _withdraw(self, keys: Iterable[Key]) -> None:
+        self._promised -= Counter(keys)
+
+    def _still_has(self, key: Key, storage: Storage, tensor: Type) -> bool:
+        return key in self._entries and self._entries[key].storage is storage and storage.type == tensor
+
+    def _remove(self, key: Key) -> None:
+        if entry := self._entries.pop(key, None):
+            self._residency.release(entry.storage)
+
+    def _check_count(self, keys: Iterable[Key]) -> None:
+        if len(self._entries) + sum(key not in self._entries for key in keys) > self._settings.max_arrays:
+            raise StorageFull(f"there would be more than {self._settings.max_arrays:,} arrays, the limit max_arrays")
+
+    @contextlib.asynccontextmanager
+    async def _changing(self, keys: Iterable[Key]) -> AsyncIterator[None]:
+        async with contextlib.AsyncExitStack() as stack:
+            for key in sorted(keys):
+                await stack.enter_async_context(self._locks.setdefault(key, asyncio.Lock()))
+            yield

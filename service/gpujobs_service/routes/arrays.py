@@ -1,0 +1,194 @@
+"""Stored arrays."""
+
+import contextlib
+import re
+from collections.abc import AsyncIterator
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, Path, Query, Request, Response
+
+from gpujobs._dtypes import DType
+from gpujobs._errors import InvalidJob, InvalidSelector, brief, suggest
+from gpujobs._records import Appended, ArrayList, ArrayRecord, Encoding, Output
+from gpujobs._schema import ID_PATTERN, ArrayPatch, validate
+from gpujobs._selector import parse_selector
+from gpujobs._wire.answer import FOR_ARRAYS, Chunk, Media, check_format, negotiate, write_npy
+from gpujobs._wire.request import read_json
+from gpujobs_service.bodies import ChunksResponse, receive_upload
+from gpujobs_service.problems import described
+from gpujobs_service.routes import service_of
+from gpujobs_service.scheduler import Needs, candidates
+from gpujobs_service.service import SOLE_OWNER
+from gpujobs_service.store import Key
+from gpujobs_workers.buffers import Holdings, view_of
+
+router = APIRouter(tags=["arrays"])
+
+
+async def _key(array_id: Annotated[str, Path(alias="id", openapi_examples={"x": {"value": "x"}})]) -> Key:
+    return SOLE_OWNER, array_id
+
+
+async def _holdings(request: Request) -> AsyncIterator[Holdings]:
+    """They last until the answer has been sent."""
+    with Holdings(service_of(request).pool, SOLE_OWNER) as holdings:
+        yield holdings
+
+
+async def _description(
+    request: Request,
+    dtype: Annotated[DType | None, Query(description="Of raw bytes, or of a bare list.")] = None,
+    shape: Annotated[list[str] | None, Query(description="Such as `2,3`.")] = None,
+    strides: Annotated[list[str] | None, Query(description="In elements.")] = None,
+    offset: Annotated[int | None, Query(description="In elements.")] = None,
+) -> None:
+    """These are read with the body. Declaring them here documents them, and catches a misspelt one."""
+    known = {"dtype", "shape", "strides", "offset", *(("durable", "device") if request.method == "PUT" else ())}
+    for name in request.query_params.keys() - known:
+        raise InvalidJob(f"unknown parameter; {suggest(name, known)}", field=name[:128])
+
+
+ArrayKey = Annotated[Key, Depends(_key)]
+Held = Annotated[Holdings, Depends(_holdings)]
+
+_BINARY = {"schema": {"type": "string", "format": "binary"}}
+_ABSENT = described(status_404="There is no such array.")
+_NO_ROOM = described(status_507="The disk is full.", status_503="The device that holds the array is not working.")
+_BAD_BODY = described(
+    status_400="The body cannot be parsed.",
+    status_413="It is past a limit.",
+    status_415="The body's type is not one of these.",
+    status_422="The tensor, the id or a parameter is not valid.",
+)
+
+
+def _body(schema: str, example: Any, **others: Any) -> dict[str, Any]:
+    content = {Media.JSON: {"schema": {"$ref": f"#/components/schemas/{schema}"}, "example": example}, **others}
+    return {"requestBody": {"required": True, "content": content}}
+
+
+def _tensor_body(example: Any) -> dict[str, Any]:
+    return _body("Tensor", example, **dict.fromkeys((Media.NPY, Media.RAW), _BINARY))
+
+
+@router.get("/arrays")
+async def list_arrays(request: Request) -> ArrayList:
+    catalog = service_of(request).catalog
+    return ArrayList(arrays=[catalog.describe((SOLE_OWNER, array_id)) for array_id in catalog.ids(SOLE_OWNER)])
+
+
+@router.put(
+    "/arrays/{id}",
+    status_code=201,
+    dependencies=[Depends(_description)],
+    responses={200: {"model": ArrayRecord, "description": "It replaced an array."}, **_BAD_BODY, **_NO_ROOM},
+    openapi_extra=_tensor_body({"data": [[1, 2], [3, 4]], "dtype": "float32"}),
+)
+async def put_array(
+    request: Request,
+    response: Response,
+    key: ArrayKey,
+    holdings: Held,
+    durable: Annotated[bool, Query(description="Whether it is on disk before the answer.")] = True,
+    device: Annotated[str | None, Query(description="A selector: where to put it now, ahead of its first job.")] = None,
+) -> ArrayRecord:
+    """Store a .npy file, a JSON tensor or raw bytes."""
+    service = service_of(request)
+    if not re.fullmatch(ID_PATTERN, key[1]):
+        raise InvalidJob(f"got {brief(key[1])}, but an id matches {ID_PATTERN}", field="id")
+    try:
+        selector = None if device is None else parse_selector(device)
+    except InvalidSelector as error:
+        raise error.within("device") from None
+    upload = await receive_upload(request.scope, request.receive, service.settings, holdings, is_json=False)
+    tensor, values = await service.checker.check_array(upload, None, holdings)
+    target = selector and candidates(await service.discovered(), selector, Needs(dtypes={tensor.dtype}))[0]
+    storage = await service.residency.create(tensor, values, on_disk=durable)
+    holdings.defer(service.residency.release, storage)
+    if target:
+        await service.residency.place(storage, target)
+    if await service.catalog.bind({key: storage}, durable):
+        response.status_code = 200
+    return service.catalog.describe(key)
+
+
+@router.get("/arrays/{id}", responses=_ABSENT)
+async def get_array(request: Request, key: ArrayKey) -> ArrayRecord:
+    return service_of(request).catalog.describe(key)
+
+
+@router.get(
+    "/arrays/{id}/data",
+    response_class=Response,
+    responses={
+        200: {
+            "description": "The values. `Accept` chooses the format.",
+            "content": {
+                Media.NPY: _BINARY,
+                Media.JSON: {"schema": {"$ref": "#/components/schemas/TensorObject"}},
+                Media.RAW: _BINARY,
+            },
+        },
+        **_ABSENT,
+        **_NO_ROOM,
+        **described(
+            status_406=".npy lacks bfloat16.", status_413="Too many for lists.", status_422="No such encoding."
+        ),
+    },
+)
+async def get_array_data(request: Request, key: ArrayKey, holdings: Held, encoding: Encoding = "list") -> Response:
+    service = service_of(request)
+    storage, tensor = service.catalog.hold(key, holdings)
+    media = negotiate(request.headers.get("accept", ""), FOR_ARRAYS)
+    check_format([tensor], media, encoding, service.settings)
+    host = await service.residency.on_host(storage)
+    holdings.defer(contextlib.ExitStack.close, contextlib.ExitStack()).enter_context(host.pinned())
+    block = host.block(0, tensor.nbytes)
+    chunks: list[Chunk]
+    if media is Media.JSON:
+        record = Output(dtype=tensor.dtype, shape=list(tensor.shape))  # type: ignore[typeddict-item]
+        chunks = [await service.render(record, [tensor], encoding, block, holdings)]
+    else:
+        chunks = write_npy([tensor], view_of(block)) if media is Media.NPY else [view_of(block)]
+    return ChunksResponse(chunks, media)
+
+
+@router.post(
+    "/arrays/{id}/append",
+    dependencies=[Depends(_description)],
+    responses={**_ABSENT, **_BAD_BODY, **_NO_ROOM},
+    openapi_extra=_tensor_body([[5, 6]]),
+)
+async def append_rows(request: Request, key: ArrayKey, holdings: Held) -> Appended:
+    """Add rows, all or none. Bare values and raw bytes take the array's dtype."""
+    service = service_of(request)
+    service.catalog.find(key)
+    upload = await receive_upload(request.scope, request.receive, service.settings, holdings, is_json=False)
+    first_row = None
+    while first_row is None:  # The array may be replaced meanwhile, by one of another type.
+        storage, tensor = service.catalog.hold(key, holdings)
+        _, rows = await service.checker.check_array(upload, tensor, holdings)
+        first_row = await service.catalog.append(key, storage, rows)
+    return Appended(first_row=first_row, **service.catalog.describe(key))
+
+
+@router.patch(
+    "/arrays/{id}",
+    responses={**_ABSENT, **_BAD_BODY, **_NO_ROOM},
+    openapi_extra=_body("ArrayPatch", {"durable": True}),
+)
+async def patch_array(request: Request, key: ArrayKey, holdings: Held) -> ArrayRecord:
+    """Make it durable, or scratch. Any `PATCH` counts as use."""
+    service = service_of(request)
+    _, _, body = await receive_upload(request.scope, request.receive, service.settings, holdings, is_json=True)
+    if len(body) > 1024:
+        raise InvalidJob(f'got {len(body):,} bytes, but the body is an object such as {{"durable": true}}')
+    patch = validate(ArrayPatch, read_json(view_of(body), service.settings) if len(body) else {}, InvalidJob)
+    await service.catalog.patch(key, patch.durable)
+    return service.catalog.describe(key)
+
+
+@router.delete("/arrays/{id}", status_code=204, responses=_ABSENT)
+async def delete_array(request: Request, key: ArrayKey) -> None:
+    """Jobs that were accepted before keep its value."""
+    await service_of(request).catalog.delete(key)
