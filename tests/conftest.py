@@ -1,7 +1,7 @@
 import hypothesis
 import pytest
 
-pytest.register_assert_rewrite("tests.harness")
+pytest.register_assert_rewrite("tests.harness", "tests.reference")
 
 from tests.harness import HAS_NVIDIA_GPU, Server  # noqa: E402
 from tests.kernels import Dialect  # noqa: E402
@@ -31,6 +31,12 @@ def _present(gpu, selector):
 @pytest.fixture(scope="session", params=["cuda", "opencl:gpu", "opencl:cpu", "onnx", "numpy"])
 def device(request, gpu):
     return _present(gpu, request.param)
+
+
+@pytest.fixture(scope="session", params=["cuda", "opencl:gpu", "opencl:cpu", "numpy"])
+def computer(request, gpu):
+    """A device that has more than the four basic ops."""
+    return gpu.device(_present(gpu, request.param))
 
 
 @pytest.fixture(scope="session", params=["cuda", "opencl:gpu", "opencl:cpu"])

@@ -93,6 +93,14 @@ class Server:
         results = self.run_all({"op": op, "inputs": names, **fields}, **arrays)
         return results[0] if len(results) == 1 else results
 
+    def put(self, array_id, array, **query):
+        response = self.http.put(f"/arrays/{array_id}", content=npy(array), params=query)
+        assert response.status_code in (200, 201), response.text
+        return response.json()
+
+    def fetch(self, array_id):
+        return read_npy(self.http.get(f"/arrays/{array_id}/data"))[0]
+
     def device(self, selector):
         return self.http.get("/devices", params={"selector": selector}).json()["devices"][0]
 

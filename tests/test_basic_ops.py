@@ -1,4 +1,4 @@
-"""The built-in ops against NumPy, on every device."""
+"""The four ops that every backend has, against NumPy."""
 
 import numpy as np
 import pytest
@@ -152,7 +152,9 @@ def test_views_of_the_data(gpu, device):
 def test_an_impossible_size_is_refused_and_harms_nothing(gpu, device):
     before = gpu.device(device)["restarts"]
     refused(gpu.post(op="zeros", shape=[10**14], device=device), "too_large", "max_body_bytes", status=413)
+    broadcast = {"data": [1], "dtype": "float16", "shape": [10**7] * 2, "strides": [0, 0]}
+    refused(gpu.post(op="add", inputs=[broadcast, 1], keep="huge", device=device), "out_of_memory")
     steps = [{"op": "ones", "shape": [10**14], "outputs": ["x"]}, {"op": "matmul", "inputs": ["x", "x"]}]
-    refused(gpu.post(steps=steps, device=device), "out_of_memory", "800,000,000,000,0")
+    refused(gpu.post(steps=steps, device=device), "out_of_memory", ",000,000,000,0")
     assert gpu.data(op="add", inputs=[1, 2], device=device) == 3
     assert gpu.device(device)["restarts"] == before

@@ -97,6 +97,9 @@ def test_a_big_endian_complex_npy(gpu):
     assert_same(gpu.run("add", a.astype(">c8"), a), a + a)
 
 
+_ENORMOUS = {"descr": "<f4", "fortran_order": False, "shape": (999999999,) * 600}
+
+
 class _Bomb:
     def __reduce__(self):
         return exit, (1,)
@@ -107,6 +110,7 @@ class _Bomb:
     [
         (npy(np.zeros(1, "f4")).replace(b"(1,), }         ", b"(1000000000,), }"), "takes 4000000000 bytes"),
         (npy(np.zeros(1, "f4")).replace(b"(1,), } ", b"(-1,), }"), "negative"),
+        (b"\x93NUMPY\1\0\0\x20" + repr(_ENORMOUS).encode().ljust(0x2000), "an enormous number"),
         (npy(np.array([_Bomb()])), "'object'"),
         (npy(np.array(["text"])), "'<U4'"),
         (npy(np.zeros(1, [("x", "f4")])), "not a numeric dtype"),
@@ -115,7 +119,7 @@ class _Bomb:
         (npy(np.zeros(1)).replace(b"descr", b"(((((("), "damaged"),
         (b"PK\3\4 and so on", ".npz"),
     ],
-    ids=["4 GB", "negative", "object", "text", "record", "bfloat16", "cut", "damaged", "npz"],
+    ids=["4 GB", "negative", "enormous", "object", "text", "record", "bfloat16", "cut", "damaged", "npz"],
 )
 def test_what_is_not_a_usable_npy(gpu, body, phrase):
     response = gpu.http.post("/jobs?op=add", content=npy(np.zeros(1)) + body, headers=NPY)
@@ -146,6 +150,19 @@ def test_parts_that_share_a_name_can_be_inputs_but_not_be_named(gpu):
     files = [("file", npy(np.array([[1, 2]]))), ("file", npy(np.array([[3], [4]])))]
     assert succeeded(gpu.http.post("/jobs?op=matmul", files=files))["outputs"][0]["data"] == [[11]]
     refused(gpu.http.post("/jobs?op=add&inputs=file,1", files=files), "invalid_tensor", "several parts")
+
+
+@pytest.mark.parametrize("parameters", ["name*=utf-8''a; name*0=b", "name=a; filename*=idna''%ff"])
+def test_a_muddled_part_header(gpu, parameters):
+    body = f"--b\r\nContent-Disposition: form-data; {parameters}\r\n\r\nx\r\n--b--"
+    response = gpu.http.post("/jobs", content=body, headers={"Content-Type": "multipart/form-data; boundary=b"})
+    refused(response, "malformed_request", "Content-Disposition", status=400)
+
+
+def test_boxes_left_empty_and_text_sent_as_files(gpu):
+    files = {"op": b"negative", "a": npy(np.array([1]))}
+    response = gpu.http.post("/jobs?timeout_s=", data={"job": "", "b": "", "device": ""}, files=files)
+    assert succeeded(response)["outputs"][0]["data"] == [-1]
 
 
 def test_a_form_with_a_preamble_and_data_like_its_boundary(gpu):

@@ -111,6 +111,7 @@ def test_each_limit_is_a_setting_and_is_named(strict):
         ("max_json_bytes", strict.http.post("/jobs", files={"job": (None, json.dumps(ADD) + " " * 1000)})),
         ("max_list_values", strict.post(op="zeros", shape=11)),
         ("max_list_values", strict.post(op="zeros", shape=[10**12, 0])),
+        ("max_list_values", strict.post(op="zeros", shape=[5, 1, 1, 1])),
         ("max_parts", strict.http.post("/jobs?op=add", content=one * 3, headers=NPY)),
         ("max_parts", strict.http.post("/jobs?op=add", files=dict.fromkeys("abc", one))),
         ("max_source_bytes", strict.post(kernel)),
@@ -127,6 +128,14 @@ def test_a_stalled_upload_times_out(strict, length):
     with connection, connection.makefile("rb") as stream:
         refused(read_response(stream), "request_timeout", "body_timeout_s", status=408)
         assert stream.read() == b""
+
+
+def test_a_caller_that_stops_reading_is_dropped(tmp_path):
+    with Server(tmp_path, "--devices", "numpy", "--buffer-pool-bytes", 0, "--body-timeout-s", 1) as gpu:
+        service = psutil.Process(gpu.process.pid)
+        with gpu.connect("POST /jobs?op=ones&shape=10000000", Accept="application/x-npy") as connection:
+            assert connection.recv(12) == b"HTTP/1.1 200"
+            eventually(lambda: not any("gpujobs-buffer" in each.path for each in service.memory_maps()))
 
 
 def test_a_hundred_uploads_that_stall_and_are_dropped_cost_nothing(tmp_path):

@@ -109,7 +109,21 @@ _keys = st.sampled_from([*_FIELDS.split(), "\ud800"])
 _anything = st.recursive(
     _scalars, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(_keys, inner, max_size=3)
 )
+_X = {"data": [[1, 2, 3], [4, 5, 6]], "dtype": "float32"}
 _SOUND = [
+    {"op": "var", "inputs": [_X], "axis": [0, 1], "keepdims": True, "ddof": 1},
+    {"op": "top_k", "inputs": [_X], "k": 2, "axis": 1, "benchmark": {"repeat": 1, "cold_cache": False}},
+    {"op": "slice", "inputs": [_X], "index": [1, [2, 0, -1]]},
+    {"op": "reshape", "inputs": [_X], "shape": [3, -1], "keep": "x", "durable": False},
+    {"op": "clip", "inputs": [[1, 2], 0], "max": 1},
+    {"op": "take", "inputs": [_X, [0, 1]], "axis": 1},
+    {"op": "concatenate", "inputs": [_X, [[1, 2, 3]]], "axis": 0},
+    {"op": "layer_norm", "inputs": [_X, [1, 2, 3]], "eps": 1},
+    {"op": "einsum", "inputs": [_X, [1, 2, 3]], "subscripts": "...j,j"},
+    {"op": "arange", "start": 1, "stop": 3, "step": 1, "dtype": "uint8"},
+    {"op": "full", "shape": [1], "fill_value": [1, 2], "dtype": "complex64"},
+    {"op": "random_uniform", "shape": [1], "low": 0, "high": 1, "seed": 1, "dtype": "float16"},
+    {"op": "repeat", "count": 2, "tensors": {"x": 1}, "timeout_s": 1, "steps": [{"op": "less", "inputs": ["x", 2]}]},
     {
         "op": "add",
         "inputs": [{"data": [[1, 2]], "dtype": "float32", "shape": [2], "strides": [1], "offset": 0}, [1, 2]],
@@ -132,9 +146,9 @@ def _damaged(draw):
     return job
 
 
-@settings(max_examples=1500)
+@settings(max_examples=2500)
 @given(job=_damaged())
-def test_no_job_however_wrong_gets_a_500_or_costs_a_worker(gpu, job):
-    response = gpu.post({"device": "numpy", **job})
+def test_no_job_however_wrong_gets_a_500_or_reaches_a_backend(gpu, job):
+    response = gpu.post({"device": "numpy", "timeout_s": 2, **job})
     assert response.status_code in (200, 413, 422), response.text
     assert response.json().get("code") != "run_failed", response.text

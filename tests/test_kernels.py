@@ -78,7 +78,9 @@ def test_structs_vectors_and_null(gpu, dialect):
 
 def test_defines_and_options_reach_the_compiler(gpu, dialect):
     source = "KERNEL fill(GLOBAL T* out) { out[ID0] = SUM + EXTRA; }"
-    job = dialect.job(source, {"out": {"shape": 1}}, defines={"T": "short", "SUM": "(1 + 2)"}, options="-DEXTRA=4 -DX")
+    job = dialect.job(
+        source, {"out": {"shape": 1}}, defines={"T": "short", "SUM": "(1 + 2)"}, options="-DX '-DEXTRA=(1 + 3)'"
+    )
     assert succeeded(gpu.post(job))["outputs"] == [{"name": "out0", "dtype": "int16", "shape": [1], "data": [7]}]
 
 
@@ -95,6 +97,25 @@ def test_source_as_editors_save_it(gpu, dialect, encoding):
 def test_what_a_kernel_prints_is_reported(gpu, dialect):
     job = dialect.job('KERNEL hello(int n) { printf("n is %d\\n", n); }', 7)
     assert succeeded(gpu.post(job))["reports"] == [{"step": 0, "stdout": "n is 7\n"}]
+
+
+def test_long_output_is_cut_and_says_so(gpu, dialect):
+    job = dialect.job(
+        'KERNEL chatter(int n) { for (int i = 0; i < n; i++) printf("this is line number %d\\n", i); }', 3000
+    )
+    [report] = succeeded(gpu.post(job))["reports"]
+    assert report["stdout"].startswith("this is line number 0\nthis is line number 1\n")
+    assert (len(report["stdout"]), report["stdout"][-20:]) == (65536, "\n[the rest was cut]\n")
+
+
+def test_typedefs_and_structs_are_checked_too(gpu, dialect):
+    source = """typedef float real; typedef struct { int n[3]; } triple;
+    KERNEL scale(GLOBAL real* x, real by, triple t) { x[0] = x[0] * by + t.n[2]; }"""
+    triple = {"bytes": base64.b64encode(struct.pack("3i", 0, 0, 7)).decode()}
+    assert gpu.data(dialect.job(source, {"inout": [1.5]}, {"scalar": 2, "dtype": "float64"}, triple)) == [10]
+    doubles = {"inout": {"data": [1.5], "dtype": "float64"}}
+    refused(gpu.post(dialect.job(source, doubles, 2, triple)), "invalid_launch", "points to float32")
+    refused(gpu.post(dialect.job(source, {"inout": [1.5]}, 2, {"bytes": "AQAAAA=="})), "invalid_launch", "takes 12")
 
 
 def test_a_kernel_is_built_once(gpu, dialect):
@@ -176,6 +197,7 @@ def test_opencl_local_memory_and_offset(gpu, opencl):
     assert gpu.data(job) == [0, 3, 2, 1, 6, 5, 4]
     refused(gpu.post(job, local_size=4), "invalid_launch", "does not divide")
     refused(gpu.post(job, args=[job["args"][0], {"local": 2**30}]), "invalid_launch", "local memory")
+    refused(gpu.post(job, global_size=2**32, local_size=1), "invalid_launch", "groups at most")
 
 
 def test_cuda_templates_headers_and_large_shared_memory(gpu, cuda):

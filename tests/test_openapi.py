@@ -8,6 +8,8 @@ import pytest
 
 from tests.harness import HAS_NVIDIA_GPU
 
+JSON = {"Accept": "application/json"}
+
 
 @pytest.fixture(scope="module")
 def document(gpu):
@@ -56,10 +58,20 @@ def test_the_schema_refuses_what_the_service_does(gpu, document, job):
 def test_every_other_answer_fits_its_schema(gpu, document):
     routes = [route for route, path in document["paths"].items() if "get" in path]
     assert {"/devices", "/devices/{id}", "/devices/{id}/health", "/health", "/health/live", "/ops"} <= set(routes)
+    gpu.http.put("/arrays/described", json=[[1, 2]])
     for route in routes:
-        for identifier in ("numpy:0", "absent"):
-            assert_described(document, route, gpu.http.get(route.replace("{id}", identifier)))
+        for identifier in ("numpy:0", "described", "absent"):
+            assert_described(document, route, gpu.http.get(route.replace("{id}", identifier), headers=JSON))
     assert_described(document, "/devices", gpu.http.get("/devices?selector=absent"))
+
+
+def test_the_examples_for_arrays_run(gpu, document):
+    for method, route in [("put", "/arrays/{id}")] * 2 + [("post", "/arrays/{id}/append"), ("patch", "/arrays/{id}")]:
+        body = document["paths"][route][method]["requestBody"]["content"]["application/json"]
+        fits(document, body["schema"], body["example"])
+        response = gpu.http.request(method, route.replace("{id}", "example"), json=body["example"])
+        assert response.is_success, response.text
+        assert_described(document, route, response)
 
 
 def test_the_docs_page_needs_nothing_from_elsewhere(gpu):

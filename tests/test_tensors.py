@@ -26,6 +26,7 @@ def echo(gpu, tensor, **fields):
         ({"data": [1, 2], "shape": [2, 1]}, "int64", [2, 1], [[1], [2]]),
         ({"data": [5.0, 2**62], "dtype": "int64"}, "int64", [2], [5, 2**62]),
         ({"data": [], "dtype": "complex64", "shape": [0, 3]}, "complex64", [0, 3], []),
+        ({"data": 1.003906251, "dtype": "bfloat16"}, "bfloat16", [], 1.0078125),
         ({"data": 0.01, "dtype": "bfloat16"}, "bfloat16", [], 0.010009765625),
         ({"data": [[1, 2], [3, "NaN"]], "dtype": "complex64"}, "complex64", [2], [[1, 2], [3, "NaN"]]),
         ({"data": [1, 2, 3, 4, 5, 6], "shape": [3, 2], "strides": [1, 3]}, "int64", [3, 2], [[1, 4], [2, 5], [3, 6]]),
@@ -87,6 +88,21 @@ def test_what_is_not_a_tensor(gpu, tensor, phrase):
 def test_a_bare_integer_must_fit_the_dtype_that_it_meets(gpu):
     refused(gpu.post(op="add", inputs=[{"data": [1], "dtype": "uint8"}, 300]), "invalid_tensor", "inputs[1]: 300")
     refused(gpu.post(op="add", inputs=[[2**64 - 1, 1], 0]), "invalid_tensor", "does not fit int64")
+
+
+def test_any_nonzero_byte_is_true(gpu, device):
+    assert gpu.data(op="add", inputs=[{"base64": "Av8A", "dtype": "bool"}, 0], device=device) == [1, 1, 0]
+
+
+def test_a_remembered_plan_takes_each_requests_own_base64(gpu):
+    def difference(a, b):
+        tensors = {
+            name: {"base64": base64.b64encode(bytes(x)).decode(), "dtype": "int8"} for name, x in (("b", b), ("a", a))
+        }
+        return gpu.data(op="subtract", inputs=["a", "b"], tensors=tensors, device="numpy")
+
+    pairs = [([5], [5]), ([7], [2]), ([2], [7]), ([3], [3]), ([4, 6], [1]), ([9], [1])]
+    assert [difference(a, b) for a, b in pairs] == [[0], [5], [-5], [0], [3, 5], [8]]
 
 
 def test_thirty_two_dimensions_and_no_more(gpu, device):
