@@ -76,6 +76,12 @@ class Program(Struct, frozen=True, array_like=True):
     name: str | None
     defines: tuple[tuple[str, str], ...] = ()
 
+    @property
+    def macros(self) -> str:
+        """To go in front of the source. As options they would need each driver's own quoting, and would apply to
+        NVRTC's built-in header, which a macro called `T` breaks."""
+        return "".join(f"#define {name} {value}\n" for name, value in self.defines)
+
 
 class Parameter(Struct, frozen=True, array_like=True):
     name: str | None

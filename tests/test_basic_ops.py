@@ -155,6 +155,6 @@ def test_an_impossible_size_is_refused_and_harms_nothing(gpu, device):
     broadcast = {"data": [1], "dtype": "float16", "shape": [10**7] * 2, "strides": [0, 0]}
     refused(gpu.post(op="add", inputs=[broadcast, 1], keep="huge", device=device), "out_of_memory")
     steps = [{"op": "ones", "shape": [10**14], "outputs": ["x"]}, {"op": "matmul", "inputs": ["x", "x"]}]
-    refused(gpu.post(steps=steps, device=device), "out_of_memory", ",000,000,000,0")
+    refused(gpu.post(steps=steps, device=device), "out_of_memory", "bytes at once")
     assert gpu.data(op="add", inputs=[1, 2], device=device) == 3
     assert gpu.device(device)["restarts"] == before

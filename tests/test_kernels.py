@@ -79,7 +79,7 @@ def test_structs_vectors_and_null(gpu, dialect):
 def test_defines_and_options_reach_the_compiler(gpu, dialect):
     source = "KERNEL fill(GLOBAL T* out) { out[ID0] = SUM + EXTRA; }"
     job = dialect.job(
-        source, {"out": {"shape": 1}}, defines={"T": "short", "SUM": "(1 + 2)"}, options="-DX '-DEXTRA=(1 + 3)'"
+        source, {"out": {"shape": 1}}, defines={"T": "short", "SUM": "(1 + 2)"}, options="-DX -D 'EXTRA=(X + 3)'"
     )
     assert succeeded(gpu.post(job))["outputs"] == [{"name": "out0", "dtype": "int16", "shape": [1], "data": [7]}]
 

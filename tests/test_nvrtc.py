@@ -113,6 +113,11 @@ def test_a_wrong_name_is_not_a_wrong_source(name):
         signature_of("__device__ void helper() {} __global__ void present() {}", name)
 
 
+def test_a_macro_may_have_a_name_that_nvrtcs_own_header_uses():
+    program = Program("cuda", "__global__ void k(T (*x)[size], T y) {}", (), None, (("T", "short"), ("size", "3")))
+    assert compile_program(program, HOPPER)[2].parameters[1].dtype == "int16"
+
+
 def test_a_fault_inside_a_template_is_a_failed_build():
     with pytest.raises(BuildFailed, match=r"kernel\.cu\(2\)"):
         signature_of("template <class T> __global__ void k(T* x) {\n x->absent = 1; }", "k<float>")

@@ -13,6 +13,8 @@ MiB = 1 << 20
 def test_killing_every_worker_leaves_a_kept_array_intact(gpu, computer):
     count = 2**27 if computer["type"] == "gpu" else 2**22  # 1 GiB on a GPU.
     succeeded(gpu.post(op="arange", stop=count, keep="survivor", device=computer["id"]))
+    gpu.put("grown", x := np.arange(400_000), durable=False, device=computer["id"])
+    succeeded(gpu.post(op="arange", stop=400_000, keep="fetched", device=computer["id"]))
     workers = psutil.Process(gpu.process.pid).children()
     for worker in workers:
         worker.kill()
@@ -23,7 +25,11 @@ def test_killing_every_worker_leaves_a_kept_array_intact(gpu, computer):
         {"op": "sum", "inputs": ["same"]},
     ]
     assert gpu.data(steps=steps, device=computer["id"]) == count
-    gpu.http.delete("/arrays/survivor")
+    assert_same(gpu.fetch("fetched"), x)
+    gpu.http.post("/arrays/grown/append", json=[7])
+    assert gpu.data(op="sum", inputs=[{"array": "grown"}], device=computer["id"]) == x.sum() + 7
+    for array_id in ("survivor", "fetched", "grown"):
+        gpu.http.delete(f"/arrays/{array_id}")
 
 
 def test_arrays_of_several_times_the_limits_all_stay_usable(tmp_path, computer):

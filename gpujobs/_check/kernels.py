@@ -1,5 +1,6 @@
 """A `kernel` step, checked against the signature that the compiler found."""
 
+import re
 import shlex
 from typing import Any
 
@@ -34,12 +35,27 @@ def read_program(step: schema.Kernel, limits: Limits) -> Program:
         options = shlex.split(step.options) if isinstance(step.options, str) else step.options
     except ValueError as error:
         raise InvalidJob(f"cannot split {brief(step.options)} into words: {error}", field="options") from None
-    defines = tuple((name, _macro_value(value)) for name, value in step.defines.items())
+    options, macros = _take_macros(options)
+    defines = tuple((name, _macro_value(value)) for name, value in (macros | step.defines).items())
     texts = {"source": step.source, "options": "".join(options), "name": step.name or ""}
     for field, text in (*texts.items(), *(("defines", value) for _, value in defines)):
         if "\0" in text:
             raise InvalidJob("the text holds a NUL character; if it was saved as UTF-16, use UTF-8", field=field)
     return Program(step.language, step.source.removeprefix("\ufeff"), tuple(options), step.name, defines)
+
+
+def _take_macros(options: list[str]) -> tuple[list[str], dict[str, str | float | None]]:
+    """The options other than `-DNAME=VALUE`, and those."""
+    rest: list[str] = []
+    macros: dict[str, str | float | None] = {}
+    for option in options:
+        if rest[-1:] == ["-D"]:
+            option = rest.pop() + option
+        if found := re.fullmatch(r"-D\s*(\w+)=(.*)", option):
+            macros[found[1]] = found[2]
+        else:
+            rest.append(re.sub(r"^-D\s+", "-D", option))
+    return rest, macros
 
 
 def _macro_value(value: str | float | None) -> str:

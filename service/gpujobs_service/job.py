@@ -18,8 +18,8 @@ from gpujobs_service.service import Service
 from gpujobs_workers.arrays.visit import Visit
 from gpujobs_workers.buffers import Block, Holdings, view_of
 from gpujobs_workers.device import Device
-from gpujobs_workers.lane import Budget
 from gpujobs_workers.messages import Ran
+from gpujobs_workers.policy import Budget
 
 
 class Finished(NamedTuple):

@@ -13,8 +13,8 @@ from gpujobs_service.settings import Settings
 from gpujobs_service.store import Store
 from gpujobs_workers.arrays.residency import Residency
 from gpujobs_workers.buffers import Block, BufferPool, Holdings, view_of
-from gpujobs_workers.lane import Policy
 from gpujobs_workers.messages import INLINE_BYTES, Render, Rendered
+from gpujobs_workers.policy import Policy
 from gpujobs_workers.process import Site
 from gpujobs_workers.supervisor import Supervisor
 

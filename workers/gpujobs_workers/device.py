@@ -15,8 +15,9 @@ from gpujobs._records import Fault
 from gpujobs_workers import selftest
 from gpujobs_workers.buffers import Block, Handle
 from gpujobs_workers.card import Card
-from gpujobs_workers.lane import Budget, Lane, Policy
+from gpujobs_workers.lane import Lane
 from gpujobs_workers.messages import Build, Built, DeviceSpec, Measure, Measured, Ran, Run
+from gpujobs_workers.policy import Budget, Policy
 from gpujobs_workers.process import Answer, Worker
 
 _PROBE_S = 3.0

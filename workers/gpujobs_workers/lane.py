@@ -4,7 +4,6 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import TypeVar
 
 from gpujobs._errors import (
@@ -36,7 +35,8 @@ from gpujobs_workers.messages import (
     Result,
     Run,
 )
-from gpujobs_workers.process import Answer, Exit, Site, Worker
+from gpujobs_workers.policy import Budget, Policy
+from gpujobs_workers.process import Answer, Exit, Worker
 
 log = logging.getLogger("gpujobs")
 
@@ -45,27 +45,6 @@ R = TypeVar("R", bound=Message)
 _FAILED_AFTER_STARTS = 3
 _FIRST_BACKOFF_S, _LAST_BACKOFF_S = 0.2, 10.0
 _DELIVERIES = 3
-
-
-@dataclass(frozen=True)
-class Policy:
-    site: Site
-    max_queued: int
-    start_timeout_s: float
-    idle_s: float
-    """How long a worker that is started on demand stays when it has nothing to do."""
-
-
-@dataclass(slots=True)
-class Budget:
-    """A job's time, spent across all the calls made for it."""
-
-    timeout_s: float
-    queue_timeout_s: float | None = None
-    queued_s: float = 0
-    worked_s: float = 0
-    build_s: float = 0
-    """The part of `worked_s` that went on building."""
 
 
 class Lane:

@@ -10,8 +10,9 @@ from gpujobs._selector import BACKENDS, TYPES, Selector
 from gpujobs_workers.buffers import Block
 from gpujobs_workers.card import Card
 from gpujobs_workers.device import Device
-from gpujobs_workers.lane import Budget, Lane, Policy, R, call_once
+from gpujobs_workers.lane import Lane, R, call_once
 from gpujobs_workers.messages import DeviceSpec, Discover, Discovered, Request
+from gpujobs_workers.policy import Budget, Policy
 from gpujobs_workers.process import Worker
 
 _CONVERTERS = 2

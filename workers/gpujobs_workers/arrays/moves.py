@@ -5,8 +5,8 @@ import msgspec
 from gpujobs._graph import BODY, FIRST_ARRAY, Graph, Input, OpStep, Type
 from gpujobs_workers.arrays.storage import DeviceCopy
 from gpujobs_workers.buffers import Block, Buffer
-from gpujobs_workers.lane import Budget
 from gpujobs_workers.messages import ArrayRef, Keeping, Run
+from gpujobs_workers.policy import Budget
 
 _SLOWEST_BYTES_PER_S = 100e6
 
@@ -23,14 +23,14 @@ async def upload(copy: DeviceCopy, rest: Block, earlier: DeviceCopy | None) -> N
     arrays = [ArrayRef(earlier.nbytes, earlier.id, shared=True)] if earlier else []
     run = Run(msgspec.msgpack.encode(graph), arrays, [Keeping(False, copy.id, copy.shared)])
     handles = [copy, earlier] if earlier else [copy]
-    _, answer = await copy.device.run(None, run, [b"", rest, b""], handles, _budget(copy))
+    _, answer = await copy.device.run(None, run, [b"", rest, b"", b""], handles, _budget(copy))
     copy.fd = answer.fds[0] if copy.shared else None
 
 
 async def download(copy: DeviceCopy, into: Buffer) -> None:
     graph = Graph([_bytes(copy.nbytes)], [_input(0, FIRST_ARRAY, copy.nbytes)], [], [0])
     run = Run(msgspec.msgpack.encode(graph), [ArrayRef(copy.nbytes, copy.id, shared=True)])
-    await copy.device.run(None, run, [into, b"", b""], [copy], _budget(copy))
+    await copy.device.run(None, run, [into, b"", b"", b""], [copy], _budget(copy))
 
 
 def _bytes(count: int) -> Type:

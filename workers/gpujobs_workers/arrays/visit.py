@@ -13,8 +13,8 @@ from gpujobs_workers.arrays.residency import SHARED_BYTES, Residency
 from gpujobs_workers.arrays.storage import DeviceCopy, Storage
 from gpujobs_workers.buffers import Block, Handle, Holdings, view_of
 from gpujobs_workers.device import Device
-from gpujobs_workers.lane import Budget
 from gpujobs_workers.messages import FDS_IN_MESSAGE, INLINE_BYTES, ArrayRef, Keeping, Ran, Run
+from gpujobs_workers.policy import Budget
 
 T = TypeVar("T")
 

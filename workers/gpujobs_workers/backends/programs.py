@@ -41,7 +41,7 @@ def build_failed(log: str) -> BuildFailed:
     lines = log.strip().splitlines() or ["the compiler gave no reason"]
     errors = [line.strip()[:300] for line in lines if "error:" in line] or lines
     return BuildFailed(
-        f"the source did not compile: {'; '.join(errors[:3])[:1000]}", phase="build", log=log[:_LONGEST_LOG]
+        f"the source did not compile: {'; '.join(errors[:5])[:1000]}", phase="build", log=log[:_LONGEST_LOG]
     )
 
 

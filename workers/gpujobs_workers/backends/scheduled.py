@@ -1,109 +1,191 @@
-"""Engines that carry out a schedule of kernel launches. CUDA and OpenCL differ only in the primitives."""
+"""Engines that carry out a schedule of kernel launches."""
 
-import abc
 import contextlib
-from collections.abc import Callable, Sequence
-from typing import Generic
+import dataclasses
+import hashlib
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Generic
 
 import numpy as np
 from cachetools import LRUCache
 
-from gpujobs._dtypes import Array
-from gpujobs._errors import OutOfMemory
-from gpujobs._graph import Graph, KernelStep, Program, Signature
+from gpujobs._errors import Error, KernelFault, OutOfMemory, RunFailed
+from gpujobs._graph import FIRST_ARRAY, Graph
 from gpujobs_kernels import instructions as do
+from gpujobs_kernels.expression import Draw
 from gpujobs_kernels.lower import lower
-from gpujobs_kernels.schedule import Target
-from gpujobs_workers.backends.engine import Engine, Routine
-from gpujobs_workers.backends.execution import Execution, Kernel, Memory
-from gpujobs_workers.messages import ArrayRef, DeviceSpec
+from gpujobs_kernels.schedule import Schedule
+from gpujobs_kernels.settle import EVICTOR_BYTES, settle
+from gpujobs_workers.backends.engine import Job, Routine
+from gpujobs_workers.backends.primitives import Kernel, Memory, Primitives
+from gpujobs_workers.messages import Printed
+from gpujobs_workers.transcript import LONGEST, take_own_transcript
 
 
-class ScheduledEngine(Engine, Generic[Memory, Kernel]):
-    def __init__(self, device: DeviceSpec, target: Target, largest_buffer_bytes: int) -> None:
-        super().__init__(device)
-        self.target = target
-        self.generated: LRUCache[str, Kernel] = LRUCache(1024)
-        self.programs: LRUCache[Program, tuple[Kernel, Signature]] = LRUCache(64)
-        self.copies: dict[int, Memory] = {}
-        """Of stored arrays. The front end decides which there are."""
-        self._largest_buffer_bytes = largest_buffer_bytes
-
-    @abc.abstractmethod
-    def working(self) -> contextlib.AbstractContextManager[None]:
-        """Surrounds a job. It waits for the device at the end, and raises `MemoryError` if that ran out."""
-
-    @abc.abstractmethod
-    def wait(self) -> None: ...
-
-    @abc.abstractmethod
-    def allocate(self, nbytes: int) -> Memory:
-        """The memory is free again once nothing refers to it."""
-
-    @abc.abstractmethod
-    def trim(self) -> None:
-        """Give free memory back to the driver."""
-
-    @abc.abstractmethod
-    def upload(self, memory: Memory, host: Array) -> None: ...
-
-    @abc.abstractmethod
-    def download(self, memory: Memory, host: Array) -> None: ...
-
-    @abc.abstractmethod
-    def compile(self, source: str) -> Kernel: ...
-
-    @abc.abstractmethod
-    def launch(self, kernel: Kernel, launch: do.Launch, buffers: Sequence[Memory]) -> None: ...
-
-    @abc.abstractmethod
-    def start_clock(self) -> None: ...
-
-    @abc.abstractmethod
-    def stop_clock(self) -> Callable[[], float]:
-        """Returns what reads it, in milliseconds, once the device has caught up."""
-
-    @abc.abstractmethod
-    def compile_program(self, program: Program) -> tuple[Kernel, Signature]: ...
-
-    @abc.abstractmethod
-    def launch_program(self, kernel: Kernel, step: KernelStep, buffers: Sequence[Memory]) -> Callable[[], None]:
-        """Returns what waits for a user's kernel, and raises `KernelFault` if it crashed."""
-
-    def attach(self, array: ArrayRef, host: memoryview) -> Memory:
-        memory = self.allocate(array.nbytes)
-        self.upload(memory, np.frombuffer(host, np.uint8, array.nbytes))
-        return memory
-
-    # The rest are only for devices whose spec or target says that they have them.
-
-    def allocate_shared(self, nbytes: int) -> Memory:
-        raise NotImplementedError
-
-    def export(self, memory: Memory) -> int:
-        raise NotImplementedError
-
-    def gemm(self, gemm: do.Gemm, buffers: Sequence[Memory]) -> None:
-        raise NotImplementedError
-
-    def call_library(self, call: do.LibraryCall, buffers: Sequence[Memory]) -> None:
-        raise NotImplementedError
-
-    def build(self, program: Program) -> Signature:
-        if program not in self.programs:
-            self.programs[program] = self.compile_program(program)
-        return self.programs[program][1]
-
-    def forget(self, handles: Sequence[int]) -> None:
-        if sum(self.copies.pop(handle, None) is not None for handle in handles):
-            self.trim()
-
+class ScheduledEngine(Primitives[Memory, Kernel]):
     def prepare(self, graph: Graph) -> Routine:
         schedule = lower(graph, self.target)
         self.require(schedule.peak_bytes)
-        if schedule.largest_bytes > self._largest_buffer_bytes:
+        if schedule.largest_bytes > self.largest_buffer_bytes:
             raise OutOfMemory(
                 f"the job needs a buffer of {schedule.largest_bytes:,} bytes, "
-                f"but the device's largest is {self._largest_buffer_bytes:,}"
+                f"but the device's largest is {self.largest_buffer_bytes:,}"
             )
-        return lambda job: Execution(self, schedule, job).run()
+        return lambda job: _Execution(self, schedule, job).run()
+
+
+class _Execution(Generic[Memory, Kernel]):
+    def __init__(self, engine: Primitives[Memory, Kernel], schedule: Schedule, job: Job) -> None:
+        self._engine = engine
+        self._schedule = schedule
+        self._job = job
+        self._slots: dict[int, Memory] = {}
+        self._kept: dict[int, Memory] = {}
+        self._mapped: list[Memory] = []
+        """Memory that is not from the pool, which has to outlast the queued work that uses it."""
+        self._settling: list[tuple[do.Launch, list[Memory]]] = []
+        self._read_clock: Callable[[], float] = float
+
+    def run(self) -> None:
+        engine = self._engine
+        try:
+            with engine.working():
+                try:
+                    self._stages(self._schedule.stages)
+                finally:
+                    self._slots.clear()
+        except MemoryError:
+            raise engine.busy(self._schedule.peak_bytes) from None
+        for position, keeping in enumerate(self._job.staying):
+            assert keeping.copy is not None
+            memory = engine.copies[keeping.copy] = self._kept[position]
+            if keeping.shared:
+                self._job.exported.append(engine.export(memory))
+
+    def _stages(self, stages: Sequence[do.Stage]) -> None:
+        engine, slots, kept = self._engine, self._slots, self._schedule.kept
+        for allocate, instruction, free in stages:
+            for slot, nbytes in allocate:
+                if slot in kept and self._job.staying[kept[slot]].shared:
+                    slots[slot] = engine.allocate_shared(nbytes)
+                    self._mapped.append(slots[slot])
+                else:
+                    slots[slot] = engine.allocate(nbytes)
+            self._perform(instruction)
+            for slot in free:
+                del slots[slot]
+
+    def _perform(self, instruction: do.Instruction) -> None:
+        engine, job = self._engine, self._job
+        if isinstance(instruction, do.Attach):
+            self._slots[instruction.slots[0]] = self._attach(instruction.array)
+            return
+        buffers = [self._slots[slot] for slot in instruction.slots]
+        match instruction:
+            case do.Launch():
+                self._launch(instruction, buffers)
+            case do.Upload(input=source):
+                engine.upload(buffers[0], source.elements(job.blocks[source.block], instruction.dtype))
+            case do.Download():
+                engine.download(buffers[0], job.outputs[instruction.position])
+            case do.Gemm():
+                engine.gemm(instruction, buffers)
+            case do.LibraryCall():
+                engine.call_library(instruction, buffers)
+            case do.UserLaunch():
+                self._launch_program(instruction, buffers)
+            case do.Keep():
+                self._kept[instruction.position] = buffers[0]
+            case do.Refuse():
+                engine.download(buffers[0], flag := np.zeros(1, np.uint8))
+                engine.wait()
+                if flag[0]:
+                    raise RunFailed(instruction.reason, step=instruction.step)
+            case do.Loop():
+                self._loop(instruction)
+            case do.Timed():
+                self._time(instruction)
+
+    def _attach(self, position: int) -> Memory:
+        engine, array = self._engine, self._job.arrays[position]
+        if array.copy in engine.copies:
+            return engine.copies[array.copy]
+        memory = engine.attach(array, self._job.blocks[FIRST_ARRAY + position])
+        self._mapped.append(memory)
+        if array.copy is not None:
+            engine.copies[array.copy] = memory
+        return memory
+
+    def _launch(self, launch: do.Launch, buffers: Sequence[Memory]) -> None:
+        if launch.is_random:
+            numbers = tuple(_key(self._job.entropy(n.seed)) if isinstance(n, Draw) else n for n in launch.numbers)
+            launch = dataclasses.replace(launch, numbers=numbers)
+        self._engine.launch(self._built(self._engine.generated, launch.source, self._engine.compile), launch, buffers)
+
+    def _loop(self, loop: do.Loop) -> None:
+        slots, passes = self._slots, self._job.passes
+        pairs = list(zip(loop.slots[::2], loop.slots[1::2], strict=True))
+        passes.append(0)
+        for passes[-1] in range(loop.count):
+            if passes[-1]:
+                for state, following in pairs:
+                    slots[state], slots[following] = slots[following], slots[state]
+            self._stages(loop.stages)
+        passes.pop()
+
+    def _time(self, timed: do.Timed) -> None:
+        engine = self._engine
+        evictor = engine.allocate(EVICTOR_BYTES if timed.cold_cache else 4)
+        self._settling = [(launch, [evictor]) for launch in settle(engine.target, timed.cold_cache)]
+
+        def once_ms() -> float:
+            with contextlib.nullcontext() if timed.has_own_clock else self._clock():
+                self._stages(timed.stages)
+            engine.wait()
+            return self._read_clock()
+
+        engine.benchmark(self._job, timed.step, timed.count, once_ms)
+        self._settling = []
+
+    @contextlib.contextmanager
+    def _clock(self) -> Iterator[None]:
+        for launch, buffers in self._settling:
+            self._launch(launch, buffers)
+        self._engine.start_clock()
+        yield
+        self._read_clock = self._engine.stop_clock()
+
+    def _launch_program(self, launch: do.UserLaunch, buffers: list[Memory]) -> None:
+        engine, step, printed = self._engine, launch.step, self._job.ran.printed
+        try:
+            kernel, _ = self._built(engine.programs, step.program, engine.compile_program)
+            take_own_transcript()  # Compilers print too.
+            with self._clock() if launch.is_timed else contextlib.nullcontext():
+                finish = engine.launch_program(kernel, step, buffers)
+            finish()
+        except Error as error:
+            error.step = step.index
+            if isinstance(error, KernelFault) and (output := take_own_transcript()).strip():
+                error.log = output
+                error.reason += f": {output.strip().splitlines()[-1]}"
+            raise
+        if text := take_own_transcript():
+            if printed and printed[-1].step == step.index:  # A timed kernel reports one run, and a repeated one all.
+                text = ("" if launch.is_timed else printed[-1].text) + text
+                printed.pop()
+            if text := text[: LONGEST - sum(len(each.text) for each in printed)]:
+                printed.append(Printed(step.index, text))
+
+    def _built(self, cache: LRUCache[Any, Any], key: Any, make: Callable[[Any], Any]) -> Any:
+        try:
+            return cache[key]
+        except KeyError:
+            since = time.perf_counter()
+            made = cache[key] = make(key)
+            self._job.ran.build_s += time.perf_counter() - since
+            return made
+
+
+def _key(entropy: list[int]) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(entropy).encode(), digest_size=8).digest(), signed=True)

@@ -51,20 +51,20 @@ def compile_source(source: str, architecture: str, options: Sequence[str] = (), 
 
 def compile_program(program: Program, architecture: str) -> tuple[bytes, str, Signature]:
     """The machine code, the kernel's symbol in it, and its signature."""
-    options = [*program.options, *(f"-D{name}={value}" for name, value in program.defines), *_include_options()]
+    options = [*program.options, *_include_options()]
+    source = f"{program.macros}#line 1\n{program.source}\n"
 
     def kernels_present() -> list[str]:
-        return [_kernel_name(entry) for entry in compile_source(program.source, architecture, options).entries]
+        return [_kernel_name(entry) for entry in compile_source(source, architecture, options).entries]
 
     name = program.name
     if name is None:
         if len(present := kernels_present()) != 1:
             raise kernel_not_found(None, present)
         [name] = present
-    source = f"{read_source('signature.cu')}#line 1\n{program.source}\n"
     names = [name, f"gpujobs::signature<decltype(gpujobs::describe(&{name}))>"]
     try:
-        compiled = compile_source(source, architecture, options, names)
+        compiled = compile_source(read_source("signature.cu") + source, architecture, options, names)
     except BuildFailed as error:
         if _ERROR_IN_SOURCE.search(error.log or ""):
             raise

@@ -32,15 +32,9 @@ def build(context: Any, source: str, options: list[str], *, lines_added: int = 0
 
 
 def build_program(context: Any, program: Program) -> tuple[Any, Signature]:
-    # No two drivers unquote options alike, so macros go in the source. NVIDIA's ignores #line, so the log is corrected.
-    defines, options = list(program.defines), []
-    for option in program.options:
-        if " " in option and (macro := re.fullmatch(r"-D\s*(\w+)(?:=(.*))?", option)):
-            defines.append((macro[1], "1" if macro[2] is None else macro[2]))
-        else:
-            options.append(option)
-    source = "".join(f"#define {name} {value}\n" for name, value in defines) + program.source + "\n\n"
-    built = build(context, source, [*options, "-cl-kernel-arg-info"], lines_added=len(defines))
+    source, options = f"{program.macros}{program.source}\n\n", list(program.options)
+    # NVIDIA's driver ignores #line, so it is the log that is corrected for the macros.
+    built = build(context, source, [*options, "-cl-kernel-arg-info"], lines_added=len(program.defines))
     # Asking NVIDIA's driver for the names of no kernels crashes it.
     has_kernels = built.get_info(cl.program_info.NUM_KERNELS)
     present = built.get_info(cl.program_info.KERNEL_NAMES).split(";") if has_kernels else []

@@ -1,0 +1,99 @@
+"""What a backend that runs kernels has to provide. CUDA and OpenCL differ only in this."""
+
+import abc
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Generic, TypeVar
+
+import numpy as np
+from cachetools import LRUCache
+
+from gpujobs._dtypes import Array
+from gpujobs._graph import KernelStep, Program, Signature
+from gpujobs_kernels import instructions as do
+from gpujobs_kernels.schedule import Target
+from gpujobs_workers.backends.engine import Engine
+from gpujobs_workers.messages import ArrayRef, DeviceSpec
+
+Memory = TypeVar("Memory")
+Kernel = TypeVar("Kernel")
+
+
+class Primitives(Engine, Generic[Memory, Kernel]):
+    def __init__(self, device: DeviceSpec, target: Target, largest_buffer_bytes: int) -> None:
+        super().__init__(device)
+        self.target = target
+        self.generated: LRUCache[str, Kernel] = LRUCache(1024)
+        self.programs: LRUCache[Program, tuple[Kernel, Signature]] = LRUCache(64)
+        self.copies: dict[int, Memory] = {}
+        """Of stored arrays. The front end decides which there are."""
+        self.largest_buffer_bytes = largest_buffer_bytes
+
+    @abc.abstractmethod
+    def working(self) -> contextlib.AbstractContextManager[None]:
+        """Surrounds a job. It waits for the device at the end, and raises `MemoryError` if that ran out."""
+
+    @abc.abstractmethod
+    def wait(self) -> None: ...
+
+    @abc.abstractmethod
+    def allocate(self, nbytes: int) -> Memory:
+        """The memory is free again once nothing refers to it."""
+
+    @abc.abstractmethod
+    def trim(self) -> None:
+        """Give free memory back to the driver."""
+
+    @abc.abstractmethod
+    def upload(self, memory: Memory, host: Array) -> None: ...
+
+    @abc.abstractmethod
+    def download(self, memory: Memory, host: Array) -> None: ...
+
+    @abc.abstractmethod
+    def compile(self, source: str) -> Kernel: ...
+
+    @abc.abstractmethod
+    def launch(self, kernel: Kernel, launch: do.Launch, buffers: Sequence[Memory]) -> None: ...
+
+    @abc.abstractmethod
+    def start_clock(self) -> None: ...
+
+    @abc.abstractmethod
+    def stop_clock(self) -> Callable[[], float]:
+        """Returns what reads it, in milliseconds, once the device has caught up."""
+
+    @abc.abstractmethod
+    def compile_program(self, program: Program) -> tuple[Kernel, Signature]: ...
+
+    @abc.abstractmethod
+    def launch_program(self, kernel: Kernel, step: KernelStep, buffers: Sequence[Memory]) -> Callable[[], None]:
+        """Returns what waits for a user's kernel, and raises `KernelFault` if it crashed."""
+
+    def attach(self, array: ArrayRef, host: memoryview) -> Memory:
+        memory = self.allocate(array.nbytes)
+        self.upload(memory, np.frombuffer(host, np.uint8, array.nbytes))
+        return memory
+
+    # The rest are only for devices whose spec or target says that they have them.
+
+    def allocate_shared(self, nbytes: int) -> Memory:
+        raise NotImplementedError
+
+    def export(self, memory: Memory) -> int:
+        raise NotImplementedError
+
+    def gemm(self, gemm: do.Gemm, buffers: Sequence[Memory]) -> None:
+        raise NotImplementedError
+
+    def call_library(self, call: do.LibraryCall, buffers: Sequence[Memory]) -> None:
+        raise NotImplementedError
+
+    def build(self, program: Program) -> Signature:
+        if program not in self.programs:
+            self.programs[program] = self.compile_program(program)
+        return self.programs[program][1]
+
+    def forget(self, handles: Sequence[int]) -> None:
+        if sum(self.copies.pop(handle, None) is not None for handle in handles):
+            self.trim()
