@@ -1,11 +1,14 @@
 """Rewrites the parts of the manual that come from the code. With --check, fails if that would change them."""
 
+import json
 import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 from gpujobs._limits import Limits
+from gpujobs._ops import OPS
+from gpujobs_kernels.ops.dispatch import LIBRARY_OPS
 from gpujobs_service.settings import Settings
 
 DOCS = Path(__file__).parent.parent / "docs"
@@ -20,8 +23,20 @@ def settings() -> Iterator[str]:
                 yield f"| `--{name.replace('_', '-')}` | {default} | {field.description} |"
 
 
+def ops() -> Iterator[str]:
+    yield "\n| op | inputs | parameters | result |\n|---|---|---|---|"
+    for name, op in sorted(OPS.items()):
+        inputs = [f"[{each}]" if position >= op.required else each for position, each in enumerate(op.inputs)]
+        fields = {each: op.schema.model_fields[each] for each in op.params}
+        params = [
+            f"`{each}`" if it.is_required() else f"`{each}={json.dumps(it.default)}`" for each, it in fields.items()
+        ]
+        mark = " †" if name in LIBRARY_OPS else ""
+        yield f"| `{name}`{mark} | {', '.join(inputs)}{'…' * op.variadic} | {', '.join(params)} | {op.summary} |"
+
+
 def main() -> None:
-    for page, section in {"operating.md": settings}.items():
+    for page, section in {"operating.md": settings, "ops.md": ops}.items():
         old = (DOCS / page).read_text()
         before, _, after = re.split(rf"(?<=<!-- {section.__name__} -->\n)(.*)(?=<!-- /)", old, flags=re.DOTALL)
         new = before + "\n".join(section()) + "\n\n" + after
