@@ -56,6 +56,7 @@ def test_every_way_in_and_out(gpu, name, rows, durable):
         (f"{query}&dtype=int32&shape={rows},2", {"content": x.tobytes(), "headers": raw}),
         (f"{query}&dtype=int32&shape={rows},2&strides=1,{rows}", {"content": x.T.tobytes()}),
         (f"{query}&dtype=int32", {"json": x.tolist()}),
+        (f"{query}&dtype=int32", {"content": json.dumps(x.tolist())}),
         (query, {"json": {"base64": base64.b64encode(x.tobytes()).decode(), "dtype": "int32", "shape": x.shape}}),
     ]:
         assert gpu.http.put(url, **body).json()["durable"] == durable
@@ -91,6 +92,7 @@ def test_bfloat16_comes_back_raw(gpu, name):
         ("x?device=cuda:99", b"[1]", "device_not_found", "numpy:0"),
         ("x?dtype=int32&shape=3", bytes(8), "invalid_tensor", "holds 3 values, but 2"),
         ("x", npy(np.ones(4))[:-1], "invalid_tensor", "cut short"),
+        ("x", b'{"part": "the body", "dtype": "uint8"}', "invalid_tensor", "no parts"),
         ("x", b"[[1], [2, 3]]", "invalid_tensor", "ragged"),
     ],
 )
@@ -115,10 +117,16 @@ def test_jobs_read_arrays_and_see_appended_rows(gpu, device, name, rows, durable
     assert_same(gpu.run("add", window, 0, device=device), x[1:3].T)
 
 
+def test_appending_cannot_pass_the_limit_on_shapes(gpu, name):
+    nothing = {"data": [], "dtype": "int8", "shape": [2**58, 0]}
+    gpu.http.put(f"/arrays/{name}", json=nothing)
+    refused(gpu.http.post(f"/arrays/{name}/append", json=nothing), "too_large", status=413)
+
+
 def test_what_can_be_appended(gpu, name):
     route = f"/arrays/{name}/append"
     gpu.put(name, np.zeros((0, 2), "f2"))
-    raw = {"content": np.array([5, 6, 7, 8], "f2").tobytes(), "headers": {"Content-Type": "application/octet-stream"}}
+    raw = {"content": np.array([5, 6, 7, 8], "f2").tobytes()}
     bodies = [{"json": [[1, 2]]}, {"json": [3, 4]}, {"json": []}, raw]
     assert [gpu.http.post(route, **body).json()["first_row"] for body in bodies] == [0, 1, 2, 2]
     refused(gpu.http.post(route, json=[[1, 2, 3]]), "invalid_tensor", "rows have the shape (2,)")
@@ -206,6 +214,7 @@ def test_a_job_that_fails_keeps_nothing(gpu, computer, name):
 def test_an_accepted_job_keeps_its_values_and_its_results_cannot_be_read_early(gpu, name):
     x = np.arange(100_000)
     gpu.put(name, x, device="numpy")
+    gpu.put(f"{name}sum", np.arange(2))
     worker = gpu.worker("numpy")
     worker.suspend()
     with ThreadPoolExecutor(1) as pool:
@@ -214,6 +223,7 @@ def test_an_accepted_job_keeps_its_values_and_its_results_cannot_be_read_early(g
         try:
             eventually(lambda: gpu.post(reader).status_code == 409)
             refused(gpu.post(reader), "conflict", "unfinished job", status=409)
+            refused(gpu.http.post(f"/arrays/{name}sum/append", json=[7]), "conflict", status=409)
             gpu.http.post(f"/arrays/{name}/append", json=[7])
             gpu.put(name, x * 0)
             gpu.http.delete(f"/arrays/{name}")

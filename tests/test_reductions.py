@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.harness import DTYPES, assert_same, sample
+from tests.harness import DTYPES, assert_same, refused, sample
 from tests.reference import check, spare_slow_compilers
 
 REDUCTIONS = ("sum", "mean", "var", "std", "max", "min", "argmax", "argmin", "any", "all")
@@ -53,6 +53,14 @@ def test_nan_ties_and_nothing(gpu, computer, op):
     check(gpu, computer, op, x, axis=1)
     check(gpu, computer, op, x[:0], axis=0, keepdims=True)
     check(gpu, computer, op, x[:0], axis=1)
+
+
+def test_parameters_as_numpy_takes_or_refuses_them(gpu, computer):
+    check(gpu, computer, "var", normal(9), correction=1)
+    check(gpu, computer, "sort", normal(9), stable=True)
+    for op in ("mean", "sort"):
+        check(gpu, computer, op, normal(()), axis=0)
+    refused(gpu.send({"op": "var", "dtype": "float32"}, x=sample(3, "complex64")), "invalid_job", "imaginary")
 
 
 def test_argmax_of_everything_counts_in_c_order(gpu, computer):

@@ -1,10 +1,15 @@
 """Arrays outlast workers, memory pressure and, if they are durable, the service."""
 
+import asyncio
 import contextlib
+import sys
 
 import numpy as np
 import psutil
 
+from gpujobs._graph import Type
+from gpujobs_workers.arrays.residency import Residency
+from gpujobs_workers.buffers import BufferPool
 from tests.harness import Server, assert_same, eventually, is_gone, npy, refused, sample, succeeded
 
 MiB = 1 << 20
@@ -115,3 +120,29 @@ def test_a_disk_that_takes_no_more_damages_nothing(tmp_path):
         refused(gpu.http.post("/arrays/x/append", content=large), "storage_full", status=507)
         assert gpu.http.post("/arrays/x/append", json=[4000]).json()["first_row"] == 4000
         assert_same(gpu.fetch("x"), np.arange(4001))
+
+
+def test_more_arrays_than_descriptors(tmp_path):
+    command = ("prlimit", "--nofile=256:256", sys.executable, "-m", "gpujobs_service")
+    with Server(tmp_path, "--devices", "numpy", command=command) as gpu:
+        for i in range(300):
+            gpu.put(f"a{i}", np.full(10_000, i), durable=i % 2 == 0)
+            assert gpu.fetch(f"a{i}")[0] == i
+        for i in [*range(300), 0, 1]:
+            assert gpu.data(op="max", inputs=[{"array": f"a{i}"}]) == i
+
+
+def test_a_spill_that_queued_behind_a_sync_leaves_the_synced_file_alone(tmp_path):
+    async def race():
+        residency = Residency(BufferPool(0), tmp_path, None, host_bytes=100)
+        tensor, values = Type("uint8", (80,)), np.arange(80, dtype="u1")
+        storage = await residency.create(tensor, values, on_disk=False)
+        async with storage.moving:
+            syncing = asyncio.create_task(residency.persist(storage))
+            await asyncio.sleep(0)
+        await residency.create(tensor, values, on_disk=False)  # The lock looks free, but it is the sync's next.
+        return await syncing, storage.host.path
+
+    recorded, current = asyncio.run(race())
+    assert recorded == current
+    assert_same(np.load(recorded), np.arange(80, dtype="u1"))

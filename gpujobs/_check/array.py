@@ -1,6 +1,7 @@
 """The body of a request that stores an array, or appends to one."""
 
 import math
+import re
 from typing import Any
 
 from gpujobs._check.tensors import Scope
@@ -12,15 +13,17 @@ from gpujobs._wire.npy import MAGIC
 from gpujobs._wire.request import File, Format, Submission, body_format, read_fields, read_json
 
 _DESCRIPTORS = ("dtype", "shape", "strides", "offset")
+_OPENS_JSON = re.compile(rb"(\xef\xbb\xbf)?\s*([\[{][\s -~]*|-?\d[-+.\deE]*\s*|true|false)")
 
 
-def is_json(content_type: str, query: str, body: memoryview) -> bool:
+def is_json(content_type: str, query: str, body: memoryview, *, is_extending: bool) -> bool:
     stated = body_format(content_type)
     if stated is Format.FORM:
         raise UnsupportedMediaType("an array is the whole body, not a form; with curl, use -T FILE")
-    return stated is Format.JSON or (
-        stated is Format.UNSTATED and body[: len(MAGIC)] != MAGIC and "dtype=" not in query
-    )
+    if stated is not Format.UNSTATED or body[: len(MAGIC)] == MAGIC:
+        return stated is Format.JSON
+    # curl sends JSON and raw bytes under the same type. Raw bytes need a dtype, and do not read as text.
+    return not (is_extending or "dtype=" in query) or _OPENS_JSON.fullmatch(body[:32]) is not None
 
 
 def check_array(
@@ -32,11 +35,13 @@ def check_array(
     """
     described = {name: value for name, value in read_fields(query).items() if name in _DESCRIPTORS}
     raw: Any
-    if is_json(content_type, query, body):
+    if is_json(content_type, query, body, is_extending=extending is not None):
         raw = read_json(body, limits)
         raw = {**described, **raw} if isinstance(raw, dict) else {**described, "data": raw}
         if "array" in raw:
             raise InvalidJob("to store another array's values, run a job with keep", field="array")
+        if "part" in raw:
+            raise InvalidTensor("this request has no parts; send the bytes as the body", field="part")
         is_bytes = "base64" in raw
     else:
         raw = {**described, "part": "the body"}
@@ -51,6 +56,8 @@ def check_array(
     found = values.types[values.place(tensor, tensor.dtype)]
     limits.check("max_body_bytes", found.nbytes, "bytes in the array")
     stored = _as_rows(found, extending, any_flat=is_bytes and "shape" not in raw) if extending else found
+    if extending:
+        values.check_shape((extending.shape[0] + stored.shape[0], *stored.shape[1:]))
     return stored, found, values.inputs[0], values.literals
 
 

@@ -1,5 +1,6 @@
 """The typing rule of the ops in the elementwise table, and the elementwise ops that need one of their own."""
 
+import math
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -28,6 +29,8 @@ def _typing(name: str, *operands: Operand) -> Typing:
         if exponent.extremes and exponent.extremes[0] < 0 and 0 not in shape:
             raise InvalidJob("an integer cannot be raised to a negative integer; use floats", field="inputs[1]")
         params["may_be_negative"] = exponent.extremes is None and KIND[exponent.dtype] == "i"
+    elif name == "power" and dtype in ("float32", "float64"):
+        params["is_scalar"] = math.prod(operands[1].shape) == 1
     return Typing((Type(result, shape),), (dtype,) * len(operands), params)
 
 
@@ -70,6 +73,8 @@ def astype(x: Operand, /, *, dtype: DType) -> Typing:
 @op
 def round_(a: Operand, /, *, decimals: Annotated[int, Field(ge=-308, le=308)] = 0) -> Typing:
     """Rounded to so many decimals, with ties to even."""
+    if a.dtype == "bool" and decimals:
+        raise InvalidJob("bool has no decimals to round to; convert it with astype", field="decimals")
     dtype = "float16" if a.dtype == "bool" else a.dtype
     return Typing((Type(dtype, a.shape),), (dtype,), {"decimals": decimals})
 

@@ -1,6 +1,7 @@
 """Ops that combine or order the values along axes."""
 
 import math
+from typing import Literal
 
 from gpujobs._dtypes import KIND, DType, Operand, Shape, component
 from gpujobs._errors import InvalidJob
@@ -11,6 +12,7 @@ from gpujobs._ops.table import Typing, declare, op
 from gpujobs._schema import Finite, Size
 
 Axes = int | tuple[int, ...] | None
+Kind = Literal["quicksort", "mergesort", "heapsort", "stable"] | None
 
 
 def _reduced(a: Operand, axis: Axes, keepdims: bool, operand: str, result: str, **params: object) -> Typing:
@@ -28,10 +30,12 @@ def _sum_dtype(dtype: str) -> str:
     return {"b": "int64", "i": "int64", "u": "uint64"}.get(KIND[dtype], dtype)
 
 
-def _mean_dtype(stated: str | None, dtype: str) -> str:
+def _mean_dtype(stated: str | None, a: Operand, axis: Axes) -> str:
+    if isinstance(axis, int):
+        one_axis(axis, a.shape)  # Other reductions let a scalar have an axis 0.
     if stated and KIND[stated] not in "fc":
         raise InvalidJob(f"got {stated}, but an average needs a floating dtype", field="dtype")
-    return stated or (dtype if KIND[dtype] in "fc" else "float64")
+    return stated or (a.dtype if KIND[a.dtype] in "fc" else "float64")
 
 
 @op
@@ -44,15 +48,26 @@ def sum_(a: Operand, /, *, axis: Axes = None, keepdims: bool = False, dtype: DTy
 @op
 def mean(a: Operand, /, *, axis: Axes = None, keepdims: bool = False, dtype: DType | None = None) -> Typing:
     """The mean."""
-    result = _mean_dtype(dtype, a.dtype)
+    result = _mean_dtype(dtype, a, axis)
     return _reduced(a, axis, keepdims, result, result)
 
 
 def _spread(
-    a: Operand, /, *, axis: Axes = None, keepdims: bool = False, ddof: Finite = 0, dtype: DType | None = None
+    a: Operand,
+    /,
+    *,
+    axis: Axes = None,
+    keepdims: bool = False,
+    ddof: Finite = 0,
+    correction: Finite | None = None,
+    dtype: DType | None = None,
 ) -> Typing:
-    operand = _mean_dtype(dtype, a.dtype)
-    return _reduced(a, axis, keepdims, operand, component(operand), ddof=ddof)
+    operand = _mean_dtype(dtype, a, axis)
+    if KIND[a.dtype] == "c" and KIND[operand] != "c":
+        raise InvalidJob(f"got {dtype}, which would drop the imaginary parts of {a.dtype}", field="dtype")
+    if ddof and correction is not None:
+        raise InvalidJob("this is another name for ddof; keep one", field="correction")
+    return _reduced(a, axis, keepdims, operand, component(operand), ddof=correction or ddof)
 
 
 def _extreme(a: Operand, /, *, axis: Axes = None, keepdims: bool = False) -> Typing:
@@ -99,14 +114,16 @@ def cumsum(a: Operand, /, *, axis: int | None = None, dtype: DType | None = None
 
 
 @op
-def sort(a: Operand, /, *, axis: int | None = -1) -> Typing:
+def sort(a: Operand, /, *, axis: int | None = -1, kind: Kind = None, stable: bool | None = None) -> Typing:
     """In ascending order, with NaN last."""
+    if axis is not None:
+        one_axis(axis, a.shape)
     shape, along = flat_or_axis(axis, a.shape)
     return Typing((Type(a.dtype, shape),), (a.dtype,), {"axis": along})
 
 
 @op
-def argsort(a: Operand, /, *, axis: int | None = -1) -> Typing:
-    """The indices that would sort it. The sort is stable."""
+def argsort(a: Operand, /, *, axis: int | None = -1, kind: Kind = None, stable: bool | None = None) -> Typing:
+    """The indices that would sort it. It is stable, whatever `kind` and `stable` say."""
     shape, along = flat_or_axis(axis, a.shape)
     return Typing((Type("int64", shape),), (a.dtype,), {"axis": along})

@@ -42,6 +42,7 @@ class Catalog:
         self._residency = residency
         self._entries: dict[Key, Entry] = {}
         self._promised: Counter[Key] = Counter()
+        self._changes: set[Key] = set()
         self._locks: weakref.WeakValueDictionary[Key, asyncio.Lock] = weakref.WeakValueDictionary()
         for key, (tensor, path) in store.load_arrays().items():
             if (file := OnDisk(path)).restore(tensor):
@@ -94,8 +95,8 @@ class Catalog:
         keys = [(holdings.owner, array_id) for array_id in ids]
         self._check_count(keys)
         for key in keys:
-            # A large job is checked elsewhere, and another may have got in meanwhile.
-            if (value := read.get(key[1])) and (key in self._promised or not self._still_has(key, *value)):
+            # A job that replaces what it read must not undo a change that it did not see.
+            if (value := read.get(key[1])) and not self._is_settled(key, *value):
                 raise Conflict(f"another request is changing {key[1]!r}; send this job again")
         self._promised.update(keys)
         holdings.defer(self._withdraw, keys)
@@ -124,6 +125,8 @@ class Catalog:
         async with self._changing([key]):
             if (entry := self.find(key)).storage is not storage:
                 return None
+            if key in self._promised:
+                raise Conflict(f"an unfinished job will keep {key[1]!r}; wait for its answer, then append again")
             first_row, *row = storage.type.shape
             whole = Type(storage.type.dtype, (first_row + len(rows), *row))
 
@@ -155,13 +158,15 @@ class Catalog:
             await asyncio.sleep(min(idle_s / 10, 60))
             unused_since = time.time() - idle_s
             for key, entry in list(self._entries.items()):
-                if not entry.durable and entry.used_at < unused_since and key not in self._locks:
+                if not entry.durable and entry.used_at < unused_since and key not in self._changes:
                     self._remove(key)
 
     def _withdraw(self, keys: Iterable[Key]) -> None:
         self._promised -= Counter(keys)
 
-    def _still_has(self, key: Key, storage: Storage, tensor: Type) -> bool:
+    def _is_settled(self, key: Key, storage: Storage, tensor: Type) -> bool:
+        if key in self._promised or key in self._changes:
+            return False
         return key in self._entries and self._entries[key].storage is storage and storage.type == tensor
 
     def _remove(self, key: Key) -> None:
@@ -177,4 +182,6 @@ class Catalog:
         async with contextlib.AsyncExitStack() as stack:
             for key in sorted(keys):
                 await stack.enter_async_context(self._locks.setdefault(key, asyncio.Lock()))
+                self._changes.add(key)
+                stack.callback(self._changes.discard, key)
             yield

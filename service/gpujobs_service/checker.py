@@ -53,7 +53,7 @@ class Checker:
         """The values are a view of the request, in whatever order and byte order they came."""
         content_type, query, body = upload
         literals: Block
-        if len(body) > INLINE_BYTES and is_json(content_type, query, view_of(body)):
+        if len(body) > INLINE_BYTES and is_json(content_type, query, view_of(body), is_extending=extending is not None):
             request = messages.CheckArray(content_type, query, self._limit_values, extending)
             result, literals = await self._supervisor.convert(request, body, messages.CheckedArray)
             tensor, sent, source = result.stored, result.sent, result.source

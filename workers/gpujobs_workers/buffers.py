@@ -11,6 +11,7 @@ import gc
 import itertools
 import mmap
 import os
+import resource
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -23,6 +24,11 @@ _F_SEAL_FUTURE_WRITE = 0x10
 _ids = itertools.count()
 
 T = TypeVar("T")
+
+
+def most_open_files() -> int:
+    """How many arrays a process may have open. Each takes two descriptors, and connections need theirs."""
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 8
 
 
 def new_memfd(name: str) -> int:
@@ -55,6 +61,8 @@ class Handle:
             self.pins -= 1
             if self._is_closing:
                 self.close()
+            elif not self.pins:
+                self._rest()
 
     def close(self) -> None:
         self._is_closing = True
@@ -66,6 +74,9 @@ class Handle:
         # Unmapping and freeing gigabytes takes a good part of a second.
         loop = asyncio.get_running_loop()
         loop.call_soon(loop.run_in_executor, None, self._free)
+
+    def _rest(self) -> None:
+        """Nothing is using it for now."""
 
     def _free(self) -> None:
         if self.fd is not None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import json
 import os
 import shutil
@@ -17,7 +18,7 @@ from typing import NamedTuple
 
 from gpujobs._errors import Error, WorkerLost
 from gpujobs._records import Role
-from gpujobs_workers.buffers import Block, Buffer, Handle, Window, release
+from gpujobs_workers.buffers import Block, Buffer, Handle, Window, most_open_files, release
 from gpujobs_workers.link import Link
 from gpujobs_workers.messages import (
     FDS_IN_MESSAGE,
@@ -237,6 +238,14 @@ class Worker:
     def _introduce(self, handles: Sequence[Handle]) -> None:
         new = {handle.id: handle for handle in handles if handle.id not in self._known}
         self._known |= new
+        in_use = {handle.id for handle in handles}
+        for handle_id in in_use:  # The most recently used go last.
+            self._known[handle_id] = self._known.pop(handle_id)
+        if new and (excess := len(self._known) - max(most_open_files(), len(in_use))) > 0:
+            for handle in list(itertools.islice(self._known.values(), excess)):
+                handle.on_close.discard(self._forget)
+                self._forget(handle.id)
+            self._send_forgotten()
         for handle in new.values():
             handle.on_close.add(self._forget)
         pairs = [(handle.id, handle.fd) for handle in new.values() if handle.fd is not None]

@@ -108,6 +108,8 @@ def _lower(builder: Builder, step: OpStep, inputs: list[Tensor], result: Type) -
                 outside = apply("bool", "a < -b || a >= b", indices, constant("int64", size))
                 _refuse_any(builder, outside, step, f"an index is outside an axis of size {size}")
             return layout.take(builder, x, indices, params["axis"])
+        case "power", _ if params.get("is_scalar"):  # NumPy takes the root then, which differs at -inf and -0.
+            return apply(result.dtype, f"b == 0.5f ? sqrt(a) : {ELEMENTWISE['power'].formula('f')}", *inputs)
         case "power", [_, exponent] if params.get("may_be_negative"):
             negative = apply("bool", "a < 0", exponent)
             _refuse_any(builder, negative, step, "an integer cannot be raised to a negative integer; use floats")

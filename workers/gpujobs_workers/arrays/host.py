@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from gpujobs._dtypes import Array
+from gpujobs._errors import StorageFull
 from gpujobs._graph import Type
 from gpujobs._wire.npy import MAGIC
 from gpujobs_workers.buffers import Block, Handle, Mapped, Window, new_memfd, seal_size
@@ -67,11 +68,14 @@ class OnDisk(Handle):
         return cls(directory / f"{secrets.token_hex(12)}.npy")
 
     def block(self, start: int, end: int) -> Block:
-        if end <= INLINE_BYTES:
-            with self.path.open("rb", buffering=0) as file:
-                return os.pread(file.fileno(), end - start, _HEADER_BYTES + start)
+        """The caller has it pinned, and the file stays open for that long."""
         if self.fd is None:
-            self.fd = os.open(self.path, os.O_RDONLY)
+            try:
+                self.fd = os.open(self.path, os.O_RDONLY)
+            except OSError as error:
+                raise StorageFull(f"an array's file cannot be opened: {error.strerror}") from None
+        if end <= INLINE_BYTES:
+            return os.pread(self.fd, end - start, _HEADER_BYTES + start)
         return Window(self, _HEADER_BYTES + start, end - start)
 
     def write(self, start: int, values: Array, whole: Type) -> None:
@@ -97,6 +101,11 @@ class OnDisk(Handle):
         if size > _HEADER_BYTES + whole.nbytes:
             self.write(whole.nbytes, np.empty(0), whole)
         return size >= _HEADER_BYTES + whole.nbytes
+
+    def _rest(self) -> None:
+        if self.fd is not None:
+            os.close(self.fd)
+            self.fd = None
 
     def _free(self) -> None:
         super()._free()

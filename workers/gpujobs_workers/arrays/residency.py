@@ -14,7 +14,7 @@ from gpujobs._graph import Type
 from gpujobs_workers.arrays import moves
 from gpujobs_workers.arrays.host import HostCopy, InMemory, OnDisk, Small
 from gpujobs_workers.arrays.storage import DeviceCopy, Storage
-from gpujobs_workers.buffers import BufferPool, view_of
+from gpujobs_workers.buffers import BufferPool, most_open_files, view_of
 from gpujobs_workers.card import Card
 from gpujobs_workers.device import Device
 
@@ -99,7 +99,7 @@ class Residency:
                 await commit()
             storage.type = whole
             if not isinstance(host, OnDisk):
-                self._in_memory.enter(storage, whole.nbytes)
+                self._count_in_memory(storage, host)
 
     async def place(self, storage: Storage, device: Device) -> None:
         """Bring the device's copy up to date, if there is room. Where there is none, jobs upload what they need."""
@@ -160,6 +160,11 @@ class Residency:
         await self._evict(device.card, max(before - device.spec.total_bytes // 8, 0))
         return ledger.total < before
 
+    def _count_in_memory(self, storage: Storage, host: HostCopy) -> None:
+        # Descriptors run out too, so each memfd counts for at least its share of the limit.
+        least = self._host_bytes // most_open_files() if isinstance(host, InMemory) else 0
+        self._in_memory.enter(storage, max(storage.type.nbytes, least))
+
     def _limit(self, device: Device) -> int:
         return int(_DEFAULT_SHARE * device.spec.total_bytes) if self._device_bytes is None else self._device_bytes
 
@@ -188,7 +193,8 @@ class Residency:
             if nbytes > self._host_bytes or (storage := next(idle, None)) is None:
                 return False
             async with self._moving(storage):
-                await self._rehouse(storage, storage.type.nbytes, on_disk=True)
+                if storage in self._in_memory:  # A lock that looked free may have been on its way to somebody else.
+                    await self._rehouse(storage, storage.type.nbytes, on_disk=True)
         return True
 
     async def _fetch(self, storage: Storage, *, on_disk: bool = False) -> HostCopy:
@@ -207,13 +213,13 @@ class Residency:
         """Give the array a new host copy with this much room, from `values` or else from its old one."""
         old, nbytes = storage.host, storage.type.nbytes
         if values is None:
-            assert old is not None
+            assert isinstance(old, Small | InMemory)  # A file stays where it is: the database may name it.
             values = np.frombuffer(view_of(old.block(0, nbytes)), np.uint8)
         on_disk = on_disk or not await self._make_host_room(0 if old else room)
         with _storing():
             new = OnDisk.new(self._directory) if on_disk else Small() if room <= Small.capacity else InMemory(room)
         if not on_disk:
-            self._in_memory.enter(storage, nbytes)
+            self._count_in_memory(storage, new)
         try:
             if isinstance(new, Small):
                 new.write(0, values, storage.type)
