@@ -142,3 +142,22 @@ def test_top_k_of_the_extreme_integers(gpu, computer):
         values, indices = gpu.run("top_k", x, k=3, largest=largest, device=computer["id"])
         assert_same(values, x)
         assert_same(indices, np.arange(3))
+
+
+def test_more_than_2_to_the_31_elements(gpu, computer):
+    if computer["type"] != "gpu":
+        pytest.skip("too slow without a GPU")
+    rows, columns = 2**16 + 1, 2**15
+    steps = [
+        {"op": "ones", "shape": [rows - 1, columns], "dtype": "int8", "outputs": ["ones"]},
+        {"op": "concatenate", "inputs": ["ones", [[0] * (columns - 1) + [9]]], "outputs": ["x"]},
+        {"op": "sum", "inputs": ["x"], "outputs": ["sum"]},
+        {"op": "argmax", "inputs": ["x"], "outputs": ["argmax"]},
+        {"op": "transpose", "inputs": ["x"], "outputs": ["turned"]},
+        {"op": "reshape", "inputs": ["turned"], "shape": -1, "outputs": ["flat"]},
+        {"op": "top_k", "inputs": ["flat"], "k": 2, "outputs": ["best", "where"]},
+        {"op": "max", "inputs": ["x"], "axis": 0, "outputs": ["maxima"]},
+    ]
+    results = gpu.run_all({"steps": steps, "outputs": ["sum", "argmax", "where", "maxima"], "device": computer["id"]})
+    last = rows * columns - 1
+    assert [each.tolist() for each in results] == [2**31 + 9, last, [last, 0], [1] * (columns - 1) + [9]]
