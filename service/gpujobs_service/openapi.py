@@ -52,14 +52,30 @@ def _job_schemas() -> dict[str, Any]:
     )
     schemas: dict[str, Any] = generated["$defs"]
     job_fields = schemas.pop("JobFields")["properties"]
-    steps = [model.__name__ for model in STEP_SCHEMAS.values()]
-    schemas["Step"] = {"oneOf": [_ref(name) for name in steps]}
-    for holder in ("Job", "Repeat"):
-        schemas[holder]["properties"]["steps"]["items"] = _ref("Step")
+
+    # Swagger UI expands every reference, and freezes on a whole schema for each op. So what all steps have is said
+    # once, and ops that take the same parameters share one alternative.
+    shared = {name: schemas["AddStep"]["properties"][name] for name in ("outputs", "benchmark")}
+    shared["inputs"] = {"type": "array", "items": {"anyOf": [_ref("Tensor"), {"type": "null"}]}}
+    alternatives: dict[str, dict[str, Any]] = {}
+    for name, model in STEP_SCHEMAS.items():
+        step = schemas.pop(model.__name__)
+        own = {field: each for field, each in step["properties"].items() if field not in ("op", *shared)}
+        if name == "repeat":
+            own["steps"]["items"] = {"type": "object", "description": "A step."}
+        first = {"title": "", "properties": {"op": {"enum": []}, **own}, "required": step["required"]}
+        alternative = alternatives.setdefault(json.dumps(own), first)
+        alternative["properties"]["op"]["enum"].append(name)
+        alternative["title"] = ", ".join(alternative["properties"]["op"]["enum"])
+
+    any_step = {"type": "object", "oneOf": list(alternatives.values()), "unevaluatedProperties": False}
+    schemas["Step"] = {"description": "`GET /ops` says what each op does.", "properties": shared, **any_step}
     schemas["OneStepJob"] = {
-        "description": "A job of one step, written as that step.",
-        "oneOf": [{**schemas[name], "properties": schemas[name]["properties"] | job_fields} for name in steps],
+        "description": "A job written as its one step.",
+        "properties": shared | job_fields,
+        **any_step,
     }
+    schemas["Job"]["properties"]["steps"]["items"] = _ref("Step")
     return schemas
 
 

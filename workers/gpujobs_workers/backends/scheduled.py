@@ -45,7 +45,7 @@ class _Execution(Generic[Memory, Kernel]):
         self._mapped: list[Memory] = []
         """Memory that is not from the pool, which has to outlast the queued work that uses it."""
         self._settling: list[tuple[do.Launch, list[Memory]]] = []
-        self._read_clock: Callable[[], float] = float
+        self._read_clock: Callable[[], float] = lambda: 0.0
 
     def run(self) -> None:
         engine = self._engine
