@@ -2,7 +2,7 @@
 
 import math
 
-from gpujobs._dtypes import ITEMSIZE, Shape, widened
+from gpujobs._dtypes import ITEMSIZE, Shape
 from gpujobs._graph import Type, c_strides
 from gpujobs_kernels.codegen import Evaluator, read_source
 from gpujobs_kernels.expression import Tensor, View, collapse
@@ -50,12 +50,13 @@ def _transpose(builder: Builder, tensor: Tensor, slot: int, *, read_along: int, 
     rank, rows, columns = len(tensor.shape), tensor.shape[written_along], tensor.shape[read_along]
     others = [axis for axis in range(rank) if axis not in (read_along, written_along)]
     each = Evaluator(tensor.permute([*others, written_along, read_along]), [rank - 1])
-    tile = 64 if ITEMSIZE[widened(tensor.dtype)] <= 4 and not builder.target.is_cpu else 32
-    groups = tensor.size // (rows * columns) * ceil_div(rows, tile) * ceil_div(columns, tile)
+    tall, wide, threads = 32, 32, builder.target.threads
+    if builder.target.language == "cuda" and ITEMSIZE[tensor.dtype] <= 4:
+        tall, wide, threads = 64, 64 if ITEMSIZE[tensor.dtype] == 4 else 128, 512
+    groups = tensor.size // (rows * columns) * ceil_div(rows, tall) * ceil_div(columns, wide)
     between = math.prod(tensor.shape[read_along + 1 : written_along])
     numbers = (*each.numbers, between, rows, columns, each.aligned and rows % each.width == 0)
-    threads = 512 if builder.target.language == "cuda" else builder.target.threads
-    source = each.source(builder.target, read_source("transpose.cl"), TILE=tile, THREADS=threads)
+    source = each.source(builder.target, read_source("transpose.cl"), TALL=tall, WIDE=wide, THREADS=threads)
     builder.launch(source, (slot, *each.slots), numbers, groups, threads)
 
 

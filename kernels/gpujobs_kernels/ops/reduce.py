@@ -11,8 +11,8 @@ from gpujobs_kernels.expression import Apply, Tensor
 from gpujobs_kernels.memory import allocate, axes_by_stride
 from gpujobs_kernels.schedule import Builder, ceil_div, power_of_two
 
-_ENOUGH_THREADS = {False: 1 << 19, True: 1 << 12}
-"""To keep a GPU, or a CPU, busy."""
+# Enough threads to keep a device busy. Across columns they are fewer, since each leaves a part to be stored and read.
+_THREADS_ON_CPU, _THREADS_BY_ROWS, _THREADS_BY_COLUMNS = 1 << 12, 1 << 21, 1 << 17
 _SHORTEST_CHAIN, _LONGEST_CHAIN = 8, 1024
 """How many packs a thread combines by itself. The longest bounds the rounding error."""
 
@@ -42,14 +42,15 @@ def _reduce(
     rows = math.prod(x.shape[axis] for axis in last) // each.columns
     packs = rows * ceil_div(each.columns, each.width)
 
+    enough = _THREADS_ON_CPU if target.is_cpu else _THREADS_BY_ROWS if by_rows else _THREADS_BY_COLUMNS
     if by_rows:
         team = min(power_of_two(packs // 4), threads)
-        splits = _splits(ceil_div(packs, team), outputs * team, target.is_cpu)
+        splits = _splits(ceil_div(packs, team), outputs * team, enough)
         groups, numbers = ceil_div(outputs * splits * team, threads), (outputs, rows, each.columns, team)
     else:
         depth = x.size // outputs
         across = min(max(32, threads // power_of_two(depth // 4)), power_of_two(packs), threads)
-        splits = _splits(ceil_div(depth, threads // across), ceil_div(packs, across) * threads, target.is_cpu)
+        splits = _splits(ceil_div(depth, threads // across), ceil_div(packs, across) * threads, enough)
         groups, numbers = ceil_div(packs, across) * splits, (depth, rows, each.columns, across)
 
     stored = dtype if splits == 1 else x.dtype
@@ -76,11 +77,11 @@ def _reduce(
     )
 
 
-def _splits(chain: int, threads: int, is_cpu: bool) -> int:
+def _splits(chain: int, threads: int, enough: int) -> int:
     """Among how many groups to share a chain of work that so many threads each have."""
     if chain <= 8 * _SHORTEST_CHAIN:  # A second round would cost more than it saves.
         return 1
-    return max(min(_ENOUGH_THREADS[is_cpu] // threads, chain // _SHORTEST_CHAIN), ceil_div(chain, _LONGEST_CHAIN))
+    return max(min(enough // threads, chain // _SHORTEST_CHAIN), ceil_div(chain, _LONGEST_CHAIN))
 
 
 def _identity(op: str, dtype: str) -> str:
