@@ -149,6 +149,11 @@ class RepeatStep(Struct, frozen=True, array_like=True, tag=2):
     count: int
     carried: list[Carried]
 
+    @property
+    def results(self) -> tuple[int, ...]:
+        """What one pass leaves for the next."""
+        return tuple(each.following for each in self.carried)
+
 
 class TimedStep(Struct, frozen=True, array_like=True, tag=3):
     index: int
@@ -165,12 +170,8 @@ def reads(step: Step) -> set[int]:
     """The values from before a step that it uses."""
     if isinstance(step, OpStep | KernelStep):
         return set(step.inputs)
-    ends = (
-        [v for each in step.carried for v in (each.initial, each.following)]
-        if isinstance(step, RepeatStep)
-        else step.results
-    )
-    return set(ends).union(*map(reads, step.body)) - writes(step)
+    initial = [each.initial for each in step.carried] if isinstance(step, RepeatStep) else []
+    return {*initial, *step.results}.union(*map(reads, step.body)) - writes(step)
 
 
 def writes(step: Step) -> set[int]:

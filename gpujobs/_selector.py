@@ -67,13 +67,16 @@ class Selector:
 
 
 @functools.lru_cache(maxsize=256)
-def parse_selector(text: str) -> Selector:
+def parse_selector(text: str, field: str | None = None) -> Selector:
+    """`field` is where in a request the text came from, for an error to name."""
     if len(text) > _LONGEST:
-        raise InvalidSelector(f"a selector has at most {_LONGEST} characters, and this one has {len(text)}")
-    return Selector(text, tuple(_parse_filter(each) for each in text.lower().split(",")))
+        raise InvalidSelector(
+            f"a selector has at most {_LONGEST} characters, and this one has {len(text)}", field=field
+        )
+    return Selector(text, tuple(_parse_filter(each, field) for each in text.lower().split(",")))
 
 
-def _parse_filter(text: str) -> Filter:
+def _parse_filter(text: str, field: str | None) -> Filter:
     words = [word.strip() for word in text.split(":")]
     if any(words) and (match := _FILTER.fullmatch(":".join(words) + ":")):
         backend, device_type, index = match.groups()
@@ -81,5 +84,6 @@ def _parse_filter(text: str) -> Filter:
     form = "a filter is backend:type:index with each part optional, such as cuda, gpu, cuda:1 or opencl:cpu"
     for word in words:
         if word and word not in _WORDS and not word.isdigit():
-            raise InvalidSelector(f"{brief(word)} is no backend, type or index ({suggest(word, _WORDS)}); {form}")
-    raise InvalidSelector(f"{brief(text)} is not a filter; {form}")
+            reason = f"{brief(word)} is no backend, type or index ({suggest(word, _WORDS)}); {form}"
+            raise InvalidSelector(reason, field=field)
+    raise InvalidSelector(f"{brief(text)} is not a filter; {form}", field=field)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from gpujobs._graph import Graph, KernelStep, OpStep, RepeatStep, Step, reads, writes
+from gpujobs._graph import Graph, KernelStep, OpStep, Step, reads, writes
 from gpujobs_kernels.ops.dispatch import ABSORBING, CREATING, PASSING_THROUGH
 
 _MEMORY = -1
@@ -32,9 +32,7 @@ def fused_values(graph: Graph) -> set[int]:
                 use(step.inputs, _MEMORY)
             else:  # Nothing is fused into a block or out of it.
                 use([value for value in writes(step) if value in homes], _MEMORY)
-                use(
-                    [each.following for each in step.carried] if isinstance(step, RepeatStep) else step.results, _MEMORY
-                )
+                use(step.results, _MEMORY)
                 visit(step.body)
                 use(reads(step), _MEMORY)
 

@@ -105,7 +105,7 @@ class _Lowering:
         first_made = len(builder.sizes)
         with builder.capture() as body:
             swapped = self._steps(step.body)
-            following = self._own_slots([each.following for each in step.carried], first_made, set())
+            following = self._own_slots(step.results, first_made, set())
         slots = tuple(slot for pair in zip(states, following, strict=True) for slot in pair)
         builder.emit(Loop(slots, step.count, instructions=body))
         return swapped | set(slots)

@@ -61,6 +61,10 @@ class Catalog:
     def is_durable(self, key: Key) -> bool:
         return key in self._entries and self._entries[key].durable
 
+    def will_be_durable(self, key: Key, asked: bool | None) -> bool:
+        """Once it is bound anew. Unless something is asked for, an id stays as it is."""
+        return self.is_durable(key) if asked is None else asked
+
     def describe(self, key: Key) -> ArrayRecord:
         entry = self.find(key)
         tensor, expiry = entry.storage.type, entry.used_at + self._settings.array_idle_s
@@ -108,7 +112,7 @@ class Catalog:
         """
         async with self._changing(storages):
             self._check_count(storages)
-            wanted = {key: self.is_durable(key) if durable is None else durable for key in storages}
+            wanted = {key: self.will_be_durable(key, durable) for key in storages}
             changes: dict[Key, Stored | None] = {key: None for key in storages if self.is_durable(key)}
             for key in filter(wanted.get, storages):
                 changes[key] = storages[key].type, await self._residency.persist(storages[key])

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from gpujobs._check.plan import Outline, Plan
-from gpujobs._errors import DeviceUnavailable, Error, InvalidSelector, KernelFault, OutOfMemory, Timeout, Unsupported
+from gpujobs._errors import DeviceUnavailable, Error, KernelFault, OutOfMemory, Timeout, Unsupported
 from gpujobs._graph import Program, Signature, Type
 from gpujobs._records import JobRecord, Kept, Output, Report, Timing, Timings
-from gpujobs._selector import Selector, parse_selector
+from gpujobs._selector import parse_selector
 from gpujobs._wire.answer import Chunk, Media, check_answer, write_multipart, write_npy
 from gpujobs_service.bodies import Upload
 from gpujobs_service.catalog import Snapshot
@@ -50,8 +50,10 @@ class Job:
         needs = Needs(outline.ops, {each.language for each in outline.programs}, plan.dtypes if plan else set())
         storages = [value[0] for value in (self._arrays or {}).values() if value]
         budget = Budget(outline.timeout_s, outline.queue_timeout_s)
+        supervisor = await service.discovered()
+        selector = service.default_selector if outline.device is None else parse_selector(outline.device, "device")
         refusals = []
-        for device in candidates(await service.discovered(), self._selector(outline), needs, storages):
+        for device in candidates(supervisor, selector, needs, storages):
             try:
                 if outline.programs:
                     signatures = await self._build(device, outline, budget)
@@ -80,12 +82,6 @@ class Job:
         if self._arrays is None:
             self._arrays = self._service.catalog.snapshot(ids, self._holdings)
         return {array_id: value and value[1] for array_id, value in self._arrays.items()}
-
-    def _selector(self, outline: Outline) -> Selector:
-        try:
-            return self._service.default_selector if outline.device is None else parse_selector(outline.device)
-        except InvalidSelector as error:
-            raise error.within("device") from None
 
     async def _build(self, device: Device, outline: Outline, budget: Budget) -> dict[Program, Signature]:
         signatures = {}
@@ -116,7 +112,7 @@ class Job:
     async def _keep(self, finished: Finished) -> list[Kept]:
         catalog, durable = self._service.catalog, finished.outline.durable
         keys = [(self._holdings.owner, array_id) for array_id in finished.outline.kept_ids]
-        storages = await finished.visit.collect([catalog.is_durable(k) if durable is None else durable for k in keys])
+        storages = await finished.visit.collect([catalog.will_be_durable(key, durable) for key in keys])
         await catalog.bind(dict(zip(keys, storages, strict=True)), durable)
         return [
             Kept(name=name, **catalog.describe(key)) for name, key in zip(finished.plan.kept_names, keys, strict=True)

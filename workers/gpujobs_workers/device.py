@@ -50,7 +50,7 @@ class Device:
 
     @property
     def load(self) -> int:
-        return sum(lane.queued + lane.busy for lane in self.lanes)
+        return sum(lane.load for lane in self.lanes)
 
     @property
     def is_on_schedule(self) -> bool:

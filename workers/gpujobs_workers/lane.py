@@ -82,6 +82,10 @@ class Lane:
     def busy(self) -> bool:
         return self._turn.locked()
 
+    @property
+    def load(self) -> int:
+        return self.queued + self.busy
+
     def start(self) -> None:
         if self._keeper is None and not self._closed:
             self.state = "starting"

@@ -39,7 +39,7 @@ class Supervisor:
 
     async def convert(self, request: Request, block: Block, expected: type[R]) -> tuple[R, Block]:
         """Do bulk work in Python, such as on large JSON. In a thread, it would stall the event loop."""
-        lane = min(self._converters, key=lambda lane: lane.queued + lane.busy)
+        lane = min(self._converters, key=lambda lane: lane.load)
         result, answer = await lane.call(request, [block], expected, Budget(_CONVERSION_S))
         return result, answer.data
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Depends, Path, Query, Request, Response
 
 from gpujobs._dtypes import DType
-from gpujobs._errors import InvalidJob, InvalidSelector, brief, suggest
+from gpujobs._errors import InvalidJob, brief, suggest
 from gpujobs._records import Appended, ArrayList, ArrayRecord, Encoding, Output
 from gpujobs._schema import ID_PATTERN, ArrayPatch, validate
 from gpujobs._selector import parse_selector
@@ -96,10 +96,7 @@ async def put_array(
     service = service_of(request)
     if not re.fullmatch(ID_PATTERN, key[1]):
         raise InvalidJob(f"got {brief(key[1])}, but an id matches {ID_PATTERN}", field="id")
-    try:
-        selector = None if device is None else parse_selector(device)
-    except InvalidSelector as error:
-        raise error.within("device") from None
+    selector = None if device is None else parse_selector(device, "device")
     upload = await receive_upload(request.scope, request.receive, service.settings, holdings, is_json=False)
     tensor, values = await service.checker.check_array(upload, None, holdings)
     target = selector and candidates(await service.discovered(), selector, Needs(dtypes={tensor.dtype}))[0]

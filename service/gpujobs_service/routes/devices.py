@@ -6,7 +6,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, Path, Query, Request
 
-from gpujobs._errors import InvalidSelector, NotFound, brief
+from gpujobs._errors import NotFound, brief
 from gpujobs._records import DeviceList, DeviceRecord, Memory, WorkerRecord
 from gpujobs._selector import parse_selector
 from gpujobs_service.problems import described
@@ -23,10 +23,7 @@ async def list_devices(
     request: Request, selector: Annotated[str, Query(description="Such as `gpu`, `cuda:1` or `opencl:cpu`.")] = "auto"
 ) -> DeviceList:
     """The devices in order of preference, and the backends that have none, with the reason."""
-    try:
-        wanted = parse_selector(selector)
-    except InvalidSelector as error:
-        raise error.within("selector") from None
+    wanted = parse_selector(selector, "selector")
     supervisor = await service_of(request).discovered()
     devices = await asyncio.gather(*map(_describe, wanted.select(supervisor.devices)))
     return DeviceList(devices=devices, unavailable=supervisor.unavailable)

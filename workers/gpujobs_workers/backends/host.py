@@ -4,9 +4,9 @@ import abc
 import platform
 import re
 import time
-from collections.abc import Sequence, Set
+from collections.abc import Iterable, Sequence, Set
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import psutil
@@ -15,15 +15,32 @@ from gpujobs._dtypes import ITEMSIZE, Array, widened
 from gpujobs._errors import Error
 from gpujobs._graph import Graph, OpStep, RepeatStep, Step, TimedStep, Type, reads, writes
 from gpujobs_workers.backends.engine import Engine, Job, Routine
+from gpujobs_workers.messages import DeviceSpec
 
 VIEW_OPS = frozenset({"transpose", "slice"})
 _WORTH_CHECKING_BYTES = 64 << 20
 _LARGER_THAN_CACHES_BYTES = 128 << 20
 
 
-def processor_name() -> str:
-    found = re.search(r"^model name\s*: (.+)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
-    return found[1] if found else f"{platform.machine()} processor"
+def host_device(
+    backend: Literal["numpy", "onnx"],
+    runtime_version: str,
+    ops: Iterable[str],
+    dtypes: Iterable[str],
+    **properties: str,
+) -> DeviceSpec:
+    model = re.search(r"^model name\s*: (.+)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return DeviceSpec(
+        backend=backend,
+        identity="cpu",
+        type="cpu",
+        name=model[1] if model else f"{platform.machine()} processor",
+        runtime_version=runtime_version,
+        total_bytes=psutil.virtual_memory().total,
+        ops=frozenset(ops),
+        dtypes=frozenset(dtypes),
+        properties=properties,
+    )
 
 
 class _Stage(NamedTuple):
@@ -109,8 +126,7 @@ def _stage(graph: Graph, steps: Sequence[Step], needed: Set[int]) -> tuple[list[
         lasting = {value for value in touched[position] if value in needed or last_use[value] > position}
         body: list[_Stage] = []
         if isinstance(step, RepeatStep | TimedStep):
-            results = [each.following for each in step.carried] if isinstance(step, RepeatStep) else step.results
-            body, working_bytes = _stage(graph, step.body, lasting | reads(step) | set(results))
+            body, working_bytes = _stage(graph, step.body, lasting | reads(step) | set(step.results))
         else:
             working_bytes = _working_bytes(graph, step) if isinstance(step, OpStep) else 0
         peak_bytes = max(peak_bytes, live_bytes + working_bytes)

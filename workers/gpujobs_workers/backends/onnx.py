@@ -8,13 +8,12 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # It is on by default, and read at im
 
 import numpy as np
 import onnxruntime
-import psutil
 from onnx import helper, numpy_helper
 
 from gpujobs._dtypes import ITEMSIZE, KIND, NUMPY, Array
 from gpujobs._graph import OpStep, Type
 from gpujobs_workers.backends.engine import Job
-from gpujobs_workers.backends.host import HostEngine, processor_name
+from gpujobs_workers.backends.host import HostEngine, host_device
 from gpujobs_workers.messages import DeviceSpec
 
 _OPSET, _IR_VERSION = 21, 10
@@ -22,26 +21,15 @@ _NODES = {"add": "Add", "matmul": "MatMul"}
 
 
 def discover() -> list[DeviceSpec]:
-    return [
-        DeviceSpec(
-            backend="onnx",
-            identity="cpu",
-            type="cpu",
-            name=processor_name(),
-            runtime_version=f"ONNX Runtime {onnxruntime.__version__}",
-            total_bytes=psutil.virtual_memory().total,
-            ops=frozenset({"zeros", "ones", *_NODES}),
-            dtypes=frozenset(name for name in NUMPY if KIND[name] != "c" and name != "bfloat16"),
-            properties={"provider": "CPUExecutionProvider"},
-        )
-    ]
+    version = f"ONNX Runtime {onnxruntime.__version__}"
+    dtypes = [name for name in NUMPY if KIND[name] != "c" and name != "bfloat16"]
+    return [host_device("onnx", version, {"zeros", "ones", *_NODES}, dtypes, provider="CPUExecutionProvider")]
 
 
 class OnnxEngine(HostEngine):
     def compute(self, step: OpStep, inputs: list[Array], result: Type, out: Array | None, job: Job) -> list[Array]:
-        inputs = [
-            each.view(np.uint8) != 0 if each.dtype == bool else each for each in inputs
-        ]  # It would take a byte's whole value.
+        # ONNX Runtime would take a bool's whole byte as its value.
+        inputs = [each.view(np.uint8) != 0 if each.dtype == bool else each for each in inputs]
         # ONNX Runtime refuses some empty products, and leaves others unwritten.
         if not inputs or not all(each.size for each in inputs):
             session = _fill_session(result.dtype, step.op == "ones")

@@ -4,31 +4,20 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import psutil
 
 from gpujobs._dtypes import NUMPY, Array, widened
 from gpujobs._elementwise import ELEMENTWISE
 from gpujobs._errors import RunFailed
 from gpujobs._graph import OpStep, Type
 from gpujobs_workers.backends.engine import Job
-from gpujobs_workers.backends.host import HostEngine, processor_name
+from gpujobs_workers.backends.host import HostEngine, host_device
 from gpujobs_workers.backends.numpy import ops
 from gpujobs_workers.messages import DeviceSpec
 
 
 def discover() -> list[DeviceSpec]:
-    return [
-        DeviceSpec(
-            backend="numpy",
-            identity="cpu",
-            type="cpu",
-            name=processor_name(),
-            runtime_version=f"NumPy {np.__version__}",
-            total_bytes=psutil.virtual_memory().total,
-            ops=frozenset({*ELEMENTWISE, *ops.EXACT, *ops.WIDENED, *ops.RANDOM, "matmul", "repeat"}),
-            dtypes=frozenset(NUMPY),
-        )
-    ]
+    names = {*ELEMENTWISE, *ops.EXACT, *ops.WIDENED, *ops.RANDOM, "matmul", "repeat"}
+    return [host_device("numpy", f"NumPy {np.__version__}", names, NUMPY)]
 
 
 class NumpyEngine(HostEngine):
