@@ -10,6 +10,7 @@ from gpujobs_kernels.expression import Tensor
 from gpujobs_kernels.instructions import LibraryCall, Refuse
 from gpujobs_kernels.memory import allocate, as_buffer, reshape
 from gpujobs_kernels.ops import creation, elementwise, layout, normalize, reduce
+from gpujobs_kernels.ops.compare import compare
 from gpujobs_kernels.ops.einsum import einsum
 from gpujobs_kernels.ops.matmul import matmul
 from gpujobs_kernels.ops.top_k import top_k
@@ -37,7 +38,9 @@ ABSORBING = frozenset(
     }
 )
 """Their kernels evaluate their inputs' expressions."""
-GENERATED_OPS = CREATING | PASSING_THROUGH | ABSORBING | {"matmul", "einsum", "take", "top_k", "repeat", "kernel"}
+GENERATED_OPS = (
+    CREATING | PASSING_THROUGH | ABSORBING | {"matmul", "einsum", "take", "top_k", "compare", "repeat", "kernel"}
+)
 LIBRARY_OPS = frozenset({"cumsum", "sort", "argsort", "solve", "fft", "ifft", "rfft", "irfft"})
 
 _COMBINE = {"sum": "add", "any": "add", "max": "maximum", "min": "minimum", "all": "minimum"}
@@ -46,6 +49,8 @@ _COMBINE = {"sum": "add", "any": "add", "max": "maximum", "min": "minimum", "all
 def lower_op(builder: Builder, step: OpStep, inputs: list[Tensor], result: Type) -> list[Tensor]:
     if step.op == "top_k":
         return top_k(builder, inputs[0], **step.params)
+    if step.op == "compare":
+        return compare(builder, inputs[0], inputs[1], **step.params)
     if not result.size:
         return [zeros(result.dtype, result.shape)]
     if step.op in BROADCASTING:

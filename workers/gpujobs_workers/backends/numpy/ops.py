@@ -105,6 +105,20 @@ def _einsum(result: Type, *operands: Array, terms: Sequence[Sequence[int]], outp
     return np.einsum(*interleaved, output, optimize=KIND[result.dtype] in "fc")
 
 
+def _compare(_: Type, actual: Array, expected: Array, real: str, rtol: float, atol: float | None) -> tuple[Array, ...]:
+    actual, expected = actual.reshape(-1), np.broadcast_to(expected, actual.shape).reshape(-1)
+    if actual.dtype.kind in "fc":
+        is_same = (actual == expected) | (np.isnan(actual) & np.isnan(expected))
+        error, size = np.where(is_same, 0, abs(actual - expected)), np.nan_to_num(abs(expected), posinf=0)
+    else:  # Unsigned, so that the difference is exact.
+        larger, smaller = (each(actual, expected).astype(np.uint64) for each in (np.maximum, np.minimum))
+        error, size = (larger - smaller).astype(real), abs(expected.astype(real))
+    slack = rtol * (size / max(size.size, 1)).sum() if atol is None else atol
+    is_wrong = ~(np.isfinite(error) & (error <= slack + rtol * size))
+    count = np.count_nonzero(is_wrong)
+    return tuple(map(np.asarray, (not count, count, error.max(initial=0), is_wrong.argmax() if count else -1)))
+
+
 def _random_uniform(
     random: np.random.Generator, result: Type, low: float, high: float, least: float, most: float
 ) -> Any:
@@ -137,6 +151,7 @@ WIDENED: dict[str, Function] = {
     "layer_norm": _layer_norm,
     "batch_norm": _batch_norm,
     "einsum": _einsum,
+    "compare": _compare,
 }
 """These get float32 for 16-bit floats, on which NumPy is slow, or rounds at every term, or has nothing."""
 
