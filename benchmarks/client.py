@@ -29,7 +29,7 @@ class Client:
     def close(self) -> None:
         self._socket.close()
 
-    def exchange(self, prepared: bytes) -> memoryview:
+    def exchange(self, prepared: bytes, *, may_fail: bool = False) -> memoryview:
         """The answer's body, which is good until the next exchange."""
         self._socket.sendall(prepared)
         filled = self._receive(0, 4096)
@@ -39,7 +39,7 @@ class Client:
         end = blank + 4 + int(head.partition(b"content-length:")[2].partition(b"\r")[0] or 0)
         while filled < end:
             filled = self._receive(filled, end)
-        if head[9:10] != b"2":
+        if head[9:10] != b"2" and not may_fail:
             raise RuntimeError(self._buffer[: min(end, 2000)].decode(errors="replace"))
         return self._view[blank + 4 : end]
 

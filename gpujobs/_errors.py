@@ -103,6 +103,10 @@ class ArrayNotFound(Error, status=422):
     """No array has this id"""
 
 
+class ProgramNotFound(Error, status=422):
+    """No program has this id"""
+
+
 class KernelNotFound(Error, status=422):
     """The program has no such kernel"""
 
@@ -120,7 +124,7 @@ class InvalidLaunch(Error, status=422):
 
 
 class KernelFault(Error, status=422):
-    """The kernel crashed"""
+    """The kernel crashed, or wrote where it must not"""
 
 
 class RunFailed(Error, status=422):

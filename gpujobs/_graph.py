@@ -5,14 +5,12 @@ A graph holds no tensor data, only where to find it, so equal jobs on different 
 
 import math
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from msgspec import Struct
 
 from gpujobs._dtypes import ITEMSIZE, NUMPY, Array, Shape
-
-Language = Literal["cuda", "opencl"]
 
 BODY, LITERALS, FIRST_ARRAY = range(3)
 """The blocks of bytes that inputs lie in: the request's body as it arrived, the values decoded from its JSON,
@@ -67,42 +65,10 @@ class OpStep(Struct, frozen=True, array_like=True, tag=0):
     params: dict[str, Any]
 
 
-class Program(Struct, frozen=True, array_like=True):
-    """Source to build, and the kernel wanted from it."""
-
-    language: Language
-    source: str
-    options: tuple[str, ...]
-    name: str | None
-    defines: tuple[tuple[str, str], ...] = ()
-
-    @property
-    def macros(self) -> str:
-        """To go in front of the source. As options they would need each driver's own quoting, and would apply to
-        NVRTC's built-in header, which a macro called `T` breaks."""
-        return "".join(f"#define {name} {value}\n" for name, value in self.defines)
-
-
-class Parameter(Struct, frozen=True, array_like=True):
-    name: str | None
-    type: str
-    kind: Literal["pointer", "local", "value"]
-    dtype: str | None
-    """Of the value, or of what is pointed to. None for `void`, structs and whatever else has no dtype."""
-    lanes: int = 1
-    """4 for a `float4`."""
-    nbytes: int | None = None
-    """Of a value, where the compiler tells."""
-
-
-class Signature(Struct, frozen=True, array_like=True):
-    name: str
-    parameters: tuple[Parameter, ...]
-
-
 class Argument(Struct, frozen=True, array_like=True):
     """One argument of a user's kernel. A buffer has a `source` to read, a `result` to write, or both."""
 
+    declaration: str
     source: int | None = None
     result: int | None = None
     by_value: bytes | None = None
@@ -116,17 +82,31 @@ class Geometry(Struct, frozen=True, array_like=True):
     inner: Shape | None
     offset: Shape | None = None
     shared_bytes: int = 0
+    syncs_grid: bool = False
+
+
+class Filling(Struct, frozen=True, array_like=True):
+    """A `__constant__` variable, and the value that it holds during a step."""
+
+    symbol: str
+    source: int
+    nbytes: int
+    """Of the value, which may be shorter than the variable."""
 
 
 class KernelStep(Struct, frozen=True, array_like=True, tag=1):
     index: int
-    program: Program
+    build: str
+    symbol: str
     geometry: Geometry
     arguments: tuple[Argument, ...]
+    constants: tuple[Filling, ...] = ()
 
     @property
     def inputs(self) -> tuple[int, ...]:
-        return tuple(argument.source for argument in self.arguments if argument.source is not None)
+        return tuple(each.source for each in self.arguments if each.source is not None) + tuple(
+            each.source for each in self.constants
+        )
 
     @property
     def outputs(self) -> tuple[int, ...]:

@@ -8,7 +8,7 @@ from gpujobs._errors import Error, Phase
 
 Encoding = Literal["list", "base64"]
 DeviceState = Literal["starting", "ready", "restarting", "failed"]
-Role = Literal["builtin", "user", "converter"]
+Role = Literal["builtin", "user", "spare", "converter"]
 
 
 class Problem(TypedDict):
@@ -114,6 +114,40 @@ class JobRecord(TypedDict):
     error: Problem | None
 
 
+class ParameterRecord(TypedDict):
+    """`name` is null where the program does not tell."""
+
+    name: str | None
+    type: str
+
+
+class KernelRecord(TypedDict):
+    """The figures are for the device that it was built on, and null where that does not tell."""
+
+    name: str
+    params: list[ParameterRecord]
+    registers: int | None
+    shared_bytes: int | None
+    max_block: int | None
+
+
+class ProgramSummary(TypedDict):
+    id: str
+    language: str
+    device: str
+    kernels: list[KernelRecord]
+
+
+class ProgramRecord(ProgramSummary):
+    """`log` has the compiler's warnings, and `device` is where it was built."""
+
+    log: str
+
+
+class ProgramList(TypedDict):
+    programs: list[ProgramSummary]
+
+
 class Memory(TypedDict):
     total_bytes: int
     free_bytes: int | None
@@ -134,7 +168,8 @@ class WorkerRecord(TypedDict):
 
 
 class DeviceRecord(TypedDict):
-    """`properties`, `telemetry` and `workers` are for information: their contents may change."""
+    """`protections` are those that confine users' code on it. `properties`, `telemetry` and `workers` are for
+    information: their contents may change."""
 
     id: str
     backend: Literal["cuda", "opencl", "onnx", "numpy"]
@@ -148,6 +183,7 @@ class DeviceRecord(TypedDict):
     ops: list[str]
     dtypes: list[str]
     languages: list[str]
+    protections: list[str]
     queued: int
     restarts: int
     last_fault: Fault | None

@@ -7,15 +7,18 @@ from typing_extensions import TypeAliasType
 
 from gpujobs._dtypes import DType
 from gpujobs._errors import Error, brief, suggest
-from gpujobs._graph import Language
+from gpujobs._programs import Language
 
 LARGEST_INDEX = 2**63 - 1
-DEFAULT_TIMEOUT_S = 60.0
 ID_PATTERN = "[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}"
 
 
 def _listed(value: object) -> object:
     return [value] if isinstance(value, int | float) else value
+
+
+def _listed_text(value: object) -> object:
+    return [value] if isinstance(value, str) else value
 
 
 Name = Annotated[str, Field(min_length=1, max_length=128)]
@@ -24,6 +27,7 @@ Sizes = Annotated[tuple[Size, ...], BeforeValidator(_listed, json_schema_input_t
 Integer = Annotated[int, Field(ge=-LARGEST_INDEX, le=LARGEST_INDEX)]
 Integers = Annotated[tuple[Integer, ...], BeforeValidator(_listed, json_schema_input_type=Integer | list[Integer])]
 Finite = Annotated[float, Field(allow_inf_nan=False)]
+Seconds = Annotated[Finite, Field(gt=0)]
 ArrayId = Annotated[str, Field(pattern=f"^{ID_PATTERN}$")]
 Number = bool | int | float | Literal["NaN", "Infinity", "-Infinity"]
 Values = TypeAliasType("Values", "Number | list[Values]")
@@ -130,25 +134,51 @@ Extents = Annotated[
 ]
 
 
-class Kernel(Step):
-    """Build a kernel from CUDA C++ or OpenCL C source, and launch it."""
+KernelName = Annotated[str, Field(min_length=1, max_length=1024, pattern=r"^[^\x00]*$")]
+MOST_NAMES = 256
 
-    op: Literal["kernel"]
-    language: Language
-    source: str
+
+class ProgramFields(Model):
+    language: Language | None = None
+    source: str | None = None
     """Device code only."""
-    name: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
-    """As in the source. Optional when there is one kernel."""
+    base64: str | None = None
+    """In place of `source`: a SPIR-V module, or the bytes of a source file."""
     options: str | list[str] = Field(default_factory=list)
     """For the compiler."""
     defines: dict[Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")], str | bool | int | float | None] = Field(
         default_factory=dict
     )
     """Macros and their values."""
+    headers: dict[str, str] = Field(default_factory=dict, max_length=1024)
+    """File names and their text, for `#include`."""
+
+
+class NewProgram(ProgramFields):
+    """A program to build and store."""
+
+    names: Annotated[list[KernelName], BeforeValidator(_listed_text)] = Field([], max_length=MOST_NAMES)
+    """Template instances to build with it, such as `gemm<float, 32>`."""
+    device: str | None = None
+    """A selector: where to build it now. It can run on any device of its language."""
+    timeout_s: Seconds | None = None
+    """Limit on building. By default 60."""
+
+
+class Kernel(Step, ProgramFields):
+    """Launch a kernel, from CUDA C++, PTX, OpenCL C, SPIR-V or a stored program."""
+
+    op: Literal["kernel"]
+    program: Name | None = None
+    """The id of a stored program, in place of `language`, the code and its settings."""
+    name: KernelName | None = None
+    """As in the source. Optional when there is one kernel."""
     args: list[SkipValidation[In | InOut | Out | Scalar | Bytes | Local | Number | None]] = Field(default_factory=list)
     """One for each parameter. The `inout` and `out` ones are the step's results, in order."""
     check_types: bool = True
     """`false` lets a buffer's dtype differ from its pointer's type."""
+    constants: dict[KernelName, Tensor] = Field(default_factory=dict)
+    """CUDA: values for `__constant__` variables, padded with zeros, for this step alone."""
     grid: Extents | None = None
     """CUDA: how many blocks."""
     block: Extents | None = None
@@ -178,7 +208,7 @@ class JobFields(Model):
     """Your own text, echoed in the record."""
     encoding: Literal["list", "base64"] = "list"
     """How tensors are written in a JSON answer."""
-    timeout_s: float | None = Field(None, gt=0, allow_inf_nan=False)
+    timeout_s: Seconds | None = None
     """Limit on building and running. By default 60."""
     queue_timeout_s: float | None = Field(None, ge=0, allow_inf_nan=False)
     """Limit on waiting for the device. By default none."""

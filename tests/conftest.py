@@ -15,7 +15,8 @@ hypothesis.settings.load_profile("seeded")
 @pytest.fixture(scope="session")
 def gpu(tmp_path_factory):
     """The service that tests share, with every device of this machine and the default settings."""
-    with Server(tmp_path_factory.mktemp("shared"), env={"DEPLOY_TOKEN": "not for kernels"}) as server:
+    secrets = dict.fromkeys(["DEPLOY_TOKEN", "NVIDIA_API_KEY"], "not for kernels")
+    with Server(tmp_path_factory.mktemp("shared"), env=secrets) as server:
         yield server
 
 

@@ -22,6 +22,8 @@ DTYPES = [
     *("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
 ]
 NPY = {"Content-Type": "application/x-npy", "Accept": "application/x-npy"}
+# Naming a folder keeps out the second CPU device, which the extra `spirv` brings, unless a test asks for it.
+_SYSTEM_OPENCL = {"OCL_ICD_VENDORS": next(filter(os.path.isdir, ["/etc/OpenCL/vendors", str(Path(__file__).parent)]))}
 
 
 class Server:
@@ -34,7 +36,7 @@ class Server:
                 [*command, "serve", "--port", "0", "--data-dir", self.data_dir, *map(str, flags)],
                 stdout=log,
                 stderr=log,
-                env=inherited | (env or {}),
+                env=_SYSTEM_OPENCL | inherited | (env or {}),
             )
         try:
             self.url = self.wait_for_log(r"listening on (\S+)")[1]

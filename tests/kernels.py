@@ -17,9 +17,13 @@ class Dialect:
     def language(self):
         return self.device.split(":")[0]
 
-    def step(self, source, *args, size=1, **fields):
+    def translate(self, source):
         for word, meaning in _WORDS[self.language].items():
             source = source.replace(word, meaning)
+        return source
+
+    def step(self, source, *args, size=1, **fields):
+        source = self.translate(source)
         launch = {"grid": 1, "block": size} if self.language == "cuda" else {"global_size": size}
         return {"op": "kernel", "language": self.language, "source": source, "args": args, **launch, **fields}
 

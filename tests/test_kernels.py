@@ -159,7 +159,7 @@ def test_without_a_selector_a_kernel_finds_a_device_of_its_language(gpu, dialect
         ([{"inout": [1]}], "args", "takes 2"),
         ([1, 1], "args[0]", "takes a buffer"),
         ([{"inout": [1]}, {"in": [1]}], "args[1]", "takes a value"),
-        ([{"inout": {"data": [1], "dtype": "int64"}}, 1], "args[0]", "got int64, but the parameter int*"),
+        ([{"inout": {"data": [1], "dtype": "int64"}}, 1], "args[0]", "got int64, but the parameter int* x"),
         ([{"inout": [1]}, 1.5], "args[1]", "not a whole number"),
         ([{"inout": [1]}, 2**31], "args[1]", "does not fit int32"),
         ([{"inout": [1]}, {"bytes": "AAAAAAAA"}], "args[1]", "got 6 bytes"),
@@ -167,6 +167,16 @@ def test_without_a_selector_a_kernel_finds_a_device_of_its_language(gpu, dialect
 )
 def test_arguments_that_do_not_suit_the_signature(gpu, dialect, args, field, phrase):
     assert refused(gpu.post(dialect.good(), args=args), "invalid_launch", phrase)["field"] == field
+
+
+def test_pointers_take_what_they_can_point_to(gpu, dialect):
+    source = """KERNEL k(const GLOBAL float4* v, const GLOBAL char* c, const GLOBAL void* any, GLOBAL long* sum) {
+        *sum = v[0].w + c[0] + *(const GLOBAL long*)any; }"""
+    tensors = {"v": np.arange(4, dtype="f4"), "any": np.array([100])}
+    job = dialect.job(source, {"in": "v"}, {"in": "c"}, {"in": "any"}, {"out": {"shape": []}})
+    for dtype in ("int8", "uint8"):
+        assert gpu.run_all(job, c=np.array([20], dtype), **tensors) == [123]
+    refused(gpu.send(job, c=np.array([20], "i2"), **tensors), "invalid_launch", "char* c points to int8")
 
 
 def test_type_checks_can_be_turned_off(gpu, dialect):
@@ -198,6 +208,14 @@ def test_opencl_local_memory_and_offset(gpu, opencl):
     refused(gpu.post(job, local_size=4), "invalid_launch", "does not divide")
     refused(gpu.post(job, args=[job["args"][0], {"local": 2**30}]), "invalid_launch", "local memory")
     refused(gpu.post(job, global_size=2**32, local_size=1), "invalid_launch", "groups at most")
+
+
+def test_opencl_groups_of_a_required_size(gpu, opencl):
+    source = """__attribute__((reqd_work_group_size(2, 1, 1)))
+    kernel void k(global int* x) { x[get_global_id(0)] = get_local_id(0); }"""
+    job = {"op": "kernel", "language": "opencl", "source": source, "device": opencl, "global_size": 4}
+    assert gpu.data(job, args=[{"out": {"shape": 4}}]) == [0, 1, 0, 1]
+    refused(gpu.post(job, args=[None], local_size=4), "invalid_launch", "reqd_work_group_size is (2, 1, 1)")
 
 
 def test_cuda_templates_headers_and_large_shared_memory(gpu, cuda):

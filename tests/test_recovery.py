@@ -53,6 +53,16 @@ def test_a_crash_fails_its_own_job_and_none_behind_it(gpu, dialect, background):
     assert (device["restarts"], device["last_fault"]["code"]) == (before + 1, "kernel_fault")
 
 
+def test_the_spare_takes_over_after_a_crash_and_another_takes_its_place(gpu, dialect):
+    assert gpu.data(dialect.good()) == [43]
+    gpu.worker(dialect.device, "spare").kill()
+    spare = eventually(lambda: not is_gone(found := gpu.worker(dialect.device, "spare")) and found)
+    refused(gpu.post(dialect.crash()), "kernel_fault")
+    assert succeeded(gpu.post(dialect.good()))["timing"]["build_ms"] == 0
+    assert gpu.worker(dialect.device, "user") == spare
+    assert gpu.worker(dialect.device, "spare") != spare
+
+
 def test_a_failed_cuda_assertion_is_quoted(gpu, cuda):
     source = '__global__ void positive(int n) { assert(n > 0 && "n must be positive"); }'
     job = {"op": "kernel", "language": "cuda", "source": source, "grid": 1, "block": 1, "device": cuda}
@@ -186,7 +196,7 @@ def test_no_worker_outlives_a_killed_service(tmp_path, dialect):
         _, connection = spinning(gpu, dialect, lambda: gpu.connect("POST /jobs", body, Content_Length=len(body)))
         gpu.worker("numpy").suspend()
         workers = psutil.Process(gpu.process.pid).children()
-        assert len(workers) == 3
+        assert len(workers) == 4
         with connection:
             gpu.process.kill()
             eventually(lambda: all(map(is_gone, workers)))
@@ -210,7 +220,7 @@ def test_a_full_queue_refuses_and_an_idle_user_worker_is_let_go(tmp_path, cpu, b
         assert (endless.result().status_code, waiting.result()) == (503, [43])
 
         worker = gpu.worker(cpu.device, "user")
-        eventually(lambda: is_gone(worker))
+        eventually(lambda: is_gone(worker) and len(psutil.Process(gpu.process.pid).children()) == 1)
         assert gpu.data(cpu.good()) == [43]
         assert gpu.device(cpu.device)["restarts"] == 1
 

@@ -11,25 +11,26 @@ from gpujobs._check.steps import StepChecker
 from gpujobs._check.tensors import Scope, StoredTypes
 from gpujobs._check.values import Values
 from gpujobs._errors import Error, InvalidJob
-from gpujobs._graph import Graph, Program, Signature
+from gpujobs._graph import Graph
 from gpujobs._limits import Limits
+from gpujobs._programs import Signature, Wanted
 from gpujobs._wire.request import Submission
 
 
 class Checked(NamedTuple):
     outline: Outline
     plan: Plan | None
-    """None until the signatures of the outline's programs are known: a kernel's arguments take their types from it."""
+    """None until the signatures of the outline's kernels are known: arguments take their types from them."""
     literals: bytes | bytearray
     decoded: Mapping[str, list[slice]] = {}
     """Where in the literals each piece of base64 went."""
 
 
 def check_job(
-    submission: Submission, limits: Limits, signatures: Mapping[Program, Signature], stored: StoredTypes
+    submission: Submission, limits: Limits, signatures: Mapping[Wanted, Signature], stored: StoredTypes
 ) -> Checked:
     job, written, outline = read_outline(submission, limits)
-    if outline.programs and not signatures:
+    if outline.kernels and not signatures:
         return Checked(outline, None, b"")
 
     values = Values(limits)

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from gpujobs import _schema as schema
-from gpujobs._check.kernels import read_geometry, read_program
+from gpujobs._check.kernels import read_geometry
 from gpujobs._check.plan import Outline
+from gpujobs._check.programs import read_program
 from gpujobs._errors import Error, InvalidJob, brief
-from gpujobs._graph import Program
 from gpujobs._limits import Limits
 from gpujobs._ops import OPS, find_op
+from gpujobs._programs import Program, Wanted
 from gpujobs._wire.request import Submission
 
 _JOB_FIELDS = frozenset(schema.JobFields.model_fields)
@@ -23,6 +24,7 @@ class Written(NamedTuple):
     index: int  # type: ignore[assignment]
     """Of the job's own step that it is, or is inside."""
     path: str
+    kernel: Wanted | None = None
     program: Program | None = None
     body: tuple["Written", ...] = ()
 
@@ -46,8 +48,6 @@ def read_outline(submission: Submission, limits: Limits) -> tuple[schema.Job, li
     every = [each for step in steps for each in step.walk()]
     limits.check("max_steps", len(every), "steps", field="steps")
 
-    timeout_s = job.timeout_s or min(schema.DEFAULT_TIMEOUT_S, limits.max_timeout_s)
-    limits.check("max_timeout_s", timeout_s, "seconds", field="timeout_s")
     kept = [job.keep] if isinstance(job.keep, str) else list(job.keep.values())
     if len(set(kept)) < len(kept):
         raise InvalidJob("two values would be kept under the same id", field="keep")
@@ -55,10 +55,11 @@ def read_outline(submission: Submission, limits: Limits) -> tuple[schema.Job, li
         device=job.device,
         label=job.label,
         encoding=job.encoding,
-        timeout_s=timeout_s,
+        timeout_s=limits.timeout(job.timeout_s),
         queue_timeout_s=job.queue_timeout_s,
         ops=frozenset([step.fields.op for step in every]),
-        programs={step.program: step.index for step in reversed(every) if step.program},
+        kernels={step.kernel: step.index for step in reversed(every) if step.kernel},
+        programs={step.kernel.program_id: step.program for step in every if step.kernel and step.program},
         kept_ids=kept,
         durable=job.durable,
     )
@@ -94,8 +95,7 @@ def _read_step(raw: object, index: int, path: str, limits: Limits, depth: int) -
         if fields.benchmark and depth:
             raise InvalidJob("a step inside repeat cannot be timed; put benchmark on the repeat", field="benchmark")
         if isinstance(fields, schema.Kernel):
-            read_geometry(fields)
-            return Written(fields, index, path, program=read_program(fields, limits))
+            return Written(fields, index, path, *_read_kernel(fields, limits))
         if isinstance(fields, schema.Repeat):
             if depth == _DEEPEST_REPEAT:
                 raise InvalidJob(f"repeat can be nested {_DEEPEST_REPEAT} deep at most", field="op")
@@ -107,3 +107,14 @@ def _read_step(raw: object, index: int, path: str, limits: Limits, depth: int) -
         return Written(fields, index, path)
     except Error as error:
         raise Written(None, index, path).locate(error) from None
+
+
+def _read_kernel(step: schema.Kernel, limits: Limits) -> tuple[Wanted, Program | None]:
+    if step.program is not None:
+        for field in schema.ProgramFields.model_fields:
+            if getattr(step, field):
+                raise InvalidJob("a stored program has its own; send either this or program", field=field)
+        return Wanted(step.program, step.name), None
+    program = read_program(step, limits)
+    read_geometry(step, program.language)  # So that a mistake there is not only found after the build.
+    return Wanted(program.identify(), step.name), program

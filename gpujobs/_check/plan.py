@@ -1,8 +1,9 @@
-"""What checking a job yields."""
+"""What checking a request yields."""
 
 from msgspec import Struct
 
-from gpujobs._graph import Program, Type
+from gpujobs._graph import Type
+from gpujobs._programs import Program, Wanted
 from gpujobs._records import Encoding
 
 
@@ -15,8 +16,10 @@ class Outline(Struct, frozen=True, array_like=True):
     timeout_s: float
     queue_timeout_s: float | None
     ops: frozenset[str]
-    programs: dict[Program, int]
-    """With the first step that has each."""
+    kernels: dict[Wanted, int]
+    """With the first step that launches each."""
+    programs: dict[str, Program]
+    """By id, those that came with the job. Any other has to be a stored one."""
     kept_ids: list[str]
     durable: bool | None
 
@@ -31,3 +34,12 @@ class Plan(Struct, frozen=True, array_like=True):
     kept_names: list[str]
     kept_types: list[Type]
     dtypes: frozenset[str]
+
+
+class Posted(Struct, frozen=True, array_like=True):
+    """The body of `POST /programs`."""
+
+    program: Program
+    names: tuple[str, ...]
+    device: str | None
+    timeout_s: float

@@ -8,12 +8,13 @@ from gpujobs._check.outline import Written
 from gpujobs._check.tensors import Scope
 from gpujobs._check.values import AnyTensor, Value
 from gpujobs._errors import Error, InvalidJob, brief
-from gpujobs._graph import Carried, OpStep, Program, RepeatStep, Signature, Step, TimedStep, Type
+from gpujobs._graph import Carried, OpStep, RepeatStep, Step, TimedStep, Type
 from gpujobs._ops import OPS
+from gpujobs._programs import Signature, Wanted
 
 
 class StepChecker:
-    def __init__(self, scope: Scope, signatures: Mapping[Program, Signature]) -> None:
+    def __init__(self, scope: Scope, signatures: Mapping[Wanted, Signature]) -> None:
         self._scope = scope
         self._values = scope.values
         self._signatures = signatures
@@ -47,9 +48,8 @@ class StepChecker:
     def _step(self, step: Written) -> tuple[list[Step], Sequence[AnyTensor]]:
         if step.body:
             return self._repeat(step)
-        if step.program:
-            signature = self._signatures[step.program]
-            node, results = check_kernel(step.fields, step.index, step.program, signature, self._scope)
+        if step.kernel:
+            node, results = check_kernel(step.fields, step.index, self._signatures[step.kernel], self._scope)
             return [node], results
         return self._op(step.fields, step.index)
 

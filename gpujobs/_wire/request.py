@@ -1,5 +1,6 @@
 """Each of the three kinds of request body, reduced to one thing: a job's JSON and the files that came with it."""
 
+import base64
 import enum
 import itertools
 import json
@@ -9,13 +10,27 @@ from urllib.parse import parse_qsl
 
 from gpujobs._errors import InvalidJob, MalformedRequest, UnsupportedMediaType, brief
 from gpujobs._limits import Limits
+from gpujobs._programs import SPIRV_MAGIC
 from gpujobs._wire.multipart import split_form
 from gpujobs._wire.npy import MAGIC, split_npy
 
 _TEXT_FIELDS = frozenset(
-    {"op", "device", "label", "dtype", "encoding", "language", "source", "name", "options", "subscripts"}
+    {
+        "op",
+        "device",
+        "label",
+        "dtype",
+        "encoding",
+        "language",
+        "source",
+        "name",
+        "options",
+        "subscripts",
+        "program",
+        "base64",
+    }
 )
-_TEXT_FILES = frozenset({"job", "op", "source", "args", "steps", "defines"})
+_TEXT_FILES = frozenset({"job", "op", "source", "args", "steps", "defines", "headers", "constants"})
 _NAME_LISTS = frozenset({"inputs", "outputs", "index"})
 _PYTHON_WORDS = {"True": True, "False": False, "None": None}
 
@@ -112,7 +127,9 @@ def _read_form(
             continue
         text_bytes += len(content)
         limits.check("max_json_bytes", text_bytes, "bytes of text in the form")
-        if part.name != "job":
+        if part.name == "source" and content[: len(SPIRV_MAGIC)] == SPIRV_MAGIC:
+            fields.append(("base64", base64.b64encode(content).decode()))
+        elif part.name != "job":
             fields.append((part.name, str(content, "utf-8-sig", "replace")))
         elif job is not None:
             raise InvalidJob("the form has two parts named job; send one")
@@ -125,7 +142,7 @@ def _read_job(text: memoryview, limits: Limits) -> dict[str, Any]:
     if not text:
         raise MalformedRequest('the job is empty; send one such as {"op": "add", "inputs": [[1, 2], [3, 4]]}')
     if not isinstance(job := read_json(text, limits), dict):
-        raise InvalidJob(f'got {brief(job)}, but a job is an object with "op" or "steps"')
+        raise InvalidJob(f'got {brief(job)}, but need an object: a job is one with "op" or "steps"')
     return job
 
 
@@ -156,7 +173,7 @@ def _read_fields(pairs: Iterable[tuple[str, str]]) -> dict[str, Any]:
 
 
 def _read_field(name: str, texts: list[str]) -> Any:
-    if name == "options" and len(texts) > 1:
+    if (name == "options" and len(texts) > 1) or (name == "names" and not texts[0].startswith("[")):
         return texts
     if name in _TEXT_FIELDS:
         if len(texts) > 1:

@@ -84,11 +84,21 @@ class Refuse(Instruction):
     reason: str
 
 
+class Passed(NamedTuple):
+    """An argument that is a buffer. The launch itself fills the `guarded` slot, from the `source` or with zeros."""
+
+    position: int
+    type: Type
+    source: int | None
+    guarded: int
+    is_result: bool
+
+
 @dataclass(frozen=True, slots=True)
 class UserLaunch(Instruction):
-    """The slots are those of the arguments that are buffers, in order."""
-
     step: KernelStep
+    buffers: tuple[Passed, ...]
+    constants: tuple[int, ...]
     is_timed: bool
 
 

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 
 from gpujobs._dtypes import ITEMSIZE
-from gpujobs._graph import FIRST_ARRAY, Graph, KernelStep, OpStep, RepeatStep, Step, TimedStep, Type
-from gpujobs_kernels.arithmetic import convert, zeros
+from gpujobs._graph import FIRST_ARRAY, Graph, KernelStep, OpStep, RepeatStep, Step, TimedStep, Type, c_strides
+from gpujobs_kernels.arithmetic import convert
 from gpujobs_kernels.expression import Apply, Tensor, View, walk
 from gpujobs_kernels.fusion import fused_values
-from gpujobs_kernels.instructions import Attach, Download, Keep, Loop, Timed, Upload, UserLaunch
+from gpujobs_kernels.guard import region_bytes
+from gpujobs_kernels.instructions import Attach, Download, Keep, Loop, Passed, Timed, Upload, UserLaunch
 from gpujobs_kernels.memory import as_buffer, copy, dense, in_memory, is_dense
 from gpujobs_kernels.ops.dispatch import BROADCASTING, lower_op
 from gpujobs_kernels.schedule import Builder, Schedule, Target
@@ -85,17 +86,23 @@ class _Lowering:
             self._tensors[value] = tensor if is_fused else in_memory(builder, tensor)
 
     def _kernel(self, step: KernelStep, *, is_timed: bool) -> None:
-        slots = []
-        for argument in step.arguments:
-            source = None if argument.source is None else self._tensors[argument.source]
-            if argument.result is not None:
-                result = self._graph.types[argument.result]
-                source = self._tensors[argument.result] = copy(
-                    self._builder, source or zeros(result.dtype, result.shape)
-                )
-            if source:
-                slots.append(as_buffer(self._builder, source))
-        self._builder.emit(UserLaunch(tuple(slots), step, is_timed))
+        builder, buffers = self._builder, []
+        for position, argument in enumerate(step.arguments):
+            if (value := argument.source if argument.result is None else argument.result) is None:
+                continue
+            tensor, is_result = self._graph.types[value], argument.result is not None
+            source = None if argument.source is None else as_buffer(builder, self._tensors[argument.source])
+            is_stored = source is not None and not builder.sizes[source]  # Where it can, it is read in place.
+            slot = builder.new_slot(
+                None if is_stored and not is_result else region_bytes(builder.target, tensor.nbytes)
+            )
+            builder.guarded.add(slot)
+            buffers.append(Passed(position, tensor, source, slot, is_result))
+            if is_result:
+                self._tensors[value] = Tensor(tensor.shape, View(tensor.dtype, slot, c_strides(tensor.shape)))
+        constants = tuple(as_buffer(builder, self._tensors[each.source]) for each in step.constants)
+        slots = [slot for each in buffers for slot in (each.source, each.guarded) if slot is not None]
+        builder.emit(UserLaunch((*slots, *constants), step, tuple(buffers), constants, is_timed))
 
     def _repeat(self, step: RepeatStep) -> set[int]:
         builder = self._builder

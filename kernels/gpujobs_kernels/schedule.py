@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from gpujobs._graph import Language
+from gpujobs._programs import Runtime
 from gpujobs_kernels.expression import Draw
 from gpujobs_kernels.instructions import Block, Instruction, Keep, Launch, Stage
 
@@ -23,7 +23,7 @@ def power_of_two(at_least: int) -> int:
 class Target:
     """What the generated code may assume of a device."""
 
-    language: Language
+    language: Runtime
     is_cpu: bool = False
     has_blas: bool = False
     max_threads: int = 1024
@@ -47,6 +47,8 @@ class Builder:
     def __init__(self, target: Target) -> None:
         self.target = target
         self.sizes: list[int] = []
+        self.guarded: set[int] = set()
+        """The slots that a user's kernel is given. They are not allocated with the others."""
         self.instructions: list[Instruction] = []
 
     def new_slot(self, nbytes: int | None) -> int:
@@ -84,14 +86,15 @@ class Builder:
         for instruction, slots in zip(instructions, touched, strict=True):
             ours = [s for s in slots - inherited if s in live or remaining[s] > 1 or s in instruction.slots]
             remaining.subtract(slots)
+            new = [slot for slot in ours if slot not in live and self.sizes[slot]]
             stage = Stage(
-                [(slot, self.sizes[slot]) for slot in ours if slot not in live and self.sizes[slot]],
+                [(slot, self.sizes[slot]) for slot in new if slot not in self.guarded],
                 instruction,
                 [slot for slot in ours if not remaining[slot]],
             )
             stages.append(stage)
             live.update(ours)
-            live_bytes += sum(nbytes for _, nbytes in stage.allocate)
+            live_bytes += sum(self.sizes[slot] for slot in new)
             inner_bytes = 0
             if isinstance(instruction, Block):
                 instruction.stages[:], inner_bytes = self._stage(instruction.instructions, {*ours, *slots & inherited})

@@ -10,7 +10,7 @@ import gpujobs
 from gpujobs_service import openapi
 from gpujobs_service.guard import SameOrigin
 from gpujobs_service.problems import handle_errors
-from gpujobs_service.routes import arrays, devices, health, jobs, ops
+from gpujobs_service.routes import arrays, devices, health, jobs, ops, programs
 from gpujobs_service.service import Service
 
 
@@ -27,7 +27,7 @@ def create_app(service: Service) -> ASGIApp:
     app.state.service = service
     run_job = jobs.RunJob(service)
     app.router.routes.append(Route("/jobs", run_job, methods=["POST"]))  # So that other methods get a 405.
-    for module in (ops, arrays, devices, health):
+    for module in (ops, arrays, programs, devices, health):
         app.include_router(module.router)
     app.openapi = functools.cache(lambda: openapi.describe(app))  # type: ignore[method-assign]
     handle_errors(app)

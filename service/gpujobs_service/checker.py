@@ -5,10 +5,12 @@ from typing import Any
 
 from gpujobs._check.array import check_array, is_json
 from gpujobs._check.job import check_job
-from gpujobs._check.plan import Outline, Plan
+from gpujobs._check.plan import Outline, Plan, Posted
+from gpujobs._check.programs import check_program
 from gpujobs._dtypes import Array
-from gpujobs._graph import Program, Signature, Type
+from gpujobs._graph import Type
 from gpujobs._limits import Limits
+from gpujobs._programs import Signature, Wanted
 from gpujobs._wire.request import body_format, is_npy, read_submission
 from gpujobs_service.bodies import Upload
 from gpujobs_service.memo import LookUp, Memo, split
@@ -26,7 +28,7 @@ class Checker:
         self._memo = Memo()
 
     async def check(
-        self, upload: Upload, signatures: dict[Program, Signature], look_up: LookUp, holdings: Holdings
+        self, upload: Upload, signatures: dict[Wanted, Signature], look_up: LookUp, holdings: Holdings
     ) -> tuple[Outline, Plan | None, Block]:
         """The last is the literals."""
         content_type, query, body = upload
@@ -48,6 +50,13 @@ class Checker:
             if pieces:
                 self._memo.remember(pieces, submission.array_ids, stored, checked)
         return checked.outline, checked.plan, checked.literals
+
+    async def check_program(self, upload: Upload) -> Posted:
+        content_type, query, body = upload
+        if len(body) <= INLINE_BYTES:
+            return check_program(content_type, query, view_of(body), self._limits)
+        request = messages.CheckProgram(content_type, query, self._limit_values)
+        return (await self._supervisor.convert(request, body, messages.CheckedProgram))[0].posted
 
     async def check_array(self, upload: Upload, extending: Type | None, holdings: Holdings) -> tuple[Type, Array]:
         """The values are a view of the request, in whatever order and byte order they came."""

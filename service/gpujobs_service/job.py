@@ -1,15 +1,16 @@
 """A job's way: bytes, a checked plan, a device, a worker, bytes."""
 
+import contextlib
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from gpujobs._check.plan import Outline, Plan
 from gpujobs._errors import DeviceUnavailable, Error, KernelFault, OutOfMemory, Timeout, Unsupported
-from gpujobs._graph import Program, Signature, Type
+from gpujobs._graph import Type
+from gpujobs._programs import Signature, Wanted
 from gpujobs._records import JobRecord, Kept, Output, Report, Timing, Timings
-from gpujobs._selector import parse_selector
 from gpujobs._wire.answer import Chunk, Media, check_answer, write_multipart, write_npy
 from gpujobs_service.bodies import Upload
 from gpujobs_service.catalog import Snapshot
@@ -17,6 +18,7 @@ from gpujobs_service.scheduler import Needs, candidates
 from gpujobs_service.service import Service
 from gpujobs_workers.arrays.visit import Visit
 from gpujobs_workers.buffers import Block, Holdings, view_of
+from gpujobs_workers.builds import Binary
 from gpujobs_workers.device import Device
 from gpujobs_workers.messages import Ran
 from gpujobs_workers.policy import Budget
@@ -47,19 +49,18 @@ class Job:
         outline, plan, literals = await service.checker.check(upload, {}, self._look_up, holdings)
         if outline.kept_ids:
             service.catalog.promise(outline.kept_ids, self._arrays or {}, holdings)
-        needs = Needs(outline.ops, {each.language for each in outline.programs}, plan.dtypes if plan else set())
+        needs = Needs(outline.ops, self._languages(outline), plan.dtypes if plan else set())
         storages = [value[0] for value in (self._arrays or {}).values() if value]
         budget = Budget(outline.timeout_s, outline.queue_timeout_s)
-        supervisor = await service.discovered()
-        selector = service.default_selector if outline.device is None else parse_selector(outline.device, "device")
         refusals = []
-        for device in candidates(supervisor, selector, needs, storages):
+        for device in candidates(await service.discovered(), service.selector(outline.device), needs, storages):
             try:
-                if outline.programs:
-                    signatures = await self._build(device, outline, budget)
+                binaries: set[Binary] = set()
+                if outline.kernels:
+                    signatures, binaries = await self._build(device, outline, budget)
                     _, plan, literals = await service.checker.check(upload, signatures, self._look_up, holdings)
                 assert plan is not None
-                return await self._run_on(device, outline, plan, upload.body, literals, budget)
+                return await self._run_on(device, outline, plan, upload.body, literals, budget, list(binaries))
             except (DeviceUnavailable, OutOfMemory, Unsupported) as refusal:
                 refusals.append(refusal)  # The job has not begun, so the next device may have it.
         raise refusals[0]
@@ -83,30 +84,45 @@ class Job:
             self._arrays = self._service.catalog.snapshot(ids, self._holdings)
         return {array_id: value and value[1] for array_id, value in self._arrays.items()}
 
-    async def _build(self, device: Device, outline: Outline, budget: Budget) -> dict[Program, Signature]:
-        signatures = {}
-        for program, step in sorted(outline.programs.items(), key=lambda pair: pair[1]):
-            try:
-                signatures[program] = await device.build(self._holdings.owner, program, budget)
-            except Error as error:
-                error.step = step
-                raise
-        return signatures
+    def _languages(self, outline: Outline) -> set[str]:
+        languages: set[str] = set()
+        for wanted, step in outline.kernels.items():
+            with _at(step):
+                key = self._holdings.owner, wanted.program_id
+                languages.add(self._service.programs.language(key, outline.programs))
+        return languages
+
+    async def _build(
+        self, device: Device, outline: Outline, budget: Budget
+    ) -> tuple[dict[Wanted, Signature], set[Binary]]:
+        find_kernel, signatures, binaries = self._service.programs.find_kernel, {}, set()
+        for wanted, step in sorted(outline.kernels.items(), key=lambda pair: pair[1]):
+            with _at(step):
+                signatures[wanted], binary = await find_kernel(wanted, outline.programs, device, budget, self._holdings)
+            binaries.add(binary)
+        return signatures, binaries
 
     async def _run_on(
-        self, device: Device, outline: Outline, plan: Plan, body: Block, literals: Block, budget: Budget
+        self,
+        device: Device,
+        outline: Outline,
+        plan: Plan,
+        body: Block,
+        literals: Block,
+        budget: Budget,
+        binaries: list[Binary],
     ) -> Finished:
         if reason := Needs(dtypes=plan.dtypes).unmet_by(device):
             raise Unsupported(reason)
         check_answer(plan.output_types, self._media, outline.encoding, self._service.settings)
         arrays = [value for array_id in plan.array_ids if self._arrays and (value := self._arrays[array_id])]
-        visit = Visit(self._service.residency, device, self._holdings, budget, confined=bool(outline.programs))
+        visit = Visit(self._service.residency, device, self._holdings, budget, binaries)
         self._holdings.defer(Visit.close, visit)
         try:
             return Finished(outline, plan, device, budget, visit, *await visit.run(plan, body, literals, arrays))
         except (KernelFault, Timeout) as error:
-            if error.step is None and len(outline.programs) == 1:  # A worker that dies cannot say where.
-                [error.step] = outline.programs.values()
+            if error.step is None and len(outline.kernels) == 1:  # Between the launches of a loop, say.
+                [error.step] = outline.kernels.values()
             raise
 
     async def _keep(self, finished: Finished) -> list[Kept]:
@@ -144,6 +160,15 @@ class Job:
             ),
             error=None,
         )
+
+
+@contextlib.contextmanager
+def _at(step: int) -> Iterator[None]:
+    try:
+        yield
+    except Error as error:
+        error.step = step
+        raise
 
 
 def _ms(seconds: float) -> float:

@@ -46,7 +46,7 @@ def _ref(name: str) -> dict[str, str]:
 
 
 def _job_schemas() -> dict[str, Any]:
-    types = [schema.Job, schema.JobFields, schema.ArrayPatch, JobRecord, *STEP_SCHEMAS.values()]
+    types = [schema.Job, schema.JobFields, schema.ArrayPatch, schema.NewProgram, JobRecord, *STEP_SCHEMAS.values()]
     _, generated = TypeAdapter.json_schemas(
         [(each, "validation", TypeAdapter(each)) for each in types], ref_template=_PREFIX + "{model}"
     )

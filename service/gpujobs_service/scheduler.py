@@ -4,6 +4,7 @@ from collections.abc import Sequence, Set
 from typing import NamedTuple
 
 from gpujobs._errors import DeviceNotFound, Unsupported, brief
+from gpujobs._programs import RUNTIME
 from gpujobs._selector import REACHED_BY_OPENCL, Selector
 from gpujobs_workers.arrays.storage import Storage
 from gpujobs_workers.device import Device
@@ -41,9 +42,7 @@ def candidates(
     if not able:
         reasons = "; ".join(filter(None, map(needs.unmet_by, matches)))
         others = ", ".join(device.id for device in supervisor.devices if not needs.unmet_by(device))
-        raise Unsupported(
-            f"{reasons}; {others} can run it" if others else reasons + _hints(supervisor, needs.languages)
-        )
+        raise Unsupported(f"{reasons}; {others} can run it" if others else reasons + _language_hints(supervisor, needs))
 
     def rank(device: Device) -> tuple[int, ...]:
         kind, backend = preference(device.spec)
@@ -52,6 +51,11 @@ def candidates(
         return device.builtin.state == "failed", kind, -held, backend, device.load
 
     return sorted(able, key=rank) if len(able) > 1 else able
+
+
+def _language_hints(supervisor: Supervisor, needs: Needs) -> str:
+    hints = _hints(supervisor, {runtime for language, runtime in RUNTIME.items() if language in needs.languages})
+    return hints + ". For a CPU device that runs SPIR-V: pip install '.[spirv]'" * ("spirv" in needs.languages)
 
 
 def _hints(supervisor: Supervisor, backends: Set[str]) -> str:

@@ -13,6 +13,11 @@ from gpujobs_service.service import Service
 from gpujobs_service.settings import Settings
 from gpujobs_service.store import Store
 
+_EXPOSED = {
+    "landlock": "this host has no Landlock, so a kernel can read this user's files, and on a CPU device write them",
+    "seccomp": "this host has no seccomp, so a kernel on a CPU device can use the network and kill processes",
+}
+
 
 def listen(settings: Settings) -> socket.socket:
     family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
@@ -75,5 +80,7 @@ async def _announce(service: Service, url: str) -> None:
         trouble = f"  FAILED: {device.builtin.failure}" if device.builtin.state == "failed" else ""
         lines.append(f"  {device.id:<10}{spec.type:<5}{spec.total_bytes / 2**30:6.1f} GiB  {spec.name}{trouble}")
     lines += [f"  {each['backend']:<10}unavailable: {each['reason']}" for each in supervisor.unavailable]
+    if any(device.spec.languages for device in supervisor.devices):
+        lines += [f"WARNING: {text}" for name, text in _EXPOSED.items() if name not in supervisor.protections]
     example = """{"op": "add", "inputs": [[1, 2], [3, 4]]}"""
     print(*lines, f"Try:  curl {url}/jobs -d '{example}'", f"Docs: {url}/docs", sep="\n", flush=True)

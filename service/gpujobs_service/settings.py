@@ -70,6 +70,9 @@ class Settings(Limits, BaseSettings):
     )
     max_arrays: PositiveInt = Field(100_000, description="Stored arrays.")
     array_idle_s: float = Field(86_400, gt=0, le=1e9, description="How long an unused scratch array is kept.")
+    max_programs: PositiveInt = Field(10_000, description="Stored programs.")
+    build_cache_bytes: NonNegativeInt = Field(GiB, description="Built programs kept on disk.")
+    build_memory_bytes: PositiveInt = Field(4 * GiB, description="Memory that compiling one program may take.")
     buffer_pool_bytes: NonNegativeInt = Field(2 * GiB, description="Idle shared buffers kept for reuse, for 30 s.")
     body_timeout_s: PositiveFloat = Field(
         30, description="The longest silence while a body is sent, in either direction."

@@ -5,12 +5,15 @@ import fcntl
 import json
 import shutil
 import sqlite3
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from gpujobs._errors import StorageFull
 from gpujobs._graph import Type
+from gpujobs._programs import Language, Program
+from gpujobs._records import ProgramRecord, ProgramSummary
 
 # Each entry takes the database one version further. Released entries never change.
 _MIGRATIONS = (
@@ -23,6 +26,13 @@ _MIGRATIONS = (
     """
     CREATE TABLE arrays (
         owner TEXT NOT NULL, id TEXT NOT NULL, dtype TEXT NOT NULL, shape TEXT NOT NULL, file TEXT NOT NULL,
+        PRIMARY KEY (owner, id)
+    );
+    """,
+    """
+    CREATE TABLE programs (
+        owner TEXT NOT NULL, id TEXT NOT NULL, language TEXT NOT NULL, names TEXT NOT NULL,
+        device TEXT NOT NULL, kernels TEXT NOT NULL, log TEXT NOT NULL, settings TEXT NOT NULL, code BLOB NOT NULL,
         PRIMARY KEY (owner, id)
     );
     """,
@@ -49,6 +59,8 @@ class Store:
             self._writer = ThreadPoolExecutor(1, "gpujobs-store")
             self.arrays = directory / "arrays"
             self.arrays.mkdir(exist_ok=True)
+            self.builds = directory / "builds"
+            self.builds.mkdir(exist_ok=True)
             self._migrate(directory)
             self.scratch = directory / "worker-scratch"
             shutil.rmtree(self.scratch, ignore_errors=True)
@@ -84,6 +96,50 @@ class Store:
                 await asyncio.wrap_future(self._writer.submit(self._change_arrays, changes))
             except sqlite3.OperationalError as error:
                 raise StorageFull(f"the array could not be recorded: {error}") from None
+
+    def load_programs(self) -> dict[Key, tuple[Language, tuple[str, ...]]]:
+        """Each one's language, and the names that it is built with."""
+        rows = self._database.execute("SELECT owner, id, language, names FROM programs")
+        return {(owner, name): (language, tuple(json.loads(names))) for owner, name, language, names in rows}
+
+    async def put_program(self, key: Key, program: Program, names: Sequence[str], record: ProgramRecord) -> None:
+        settings = json.dumps([program.options, program.defines, program.headers])
+        built = json.dumps(names), record["device"], json.dumps(record["kernels"]), record["log"]
+        row = (*key, program.language, *built, settings, program.code)
+        await self._execute("REPLACE INTO programs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
+
+    async def delete_program(self, key: Key) -> None:
+        await self._execute("DELETE FROM programs WHERE (owner, id) = (?, ?)", key)
+
+    async def program(self, key: Key) -> Program | None:
+        query = "SELECT language, code, settings FROM programs WHERE (owner, id) = (?, ?)"
+        for language, code, settings in await self._execute(query, key):
+            options, defines, headers = json.loads(settings)
+            return Program(language, code, tuple(options), tuple(map(tuple, defines)), tuple(map(tuple, headers)))
+        return None
+
+    async def program_record(self, key: Key) -> ProgramRecord | None:
+        query = "SELECT language, device, kernels, log FROM programs WHERE (owner, id) = (?, ?)"
+        for language, device, kernels, log in await self._execute(query, key):
+            return ProgramRecord(id=key[1], language=language, device=device, kernels=json.loads(kernels), log=log)
+        return None
+
+    async def program_summaries(self, owner: str) -> list[ProgramSummary]:
+        query = "SELECT id, language, device, kernels FROM programs WHERE owner = ? ORDER BY rowid"
+        return [
+            ProgramSummary(id=program_id, language=language, device=device, kernels=json.loads(kernels))
+            for program_id, language, device, kernels in await self._execute(query, (owner,))
+        ]
+
+    async def _execute(self, statement: str, values: Sequence[object]) -> list[Any]:
+        def execute() -> list[Any]:
+            with self._database as database:
+                return database.execute(statement, values).fetchall()
+
+        try:
+            return await asyncio.wrap_future(self._writer.submit(execute))
+        except sqlite3.OperationalError as error:
+            raise StorageFull(f"the database cannot be used: {error}") from None
 
     def _change_arrays(self, changes: Mapping[Key, Stored | None]) -> None:
         with self._database as database:

@@ -24,6 +24,7 @@ _F_SEAL_FUTURE_WRITE = 0x10
 _ids = itertools.count()
 
 T = TypeVar("T")
+H = TypeVar("H", bound="Handle")
 
 
 def most_open_files() -> int:
@@ -58,11 +59,14 @@ class Handle:
         try:
             yield self
         finally:
-            self.pins -= 1
-            if self._is_closing:
-                self.close()
-            elif not self.pins:
-                self._rest()
+            self.unpin()
+
+    def unpin(self) -> None:
+        self.pins -= 1
+        if self._is_closing:
+            self.close()
+        elif not self.pins:
+            self._rest()
 
     def close(self) -> None:
         self._is_closing = True
@@ -203,8 +207,10 @@ class BufferPool:
 class Holdings:
     """What one request uses, to be released together."""
 
-    def __init__(self, pool: BufferPool, owner: str) -> None:
+    def __init__(self, pool: BufferPool, owner: str, *, is_for_jobs: bool = True) -> None:
         self.owner = owner
+        # An array on its way to being stored must not lie where a kernel has been.
+        self._kind = owner if is_for_jobs else f"{owner} transfers"
         self._pool = pool
         self._held: list[tuple[Callable[[Any], object], Any]] = []
 
@@ -215,10 +221,14 @@ class Holdings:
         self.release()
 
     def take(self, size: int) -> Buffer:
-        return self.defer(Buffer.release, self._pool.take(self.owner, size))
+        return self.defer(Buffer.release, self._pool.take(self._kind, size))
 
     def adopt(self, block: Block) -> Block:
         return self.defer(release, block)
+
+    def pin(self, handle: H) -> H:
+        handle.pins += 1
+        return self.defer(Handle.unpin, handle)
 
     def defer(self, let_go: Callable[[T], object], held: T) -> T:
         self._held.append((let_go, held))

@@ -2,30 +2,28 @@
 
 import asyncio
 import contextlib
-import hashlib
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from datetime import UTC, datetime
 
-import msgspec
-from cachetools import LRUCache
-
 from gpujobs._errors import DeviceUnavailable, Error, QueueFull, QueueTimeout, Timeout
-from gpujobs._graph import Program, Signature
-from gpujobs._records import Fault
+from gpujobs._programs import Program
+from gpujobs._records import Fault, Role
 from gpujobs_workers import selftest
 from gpujobs_workers.buffers import Block, Handle
+from gpujobs_workers.builds import Binary, Builds, build_key, toolchain
 from gpujobs_workers.card import Card
 from gpujobs_workers.lane import Lane
 from gpujobs_workers.messages import Build, Built, DeviceSpec, Measure, Measured, Ran, Run
 from gpujobs_workers.policy import Budget, Policy
 from gpujobs_workers.process import Answer, Worker
+from gpujobs_workers.start import Spare
 
 _PROBE_S = 3.0
 _MEASURE_PATIENCE_S = 0.1
 
 
 class Device:
-    def __init__(self, device_id: str, spec: DeviceSpec, policy: Policy, card: Card) -> None:
+    def __init__(self, device_id: str, spec: DeviceSpec, policy: Policy, card: Card, builds: Builds) -> None:
         self.id = device_id
         self.backend = spec.backend
         self.type = spec.type
@@ -37,7 +35,9 @@ class Device:
         self.builtin = Lane(device_id, "builtin", spec, policy, card, self._record_fault)
         self._policy = policy
         self._user_lanes: dict[str, Lane] = {}
-        self._signatures: LRUCache[tuple[str, bytes], Signature] = LRUCache(4096)
+        self._spare = Spare(spec, policy, card)
+        self._builds = builds
+        self._toolchain = toolchain(spec)
         self._measuring: asyncio.Task[None] | None = None
 
     @property
@@ -58,17 +58,31 @@ class Device:
         return self.builtin.state == "ready" and self.builtin.running not in (None, selftest.SUM, Measure())
 
     @property
-    def workers(self) -> list[Worker]:
-        return [lane.worker for lane in self.lanes if lane.worker and lane.worker.alive]
+    def workers(self) -> list[tuple[Role, Worker]]:
+        found = [(lane.worker.role, lane.worker) for lane in self.lanes if lane.worker and lane.worker.alive]
+        return [*found, ("spare", spare)] if (spare := self._spare.ready) else found
 
-    async def build(self, owner: str, program: Program, budget: Budget) -> Signature:
-        key = owner, hashlib.blake2b(msgspec.msgpack.encode(program)).digest()
-        if (signature := self._signatures.get(key)) is None:
-            before_s = budget.worked_s
-            built, _ = await self._user_lane(owner).call(Build(program), [], Built, budget)
-            budget.build_s += budget.worked_s - before_s
-            signature = self._signatures[key] = built.signature
-        return signature
+    async def close(self) -> None:
+        await asyncio.gather(*(lane.close() for lane in self.lanes))
+        if spare := self._spare.drop():
+            await spare.exited
+
+    async def build(
+        self,
+        owner: str,
+        program_id: str,
+        names: tuple[str, ...],
+        fetch: Callable[[], Awaitable[Program]],
+        budget: Budget,
+    ) -> Binary:
+        """The program is only fetched if it has to be compiled. The caller pins the result before it next waits."""
+        key = build_key(owner, self._toolchain, program_id, names)
+        if binary := await self._builds.find(key):
+            return binary
+        before_s = budget.worked_s
+        built, _ = await self._user_lane(owner).call(Build(await fetch(), names), [], Built, budget)
+        budget.build_s += budget.worked_s - before_s
+        return await self._builds.add(key, built)
 
     async def run(
         self, owner: str | None, run: Run, blocks: Sequence[Block], copies: Sequence[Handle], budget: Budget
@@ -112,7 +126,9 @@ class Device:
 
     def _user_lane(self, owner: str) -> Lane:
         if owner not in self._user_lanes:
-            self._user_lanes[owner] = Lane(self.id, "user", self.spec, self._policy, self.card, self._record_fault)
+            self._user_lanes[owner] = Lane(
+                self.id, "user", self.spec, self._policy, self.card, self._record_fault, self._spare
+            )
         return self._user_lanes[owner]
 
     def _record_fault(self, error: Error) -> None:

@@ -4,7 +4,6 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 from gpujobs._errors import (
     BuildFailed,
@@ -15,7 +14,6 @@ from gpujobs._errors import (
     QueueFull,
     QueueTimeout,
     ShuttingDown,
-    Timeout,
     WorkerLost,
 )
 from gpujobs._records import DeviceState, Role
@@ -27,9 +25,6 @@ from gpujobs_workers.messages import (
     DeviceSpec,
     Failed,
     Holding,
-    Message,
-    Open,
-    Opened,
     Proceed,
     Request,
     Result,
@@ -37,10 +32,10 @@ from gpujobs_workers.messages import (
 )
 from gpujobs_workers.policy import Budget, Policy
 from gpujobs_workers.process import Answer, Exit, Worker
+from gpujobs_workers.start import R, Spare, start_worker
+from gpujobs_workers.watchdog import limit_compiler, limit_time
 
 log = logging.getLogger("gpujobs")
-
-R = TypeVar("R", bound=Message)
 
 _FAILED_AFTER_STARTS = 3
 _FIRST_BACKOFF_S, _LAST_BACKOFF_S = 0.2, 10.0
@@ -58,6 +53,7 @@ class Lane:
         policy: Policy,
         card: Card,
         on_fault: Callable[[Error], None] = lambda _: None,
+        spare: Spare | None = None,
     ) -> None:
         self.name = name
         self.state: DeviceState = "starting"
@@ -72,6 +68,7 @@ class Lane:
         self._card = card
         card.users.append(self)
         self._on_fault = on_fault
+        self._spare = spare
         self._turn = asyncio.Lock()
         self._changed = asyncio.Event()
         self._keeper: asyncio.Task[None] | None = None
@@ -171,9 +168,9 @@ class Lane:
         assert worker is not None
         self.running = request
         since = time.monotonic()
-        left_s = budget.timeout_s - budget.worked_s
         loop = asyncio.get_running_loop()
-        deadline = loop.call_later(left_s, _overdue, worker, budget, _phase(request))
+        deadline = limit_time(worker, budget, _phase(request))
+        cap = isinstance(request, Build) and loop.create_task(limit_compiler(worker, self._policy.build_memory_bytes))
         if is_eager(self._device):
             stay_awake(loop)
         try:
@@ -181,11 +178,16 @@ class Lane:
         except Exit as end:
             if end.call_unread:
                 return None
-            raise end.cause or WorkerLost(str(end)) from None
+            error = end.cause or WorkerLost(str(end))
+            if end.step is not None:
+                error.step, error.log = end.step, end.transcript or None
+            raise error from None
         finally:
             self.running = None
             self._card.release(self)
             deadline.cancel()
+            if cap:
+                cap.cancel()
             budget.worked_s += time.monotonic() - since
 
     async def _grant(self, holding: Holding) -> Proceed:
@@ -230,6 +232,8 @@ class Lane:
                     self._on_fault(error)
                 await asyncio.sleep(min(_FIRST_BACKOFF_S * 2 ** min(failures - 1, 16), _LAST_BACKOFF_S))
                 continue
+            if not worker.alive:
+                continue
             failures = 0
             worker.on_exit = self._lose
             self._enter("ready")
@@ -237,23 +241,19 @@ class Lane:
                 worker.on_exit = None
                 worker.kill(None)
                 self.worker = self._keeper = None
+                if self._spare:
+                    self._spare.relieve(self)
                 return
 
     async def _open(self) -> Worker:
         self.worker = None
-        try:
-            worker = self.worker = Worker(self._role, self._policy.site)
-        except OSError as error:
-            raise DeviceUnavailable(f"no worker could be started: {error}") from None
-        try:
-            opened = await call_once(worker, Open(self._device), Opened, self._policy.start_timeout_s)
-        except Error:
+        self.worker, starting = (
+            self._spare.take(self) if self._spare else start_worker(self._role, self._device, self._policy)
+        )
+        if failure := await asyncio.shield(starting):
             self.worker = None
-            raise
-        worker.protections = opened.protections
-        if self._role == "user" and (lacking := {"landlock", "seccomp"} - set(opened.protections)):
-            log.warning("%s: users' code runs without %s, which this host lacks", self.name, " and ".join(lacking))
-        return worker
+            raise failure
+        return self.worker
 
     async def _idles_out(self, worker: Worker) -> bool:
         """Wait for the worker to end, or to have been idle for long enough to be let go."""
@@ -272,24 +272,3 @@ class Lane:
 
 def _phase(request: Request | None) -> Phase | None:
     return "build" if isinstance(request, Build) else "run" if isinstance(request, Run) else None
-
-
-def _overdue(worker: Worker, budget: Budget, phase: Phase | None) -> None:
-    reason = f"no result after {budget.timeout_s:g} s, so the worker was stopped; a job sets that limit with timeout_s"
-    worker.kill(Timeout(reason, phase=phase))
-
-
-async def call_once(worker: Worker, request: Request, expected: type[R], timeout_s: float) -> R:
-    """A new worker's first call. If that fails in any way, the worker is killed."""
-    late = DeviceUnavailable(f"the worker did not start within {timeout_s:g} s")
-    deadline = asyncio.get_running_loop().call_later(timeout_s, worker.kill, late)
-    try:
-        result = (await worker.call(request)).result
-    except Exit as end:
-        raise DeviceUnavailable(f"{end}{end.last_words}") from None
-    finally:
-        deadline.cancel()
-    if isinstance(result, expected):
-        return result
-    worker.kill(None)
-    raise DeviceUnavailable(result.reason if isinstance(result, Failed) else "the worker's reply made no sense")

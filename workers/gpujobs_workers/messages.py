@@ -5,14 +5,15 @@ handles, whose descriptors the worker adopts when it first needs them.
 """
 
 import struct
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
-from gpujobs._check.plan import Outline, Plan
+from gpujobs._check.plan import Outline, Plan, Posted
 from gpujobs._errors import ERRORS, Error, Phase
-from gpujobs._graph import Input, Program, Signature, Type
+from gpujobs._graph import Input, Type
+from gpujobs._programs import Contents, Program, Signature, Wanted
 from gpujobs._records import Encoding, Unavailable
 
 LENGTH = struct.Struct("<Q")
@@ -21,6 +22,10 @@ FDS_IN_MESSAGE = 250
 
 INLINE_BYTES = 64 * 1024
 """Up to this size, copying bytes through the socket is quicker than sharing them."""
+
+LONGEST_BINARY = 48 << 20
+
+Duration = Annotated[float, Meta(ge=0, le=1e12)]
 
 
 class DeviceSpec(Struct, frozen=True, kw_only=True):
@@ -53,6 +58,8 @@ class Discover(Message):
 class Discovered(Message):
     devices: list[DeviceSpec]
     unavailable: list[Unavailable]
+    protections: list[str] = []
+    """Those that this host could put on the worker that asked."""
 
 
 class Open(Message):
@@ -75,10 +82,18 @@ class Measured(Message):
 
 class Build(Message):
     program: Program
+    names: tuple[str, ...]
+    """Of kernels that it has to have, such as a template's instances."""
 
 
 class Built(Message):
-    signature: Signature
+    contents: Contents
+    binary: bytes
+
+
+class BuildRef(Struct, frozen=True, array_like=True):
+    key: str
+    has_variables: bool
 
 
 class ArrayRef(Struct, array_like=True):
@@ -99,12 +114,13 @@ class Keeping(Struct, array_like=True):
 
 
 class Run(Message):
-    """Blocks: the outputs (empty if they are to come inline), the body, the literals, and each array on the host."""
+    """Blocks: the outputs (empty if they are to come inline), the body, the literals, each host array, each build."""
 
     graph: bytes
     """Encoded, so that it is also the key to the schedule made for it."""
     arrays: list[ArrayRef] = []
     keeping: list[Keeping] = []
+    builds: list[BuildRef] = []
 
 
 class Printed(Struct, array_like=True):
@@ -114,15 +130,15 @@ class Printed(Struct, array_like=True):
 
 class Timed(Struct, array_like=True):
     step: int
-    median_ms: float
-    min_ms: float
-    max_ms: float
+    median_ms: Duration
+    min_ms: Duration
+    max_ms: Duration
     count: int
     alone: bool
 
 
 class Ran(Message):
-    build_s: float
+    build_s: Duration
     printed: list[Printed]
     timed: list[Timed]
 
@@ -144,7 +160,7 @@ class Check(Message):
     content_type: str
     query: str
     limits: dict[str, Any]
-    signatures: dict[Program, Signature]
+    signatures: dict[Wanted, Signature]
     stored: dict[str, Type | None] | None
     """None asks which arrays the job mentions, if it mentions any."""
 
@@ -168,6 +184,18 @@ class CheckedArray(Message):
     stored: Type
     sent: Type
     source: Input
+
+
+class CheckProgram(Message):
+    """Block: a request's body."""
+
+    content_type: str
+    query: str
+    limits: dict[str, Any]
+
+
+class CheckedProgram(Message):
+    posted: Posted
 
 
 class Render(Message):
@@ -203,8 +231,10 @@ class Failed(Message):
         return ERRORS[self.code](self.reason, field=self.field, step=self.step, phase=self.phase, log=self.log)
 
 
-Request = Discover | Open | Measure | Build | Run | Proceed | Check | CheckArray | Render
-Result = Discovered | Opened | Measured | Built | Ran | Holding | Checked | CheckedArray | Rendered | Failed
+Request = Discover | Open | Measure | Build | Run | Proceed | Check | CheckArray | CheckProgram | Render
+Result = (
+    Discovered | Opened | Measured | Built | Ran | Holding | Checked | CheckedArray | CheckedProgram | Rendered | Failed
+)
 
 
 class Shared(Struct, array_like=True):

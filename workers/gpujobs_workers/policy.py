@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from gpujobs_workers.process import Site
+from gpujobs_workers.spawn import Site
 
 
 @dataclass(frozen=True)
@@ -12,6 +12,7 @@ class Policy:
     start_timeout_s: float
     idle_s: float
     """How long a worker that is started on demand stays when it has nothing to do."""
+    build_memory_bytes: int
 
 
 @dataclass(slots=True)

@@ -3,17 +3,14 @@
 import asyncio
 import contextlib
 import itertools
-import json
 import os
 import shutil
 import signal
 import socket
-import subprocess
 import sys
 import tempfile
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
 from gpujobs._errors import Error, WorkerLost
@@ -22,6 +19,7 @@ from gpujobs_workers.buffers import Block, Buffer, Handle, Window, most_open_fil
 from gpujobs_workers.link import Link
 from gpujobs_workers.messages import (
     FDS_IN_MESSAGE,
+    LONGEST_BINARY,
     Adopt,
     Call,
     Failed,
@@ -34,26 +32,12 @@ from gpujobs_workers.messages import (
     Run,
     Shared,
 )
-from gpujobs_workers.transcript import new_transcript, take_transcript
+from gpujobs_workers.spawn import Site, Tether, spawn
+from gpujobs_workers.transcript import new_transcript, noted_step, take_transcript, without_paths
 
-_LONGEST_USER_REPLY = 4 << 20
+_LONGEST_USER_REPLY = LONGEST_BINARY + (16 << 20)
 _GRACE_S = 0.5
 _REAP_S = 10
-
-# A worker inherits only what drivers and interpreters read: the rest of the environment may hold secrets.
-_INHERITED = (
-    "PATH", "LD_LIBRARY_PATH", "LIBRARY_PATH", "PYTHONHOME", "CONDA_PREFIX",
-    "CUDA_", "NVIDIA_", "OCL_ICD_", "OPENCL_", "POCL_", "RUSTICL_", "ROCR_", "ZE_", "OMP_", "OPENBLAS_", "MKL_",
-)  # fmt: skip
-
-
-@dataclass(frozen=True)
-class Site:
-    """Where workers may work."""
-
-    scratch: Path
-    readable: Sequence[Path] = ()
-    """What a confined worker may read besides the system's and Python's libraries."""
 
 
 @dataclass
@@ -61,6 +45,8 @@ class Exit(Exception):
     """How a worker ended."""
 
     returncode: int | None
+    step: int | None
+    """Whose kernel was running."""
     transcript: str
     cause: Error | None
     """Why the front end killed it, if it did."""
@@ -117,35 +103,17 @@ class Worker:
             undo.callback(os.rmdir, self._scratch)
             self._transcript = new_transcript()
             undo.callback(os.close, self._transcript)
+            self._tether = Tether()
+            undo.callback(self._tether.cut)
             ours, theirs = socket.socketpair()
             undo.enter_context(ours)
             with theirs:
-                self._process = self._spawn(theirs.fileno(), site)
+                self._process = spawn(role, site, self._scratch, theirs.fileno(), self._transcript)
             undo.pop_all()
         self.pid = self._process.pid
+        self._tether.tie(self.pid)
         longest_reply = _LONGEST_USER_REPLY if role == "user" else sys.maxsize
         self._link = Link(ours, longest_reply, self._accept, self._lose_link)
-
-    def _spawn(self, channel: int, site: Site) -> subprocess.Popen[bytes]:
-        start = {
-            "role": self.role,
-            "parent": os.getpid(),
-            "channel": channel,
-            "readable": list(map(str, site.readable)),
-        }
-        environment = {name: value for name, value in os.environ.items() if name.startswith(_INHERITED)}
-        environment |= dict.fromkeys(("HOME", "TMPDIR", "XDG_CACHE_HOME"), self._scratch)
-        environment["PYTHONPATH"] = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
-        return subprocess.Popen(
-            [sys.executable, "-P", "-Wignore", "-Xutf8", "-m", "gpujobs_workers.child", json.dumps(start)],
-            stdin=subprocess.DEVNULL,
-            stdout=self._transcript,
-            stderr=self._transcript,
-            pass_fds=[channel],
-            cwd=self._scratch,
-            env=environment,
-            start_new_session=True,
-        )
 
     @property
     def alive(self) -> bool:
@@ -226,9 +194,10 @@ class Worker:
             handle.on_close.discard(self._forget)
         self._known.clear()
         self._link.close()
-        transcript = take_transcript(self._transcript).replace(self._scratch, "")
+        step, transcript = noted_step(self._transcript), without_paths(take_transcript(self._transcript), self._scratch)
         os.close(self._transcript)
-        end = Exit(self._process.returncode, transcript, cause, call_unread)
+        self._tether.cut()
+        end = Exit(self._process.returncode, step, transcript, cause, call_unread)
         if self.on_exit:
             self.on_exit(end)
         self.exited.set_result(end)

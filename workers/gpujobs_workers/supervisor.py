@@ -8,12 +8,14 @@ from gpujobs._errors import Error
 from gpujobs._records import Unavailable
 from gpujobs._selector import BACKENDS, TYPES, Selector
 from gpujobs_workers.buffers import Block
+from gpujobs_workers.builds import Builds
 from gpujobs_workers.card import Card
 from gpujobs_workers.device import Device
-from gpujobs_workers.lane import Lane, R, call_once
+from gpujobs_workers.lane import Lane
 from gpujobs_workers.messages import DeviceSpec, Discover, Discovered, Request
 from gpujobs_workers.policy import Budget, Policy
 from gpujobs_workers.process import Worker
+from gpujobs_workers.start import R, call_once
 
 _CONVERTERS = 2
 _CONVERSION_S = 600
@@ -30,11 +32,14 @@ def _hardware(spec: DeviceSpec) -> str:
 
 
 class Supervisor:
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy, builds: Builds) -> None:
         self.devices: list[Device] = []
         """In order of preference."""
         self.unavailable: list[Unavailable] = []
+        self.protections: list[str] = []
+        """Those that this host can put on users' code."""
         self._policy = policy
+        self._builds = builds
         self._converters = [Lane("the converter", "converter", None, policy, Card()) for _ in range(_CONVERTERS)]
 
     async def convert(self, request: Request, block: Block, expected: type[R]) -> tuple[R, Block]:
@@ -50,15 +55,18 @@ class Supervisor:
         numbered.sort(key=lambda pair: (preference(pair[1]), pair[0]))
         cards: defaultdict[str, Card] = defaultdict(Card)
         self.devices = wanted.select(
-            [Device(f"{spec.backend}:{n}", spec, self._policy, cards[_hardware(spec)]) for n, spec in numbered]
+            [
+                Device(f"{spec.backend}:{n}", spec, self._policy, cards[_hardware(spec)], self._builds)
+                for n, spec in numbered
+            ]
         )
         self.unavailable = [reason for each in found for reason in each.unavailable]
+        self.protections = max((each.protections for each in found), key=len, default=[])
         for device in self.devices:
             device.builtin.start()
 
     async def close(self) -> None:
-        lanes = [*self._converters, *(lane for device in self.devices for lane in device.lanes)]
-        await asyncio.gather(*(lane.close() for lane in lanes))
+        await asyncio.gather(*(lane.close() for lane in self._converters), *(each.close() for each in self.devices))
 
     async def _discover(self, backend: str) -> Discovered:
         # A broken driver can crash or hang whichever process asks it what it has.

@@ -1,17 +1,22 @@
 """What a worker, its drivers and its kernels print.
 
 Their standard output and error are one memfd of a fixed size, so printing never blocks and never grows. Both
-processes share its file position, which says how much there is to read.
+processes share its file position, which says how much there is to read. Its last bytes say which step's kernel is
+running, for when the worker does not live to tell.
 """
 
 import ctypes
 import os
+import re
+import struct
 import sys
+from pathlib import Path
 
 from gpujobs_workers.buffers import new_memfd, seal_size
 
 LONGEST = 64 * 1024
 _CAPACITY = 32 << 20  # A write that would cross the end is lost whole, and drivers write megabytes at once.
+_STEP = struct.Struct("<I")  # One more than its index, or 0.
 _CUT = "\n[the rest was cut]\n"
 
 _libc = ctypes.CDLL(None)
@@ -36,3 +41,21 @@ def take_transcript(fd: int) -> str:
 def take_own_transcript() -> str:
     _libc.fflush(None)
     return take_transcript(sys.stdout.fileno())
+
+
+def note_step(index: int | None) -> None:
+    os.pwrite(sys.stdout.fileno(), _STEP.pack(0 if index is None else index + 1), _CAPACITY - _STEP.size)
+
+
+def noted_step(fd: int) -> int | None:
+    if os.lseek(fd, 0, os.SEEK_CUR) > _CAPACITY - _STEP.size:
+        return None
+    [noted] = _STEP.unpack(os.pread(fd, _STEP.size, _CAPACITY - _STEP.size))
+    return noted - 1 if noted else None
+
+
+def without_paths(text: str, *folders: str) -> str:
+    """Of files in these folders, or in those of the service's own installation, only the names are left."""
+    known = {*folders, os.environ.get("TMPDIR", ""), sys.prefix, sys.base_prefix, *sys.path}
+    roots = sorted((each for each in known if len(Path(each).parts) > 2), key=len, reverse=True)
+    return re.sub(rf"""(?:{"|".join(map(re.escape, roots)) or "(?!)"})(?:[^\s:"'()]*/)?""", "", text)

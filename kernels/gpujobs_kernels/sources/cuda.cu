@@ -12,6 +12,7 @@
 #define __local
 #define restrict __restrict__
 #define barrier(fence) __syncthreads()
+#define atomic_min atomicMin
 #define get_local_id(axis) threadIdx.x
 #define get_local_size(axis) blockDim.x
 #define get_group_id(axis) blockIdx.x

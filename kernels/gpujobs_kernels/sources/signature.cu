@@ -9,5 +9,7 @@ template <class...> struct parameters {};
 template <class... gpujobs_types>
 __device__ parameters<parameter<gpujobs_types, size<sizeof(gpujobs_types)>>...> describe(void (*)(gpujobs_types...));
 
+template <class gpujobs_type> using variable = parameter<gpujobs_type, size<0>>;
+
 template <class> __global__ void signature() {}
 }

@@ -1,8 +1,6 @@
 """Stored arrays."""
 
-import contextlib
 import re
-from collections.abc import AsyncIterator
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Path, Query, Request, Response
@@ -16,23 +14,16 @@ from gpujobs._wire.answer import FOR_ARRAYS, Chunk, Media, check_format, negotia
 from gpujobs._wire.request import read_json
 from gpujobs_service.bodies import ChunksResponse, receive_upload
 from gpujobs_service.problems import described
-from gpujobs_service.routes import service_of
+from gpujobs_service.routes import BAD_BODY, Held, Owner, json_body, service_of
 from gpujobs_service.scheduler import Needs, candidates
-from gpujobs_service.service import SOLE_OWNER
 from gpujobs_service.store import Key
-from gpujobs_workers.buffers import Holdings, view_of
+from gpujobs_workers.buffers import view_of
 
 router = APIRouter(tags=["arrays"])
 
 
-async def _key(array_id: Annotated[str, Path(alias="id", openapi_examples={"x": {"value": "x"}})]) -> Key:
-    return SOLE_OWNER, array_id
-
-
-async def _holdings(request: Request) -> AsyncIterator[Holdings]:
-    """They last until the answer has been sent."""
-    with Holdings(service_of(request).pool, SOLE_OWNER) as holdings:
-        yield holdings
+async def _key(owner: Owner, array_id: Annotated[str, Path(alias="id", openapi_examples={"x": {"value": "x"}})]) -> Key:
+    return owner, array_id
 
 
 async def _description(
@@ -49,32 +40,21 @@ async def _description(
 
 
 ArrayKey = Annotated[Key, Depends(_key)]
-Held = Annotated[Holdings, Depends(_holdings)]
 
 _BINARY = {"schema": {"type": "string", "format": "binary"}}
 _ABSENT = described(status_404="There is no such array.")
 _NO_ROOM = described(status_507="The disk is full.", status_503="The device that holds the array is not working.")
-_BAD_BODY = described(
-    status_400="The body cannot be parsed.",
-    status_413="It is past a limit.",
-    status_415="The body's type is not one of these.",
-    status_422="The tensor, the id or a parameter is not valid.",
-)
-
-
-def _body(schema: str, example: Any, **others: Any) -> dict[str, Any]:
-    content = {Media.JSON: {"schema": {"$ref": f"#/components/schemas/{schema}"}, "example": example}, **others}
-    return {"requestBody": {"required": True, "content": content}}
+_BAD_BODY = BAD_BODY | described(status_422="The tensor, the id or a parameter is not valid.")
 
 
 def _tensor_body(example: Any) -> dict[str, Any]:
-    return _body("Tensor", example, **dict.fromkeys((Media.NPY, Media.RAW), _BINARY))
+    return json_body("Tensor", example, **dict.fromkeys((Media.NPY, Media.RAW), _BINARY))
 
 
 @router.get("/arrays")
-async def list_arrays(request: Request) -> ArrayList:
+async def list_arrays(request: Request, owner: Owner) -> ArrayList:
     catalog = service_of(request).catalog
-    return ArrayList(arrays=[catalog.describe((SOLE_OWNER, array_id)) for array_id in catalog.ids(SOLE_OWNER)])
+    return ArrayList(arrays=[catalog.describe((owner, array_id)) for array_id in catalog.ids(owner)])
 
 
 @router.put(
@@ -138,9 +118,7 @@ async def get_array_data(request: Request, key: ArrayKey, holdings: Held, encodi
     storage, tensor = service.catalog.hold(key, holdings)
     media = negotiate(request.headers.get("accept", ""), FOR_ARRAYS)
     check_format([tensor], media, encoding, service.settings)
-    host = await service.residency.on_host(storage)
-    holdings.defer(contextlib.ExitStack.close, contextlib.ExitStack()).enter_context(host.pinned())
-    block = host.block(0, tensor.nbytes)
+    block = holdings.pin(await service.residency.on_host(storage)).block(0, tensor.nbytes)
     chunks: list[Chunk]
     if media is Media.JSON:
         record = Output(dtype=tensor.dtype, shape=list(tensor.shape))  # type: ignore[typeddict-item]
@@ -172,7 +150,7 @@ async def append_rows(request: Request, key: ArrayKey, holdings: Held) -> Append
 @router.patch(
     "/arrays/{id}",
     responses={**_ABSENT, **_BAD_BODY, **_NO_ROOM},
-    openapi_extra=_body("ArrayPatch", {"durable": True}),
+    openapi_extra=json_body("ArrayPatch", {"durable": True}),
 )
 async def patch_array(request: Request, key: ArrayKey, holdings: Held) -> ArrayRecord:
     """Make it durable, or scratch. Any `PATCH` counts as use."""

@@ -12,6 +12,7 @@ from gpujobs._selector import parse_selector
 from gpujobs_service.problems import described
 from gpujobs_service.routes import service_of
 from gpujobs_workers.device import Device
+from gpujobs_workers.supervisor import Supervisor
 
 router = APIRouter(tags=["devices"])
 
@@ -25,13 +26,13 @@ async def list_devices(
     """The devices in order of preference, and the backends that have none, with the reason."""
     wanted = parse_selector(selector, "selector")
     supervisor = await service_of(request).discovered()
-    devices = await asyncio.gather(*map(_describe, wanted.select(supervisor.devices)))
+    devices = await asyncio.gather(*(_describe(each, supervisor) for each in wanted.select(supervisor.devices)))
     return DeviceList(devices=devices, unavailable=supervisor.unavailable)
 
 
 @router.get("/devices/{id}", responses=described(status_404="There is no such device."))
 async def get_device(request: Request, device_id: DeviceId) -> DeviceRecord:
-    return await _describe(await find_device(request, device_id))
+    return await _describe(await find_device(request, device_id), service_of(request).supervisor)
 
 
 async def find_device(request: Request, device_id: str) -> Device:
@@ -41,7 +42,7 @@ async def find_device(request: Request, device_id: str) -> Device:
     return device
 
 
-async def _describe(device: Device) -> DeviceRecord:
+async def _describe(device: Device, supervisor: Supervisor) -> DeviceRecord:
     await device.refresh()
     spec = device.spec
     return DeviceRecord(
@@ -57,10 +58,11 @@ async def _describe(device: Device) -> DeviceRecord:
         ops=sorted(spec.ops),
         dtypes=sorted(spec.dtypes),
         languages=sorted(spec.languages),
+        protections=supervisor.protections if spec.languages else [],
         queued=device.queued,
         restarts=device.restarts,
         last_fault=device.last_fault,
         properties=spec.properties,
         telemetry={},
-        workers=[WorkerRecord(pid=each.pid, role=each.role, protections=each.protections) for each in device.workers],
+        workers=[WorkerRecord(pid=each.pid, role=role, protections=each.protections) for role, each in device.workers],
     )

@@ -12,6 +12,7 @@ from gpujobs._graph import Type, pack
 from gpujobs_workers.arrays.residency import SHARED_BYTES, Residency
 from gpujobs_workers.arrays.storage import DeviceCopy, Storage
 from gpujobs_workers.buffers import Block, Handle, Holdings, view_of
+from gpujobs_workers.builds import Binary
 from gpujobs_workers.device import Device
 from gpujobs_workers.messages import FDS_IN_MESSAGE, INLINE_BYTES, ArrayRef, Keeping, Ran, Run
 from gpujobs_workers.policy import Budget
@@ -24,15 +25,16 @@ _moves: set[asyncio.Task[Any]] = set()
 
 class Visit:
     def __init__(
-        self, residency: Residency, device: Device, holdings: Holdings, budget: Budget, *, confined: bool
+        self, residency: Residency, device: Device, holdings: Holdings, budget: Budget, binaries: Sequence[Binary]
     ) -> None:
+        """A job with `binaries` runs in its owner's confined worker."""
         self._residency = residency
         self._device = device
         self._holdings = holdings
         self._budget = budget
-        self._confined = confined
+        self._binaries = binaries
         # Only the built-in worker is trusted with a private copy: a user's kernel could write to it.
-        self._caches = not confined and device.type != "cpu"
+        self._caches = not binaries and device.type != "cpu"
         self._handles: list[Handle] = []
         self._kept: list[tuple[Type, DeviceCopy | None]] = []
         self._kept_starts: list[int] = []
@@ -54,9 +56,9 @@ class Visit:
             self._kept_starts = starts[len(plan.output_types) :]
             buffer = self._holdings.take(nbytes) if nbytes > INLINE_BYTES else b""
 
-            run = Run(plan.graph, [ref for ref, _ in read], keeping)
-            blocks = [buffer, body, literals, *[host for _, host in read]]
-            owner = self._holdings.owner if self._confined else None
+            run = Run(plan.graph, [ref for ref, _ in read], keeping, [each.ref for each in self._binaries])
+            blocks = [buffer, body, literals, *[host for _, host in read], *[each.block for each in self._binaries]]
+            owner = self._holdings.owner if self._binaries else None
             while True:
                 try:
                     ran, answer = await device.run(owner, run, blocks, self._handles, self._budget)

@@ -13,8 +13,9 @@ from cachetools import LRUCache
 
 from gpujobs._dtypes import Array
 from gpujobs._errors import DeviceBusy, Error, OutOfMemory, Unsupported
-from gpujobs._graph import Graph, Program, Signature, Type, pack
-from gpujobs_workers.messages import ArrayRef, DeviceSpec, Keeping, Printed, Proceed, Ran, Run, Timed
+from gpujobs._graph import FIRST_ARRAY, Graph, Type, pack
+from gpujobs._programs import Program
+from gpujobs_workers.messages import ArrayRef, BuildRef, Built, DeviceSpec, Keeping, Printed, Proceed, Ran, Run, Timed
 
 _CACHED_GRAPH_BYTES = 4 << 20
 
@@ -26,16 +27,20 @@ class Job:
     """One run of a graph."""
 
     blocks: Sequence[memoryview]
-    """The body, the literals and each stored array's bytes on the host, if it has any."""
+    """The body, the literals, each stored array's bytes on the host, if it has any, and each build."""
     outputs: list[Array]
     """To be filled."""
     arrays: Sequence[ArrayRef]
+    builds: Sequence[BuildRef]
     staying: Sequence[Keeping]
     passes: list[int] = field(default_factory=list)
     """Which pass each enclosing `repeat` is in."""
     ran: Ran = field(default_factory=lambda: Ran(0, list[Printed](), list[Timed]()))
     exported: list[int] = field(default_factory=list)
     """Descriptors of what stays in shared device memory."""
+
+    def binary(self, build: str) -> memoryview:
+        return self.blocks[FIRST_ARRAY + len(self.arrays) + [each.key for each in self.builds].index(build)]
 
     def entropy(self, seed: int | None) -> list[int]:
         """What a random step's generator starts from."""
@@ -59,6 +64,8 @@ class Engine(abc.ABC):
         """The one that the front end sent for a handle."""
         self.hold_card: Callable[[bool], Proceed]
         """Ask the front end to keep all other work off the card, or tell it that there is no more need."""
+        self.give_up: Callable[[Error], None]
+        """Fail the call from a thread that cannot return."""
         self._prepared: LRUCache[object, _Prepared] = LRUCache(_CACHED_GRAPH_BYTES, lambda entry: entry.weight)
 
     def run(self, run: Run, blocks: Sequence[memoryview], outputs: memoryview | None) -> tuple[Job, bytearray]:
@@ -69,7 +76,7 @@ class Engine(abc.ABC):
         inline = bytearray(prepared.output_bytes if outputs is None else 0)
         block = memoryview(inline) if outputs is None else outputs
         arrays = [tensor.array_at(block, start) for tensor, start in prepared.outputs]
-        job = Job(blocks, arrays, run.arrays, [each for each in run.keeping if each.copy is not None])
+        job = Job(blocks, arrays, run.arrays, run.builds, [each for each in run.keeping if each.copy is not None])
         try:
             prepared.routine(job)
         except Error as error:
@@ -95,7 +102,10 @@ class Engine(abc.ABC):
     @abc.abstractmethod
     def free_bytes(self) -> int | None: ...
 
-    def build(self, program: Program) -> Signature:
+    def admit_kernels(self) -> None:  # noqa: B027
+        """The worker is confined: get ready for users' code, and check that the device works."""
+
+    def build(self, program: Program, names: Sequence[str]) -> Built:
         raise Unsupported(f"the {self.device.backend} backend runs no kernels")
 
     def pin(self, memory: memoryview) -> Callable[[], None] | None:

@@ -9,7 +9,6 @@ import numpy as np
 from cachetools import LRUCache
 
 from gpujobs._dtypes import Array
-from gpujobs._graph import KernelStep, Program, Signature
 from gpujobs_kernels import instructions as do
 from gpujobs_kernels.schedule import Target
 from gpujobs_workers.backends.engine import Engine
@@ -24,7 +23,6 @@ class Primitives(Engine, Generic[Memory, Kernel]):
         super().__init__(device)
         self.target = target
         self.generated: LRUCache[str, Kernel] = LRUCache(1024)
-        self.programs: LRUCache[Program, tuple[Kernel, Signature]] = LRUCache(64)
         self.copies: dict[int, Memory] = {}
         """Of stored arrays. The front end decides which there are."""
         self.largest_buffer_bytes = largest_buffer_bytes
@@ -63,13 +61,6 @@ class Primitives(Engine, Generic[Memory, Kernel]):
     def stop_clock(self) -> Callable[[], float]:
         """Returns what reads it, in milliseconds, once the device has caught up."""
 
-    @abc.abstractmethod
-    def compile_program(self, program: Program) -> tuple[Kernel, Signature]: ...
-
-    @abc.abstractmethod
-    def launch_program(self, kernel: Kernel, step: KernelStep, buffers: Sequence[Memory]) -> Callable[[], None]:
-        """Returns what waits for a user's kernel, and raises `KernelFault` if it crashed."""
-
     def attach(self, array: ArrayRef, host: memoryview) -> Memory:
         memory = self.allocate(array.nbytes)
         self.upload(memory, np.frombuffer(host, np.uint8, array.nbytes))
@@ -88,11 +79,6 @@ class Primitives(Engine, Generic[Memory, Kernel]):
 
     def call_library(self, call: do.LibraryCall, buffers: Sequence[Memory]) -> None:
         raise NotImplementedError
-
-    def build(self, program: Program) -> Signature:
-        if program not in self.programs:
-            self.programs[program] = self.compile_program(program)
-        return self.programs[program][1]
 
     def forget(self, handles: Sequence[int]) -> None:
         if sum(self.copies.pop(handle, None) is not None for handle in handles):

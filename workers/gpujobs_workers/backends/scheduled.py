@@ -1,5 +1,6 @@
 """Engines that carry out a schedule of kernel launches."""
 
+import abc
 import contextlib
 import dataclasses
 import hashlib
@@ -8,22 +9,34 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic
 
 import numpy as np
-from cachetools import LRUCache
 
-from gpujobs._errors import Error, KernelFault, OutOfMemory, RunFailed
+from gpujobs._errors import KernelFault, OutOfMemory, RunFailed, WorkerLost
 from gpujobs._graph import FIRST_ARRAY, Graph
+from gpujobs._programs import Program
 from gpujobs_kernels import instructions as do
 from gpujobs_kernels.expression import Draw
 from gpujobs_kernels.lower import lower
 from gpujobs_kernels.schedule import Schedule
 from gpujobs_kernels.settle import EVICTOR_BYTES, settle
 from gpujobs_workers.backends.engine import Job, Routine
+from gpujobs_workers.backends.launcher import Launcher
 from gpujobs_workers.backends.primitives import Kernel, Memory, Primitives
-from gpujobs_workers.messages import Printed
-from gpujobs_workers.transcript import LONGEST, take_own_transcript
+from gpujobs_workers.messages import Built
 
 
 class ScheduledEngine(Primitives[Memory, Kernel]):
+    launcher: Launcher[Memory, Any] | None = None
+    """Only a confined worker has one."""
+
+    @abc.abstractmethod
+    def new_launcher(self) -> Launcher[Memory, Any]: ...
+
+    def admit_kernels(self) -> None:
+        self.launcher = self.new_launcher()
+
+    def build(self, program: Program, names: Sequence[str]) -> Built:
+        return self.launcher.build(program, names) if self.launcher else super().build(program, names)
+
     def prepare(self, graph: Graph) -> Routine:
         schedule = lower(graph, self.target)
         self.require(schedule.peak_bytes)
@@ -36,7 +49,7 @@ class ScheduledEngine(Primitives[Memory, Kernel]):
 
 
 class _Execution(Generic[Memory, Kernel]):
-    def __init__(self, engine: Primitives[Memory, Kernel], schedule: Schedule, job: Job) -> None:
+    def __init__(self, engine: ScheduledEngine[Memory, Kernel], schedule: Schedule, job: Job) -> None:
         self._engine = engine
         self._schedule = schedule
         self._job = job
@@ -48,15 +61,23 @@ class _Execution(Generic[Memory, Kernel]):
         self._read_clock: Callable[[], float] = lambda: 0.0
 
     def run(self) -> None:
-        engine = self._engine
+        engine, launcher = self._engine, self._engine.launcher
+        if launcher:
+            launcher.begin(self._job)
         try:
             with engine.working():
                 try:
                     self._stages(self._schedule.stages)
                 finally:
                     self._slots.clear()
-        except MemoryError:
-            raise engine.busy(self._schedule.peak_bytes) from None
+                    if launcher:
+                        launcher.guards.release_all()
+        except Exception as error:
+            if launcher and not isinstance(error, KernelFault | WorkerLost):
+                launcher.guards.trim()
+            raise engine.busy(self._schedule.peak_bytes) if isinstance(error, MemoryError) else error from None
+        if launcher:
+            launcher.guards.bound()
         for position, keeping in enumerate(self._job.staying):
             assert keeping.copy is not None
             memory = engine.copies[keeping.copy] = self._kept[position]
@@ -75,11 +96,18 @@ class _Execution(Generic[Memory, Kernel]):
             self._perform(instruction)
             for slot in free:
                 del slots[slot]
+                if engine.launcher:
+                    engine.launcher.guards.release(slot)
 
     def _perform(self, instruction: do.Instruction) -> None:
         engine, job = self._engine, self._job
         if isinstance(instruction, do.Attach):
             self._slots[instruction.slots[0]] = self._attach(instruction.array)
+            return
+        if isinstance(instruction, do.UserLaunch):
+            assert engine.launcher
+            clock = self._clock if instruction.is_timed else contextlib.nullcontext
+            engine.launcher.run(instruction, self._slots, job, clock)
             return
         buffers = [self._slots[slot] for slot in instruction.slots]
         match instruction:
@@ -93,8 +121,6 @@ class _Execution(Generic[Memory, Kernel]):
                 engine.gemm(instruction, buffers)
             case do.LibraryCall():
                 engine.call_library(instruction, buffers)
-            case do.UserLaunch():
-                self._launch_program(instruction, buffers)
             case do.Keep():
                 self._kept[instruction.position] = buffers[0]
             case do.Refuse():
@@ -121,7 +147,12 @@ class _Execution(Generic[Memory, Kernel]):
         if launch.is_random:
             numbers = tuple(_key(self._job.entropy(n.seed)) if isinstance(n, Draw) else n for n in launch.numbers)
             launch = dataclasses.replace(launch, numbers=numbers)
-        self._engine.launch(self._built(self._engine.generated, launch.source, self._engine.compile), launch, buffers)
+        engine = self._engine
+        if (kernel := engine.generated.get(launch.source)) is None:
+            since = time.perf_counter()
+            kernel = engine.generated[launch.source] = engine.compile(launch.source)
+            self._job.ran.build_s += time.perf_counter() - since
+        engine.launch(kernel, launch, buffers)
 
     def _loop(self, loop: do.Loop) -> None:
         slots, passes = self._slots, self._job.passes
@@ -155,36 +186,6 @@ class _Execution(Generic[Memory, Kernel]):
         self._engine.start_clock()
         yield
         self._read_clock = self._engine.stop_clock()
-
-    def _launch_program(self, launch: do.UserLaunch, buffers: list[Memory]) -> None:
-        engine, step, printed = self._engine, launch.step, self._job.ran.printed
-        try:
-            kernel, _ = self._built(engine.programs, step.program, engine.compile_program)
-            take_own_transcript()  # Compilers print too.
-            with self._clock() if launch.is_timed else contextlib.nullcontext():
-                finish = engine.launch_program(kernel, step, buffers)
-            finish()
-        except Error as error:
-            error.step = step.index
-            if isinstance(error, KernelFault) and (output := take_own_transcript()).strip():
-                error.log = output
-                error.reason += f": {output.strip().splitlines()[-1]}"
-            raise
-        if text := take_own_transcript():
-            if printed and printed[-1].step == step.index:  # A timed kernel reports one run, and a repeated one all.
-                text = ("" if launch.is_timed else printed[-1].text) + text
-                printed.pop()
-            if text := text[: LONGEST - sum(len(each.text) for each in printed)]:
-                printed.append(Printed(step.index, text))
-
-    def _built(self, cache: LRUCache[Any, Any], key: Any, make: Callable[[Any], Any]) -> Any:
-        try:
-            return cache[key]
-        except KeyError:
-            since = time.perf_counter()
-            made = cache[key] = make(key)
-            self._job.ran.build_s += time.perf_counter() - since
-            return made
 
 
 def _key(entropy: list[int]) -> int:

@@ -25,6 +25,7 @@ from gpujobs_workers.messages import (
     Shared,
     frame,
 )
+from gpujobs_workers.pages import isolated_file
 
 Pin = Callable[[memoryview], Callable[[], None] | None]
 """Prepares memory for a device's transfers, and returns what undoes that."""
@@ -35,6 +36,8 @@ class Channel:
         self.pin: Pin = lambda _: None
         self.on_forget: Callable[[Sequence[int]], None] = lambda _: None
         self.is_eager = False
+        self.is_exposed = False
+        """Whether kernels can reach all of this process's memory. Buffers are then mapped for one call only."""
         self.descriptors: dict[int, int] = {}
         self._socket = connection
         self._poll = select.poll()
@@ -92,12 +95,19 @@ class Channel:
         if isinstance(block, bytes):
             return memoryview(block)
         end = block.start + block.size
+        if self.is_exposed and block.writable:
+            return self._map(block)[block.start : end]
         if len(self._views.get(block.id, b"")) < end:  # It is new, or an array's file that has been appended to.
-            access = mmap.ACCESS_WRITE if block.writable else mmap.ACCESS_READ
-            self._views[block.id] = memoryview(mmap.mmap(self.descriptors[block.id], 0, access=access))
+            self._views[block.id] = self._map(block)
             if block.reused and (unpin := self.pin(self._views[block.id])):
                 self._unpins[block.id] = unpin
         return self._views[block.id][block.start : end]
+
+    def _map(self, block: Shared) -> memoryview:
+        fd = self.descriptors[block.id]
+        if self.is_exposed and not block.writable:
+            return isolated_file(fd)
+        return memoryview(mmap.mmap(fd, 0, access=mmap.ACCESS_WRITE if block.writable else mmap.ACCESS_READ))
 
     def _forget(self, handles: Sequence[int]) -> None:
         self.on_forget(handles)

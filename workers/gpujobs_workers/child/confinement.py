@@ -21,6 +21,9 @@ import landlock
 
 _PR_SET_PDEATHSIG = 1
 _F_SETOWN_EX, _FIOSETOWN, _SIOCSPGRP = 15, 0x8901, 0x8902
+_FS_IOC_SETFLAGS, _FS_IOC_FSSETXATTR = 0x40086602, 0x401C5820
+_CAPABILITY_VERSION, _CAP_DAC_OVERRIDE = 0x20080522, 1 << 1
+_LARGEST_FILE_BYTES = 1 << 30
 
 _SYSTEM = (
     "bin", "lib*", "usr/bin", "usr/lib*", "usr/include", "usr/local/lib*", "usr/local/cuda*", "usr/local/nvidia",
@@ -34,21 +37,28 @@ _PACKAGES = ("gpujobs", "gpujobs_kernels", "gpujobs_workers")
 
 _REFUSED = (
     # Connections, by any route.
-    "socket", "connect", "bind", "listen", "io_uring_setup",
+    "socket", "socketpair", "connect", "bind", "listen", "io_uring_setup",
     # Other processes.
     "tkill", "pidfd_open", "pidfd_getfd", "pidfd_send_signal", "ptrace", "process_vm_readv", "process_vm_writev",
+    "process_madvise", "setpriority", "ioprio_set", "kcmp",
     # Leaving the process group that the front end kills.
     "setsid", "setpgid",
     # Changes to files that Landlock does not govern.
     "chown", "lchown", "fchown", "fchownat", "setxattr", "lsetxattr", "removexattr", "lremovexattr",
+    "fsetxattr", "fremovexattr", "chmod", "fchmod", "fchmodat", "utime", "utimes", "futimesat", "utimensat", "truncate",
     # Shared memory that would outlive the service.
     "shmget", "shmat", "msgget", "semget", "mq_open",
+    # Other programs' queues and semaphores, which have numbers that can be guessed.
+    "shmctl", "msgsnd", "msgrcv", "msgctl", "semop", "semtimedop", "semctl", "mq_unlink",
     # The machine itself, should the service run as root.
     "mount", "umount2", "pivot_root", "chroot", "setns", "unshare", "open_by_handle_at", "bpf", "perf_event_open",
     "init_module", "finit_module", "delete_module", "kexec_load", "kexec_file_load", "reboot", "swapon", "swapoff",
     "settimeofday", "clock_settime", "sethostname", "iopl", "ioperm", "keyctl", "add_key", "request_key",
 )  # fmt: skip
 _SIGNALLING = ("kill", "tgkill", "rt_sigqueueinfo", "rt_tgsigqueueinfo")
+_ON_ITSELF_ONLY = ("prlimit64", "sched_setaffinity", "sched_setattr", "sched_setparam", "sched_setscheduler")
+_NEWER_CALLS = range(451, 512)
+"""Since Linux 6.5, and so perhaps unknown to libseccomp. Some change files, and libc does without them all."""
 
 
 def end_with_parent(parent: int) -> None:
@@ -68,6 +78,7 @@ class Confinement:
             import pyseccomp  # It finds libseccomp by running ldconfig, which is about to become impossible.
 
             self._seccomp = pyseccomp
+        _lower_standing()
         with contextlib.suppress(landlock.LandlockError):
             _restrict_files(map(Path, readable))
             self.protections.append("landlock")
@@ -82,7 +93,10 @@ class Confinement:
             rules.add_rule(refuse, call)
         for call in _SIGNALLING:
             rules.add_rule(refuse, call, seccomp.Arg(0, seccomp.NE, os.getpid()))
-        rules.add_rule(refuse, "prlimit64", seccomp.Arg(0, seccomp.NE, 0))
+        for call in _ON_ITSELF_ONLY:
+            rules.add_rule(refuse, call, seccomp.Arg(0, seccomp.NE, 0))
+        for number in _NEWER_CALLS:
+            rules.add_rule(seccomp.ERRNO(errno.ENOSYS), number)
         for call, position, value in (
             ("prctl", 0, _PR_SET_PDEATHSIG),
             # The owner of a descriptor is sent signals about it.
@@ -90,11 +104,33 @@ class Confinement:
             ("fcntl", 1, _F_SETOWN_EX),
             ("ioctl", 1, _FIOSETOWN),
             ("ioctl", 1, _SIOCSPGRP),
+            # These need no more than a file that is open for reading.
+            ("ioctl", 1, _FS_IOC_SETFLAGS),
+            ("ioctl", 1, _FS_IOC_FSSETXATTR),
         ):
             rules.add_rule(refuse, call, seccomp.Arg(position, seccomp.MASKED_EQ, 0xFFFFFFFF, value))
         with contextlib.suppress(OSError):
             rules.load()
             self.protections.append("seccomp")
+
+
+def available_protections() -> list[str]:
+    """Found by confining this process, which is good for little afterwards."""
+    confinement = Confinement(())
+    confinement.restrict_calls()
+    return confinement.protections
+
+
+def _lower_standing() -> None:
+    """First in line should memory run out, no large files, and of root's powers only reading its own installation."""
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    with contextlib.suppress(ValueError):  # The limit is lower already.
+        resource.setrlimit(resource.RLIMIT_FSIZE, (_LARGEST_FILE_BYTES, _LARGEST_FILE_BYTES))
+    libc, header, sets = ctypes.CDLL(None), (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION), (ctypes.c_uint32 * 6)()
+    libc.capget(header, sets)
+    kept = sets[0] & _CAP_DAC_OVERRIDE
+    libc.capset(header, (ctypes.c_uint32 * 6)(kept, kept))
 
 
 def _restrict_files(readable: Iterable[Path]) -> None:

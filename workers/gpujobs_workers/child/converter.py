@@ -2,6 +2,7 @@
 
 from gpujobs._check.array import check_array
 from gpujobs._check.job import check_job
+from gpujobs._check.programs import check_program
 from gpujobs._limits import Limits
 from gpujobs._wire.answer import write_json
 from gpujobs._wire.request import read_submission
@@ -23,6 +24,9 @@ def convert(request: messages.Request, blocks: list[memoryview]) -> tuple[messag
                 request.content_type, request.query, blocks[0], limits, request.extending
             )
             return messages.CheckedArray(stored, sent, source), literals
+        case messages.CheckProgram():
+            limits = Limits.model_validate(request.limits)
+            return messages.CheckedProgram(check_program(request.content_type, request.query, blocks[0], limits)), b""
         case messages.Render():
             return messages.Rendered(), write_json(request.record, request.encoding, blocks[0])
     raise TypeError(f"a converter does not take {type(request).__name__}")

@@ -6,14 +6,17 @@ import socket
 from collections.abc import Callable
 from typing import Any
 
+import msgspec
+
 from gpujobs._errors import DeviceUnavailable, Error, KernelFault, RunFailed, WorkerLost
 from gpujobs_workers import messages, selftest
 from gpujobs_workers.backends import discover, open_engine
 from gpujobs_workers.backends.engine import Engine
 from gpujobs_workers.child.channel import Channel
-from gpujobs_workers.child.confinement import Confinement
+from gpujobs_workers.child.confinement import Confinement, available_protections
 from gpujobs_workers.eagerness import is_eager
 from gpujobs_workers.messages import DeviceSpec, Failed, Request
+from gpujobs_workers.transcript import without_paths
 
 Handler = Callable[[Request, list[memoryview]], tuple[Any, ...]]
 """Returns the arguments of `Channel.reply`."""
@@ -24,7 +27,7 @@ def serve(connection: socket.socket, confinement: Confinement | None) -> None:
     handle: Handler
     match channel.receive():
         case messages.Discover(backend), _:
-            channel.reply(discover(backend))
+            channel.reply(msgspec.structs.replace(discover(backend), protections=available_protections()))
             return
         case messages.Open(DeviceSpec() as device), _:
             handle = functools.partial(_compute, _start_engine(device, channel, confinement))
@@ -44,7 +47,9 @@ def serve(connection: socket.socket, confinement: Confinement | None) -> None:
             channel.reply(Failed.from_error(error, fatal=isinstance(error, KernelFault | WorkerLost)))
         except Exception as error:
             # Whatever this was, the state that it left behind cannot be trusted.
-            channel.reply(Failed.from_error(RunFailed(f"{type(error).__name__}: {error}"[:2000]), fatal=True))
+            channel.reply(
+                Failed.from_error(RunFailed(without_paths(f"{type(error).__name__}: {error}")[:2000]), fatal=True)
+            )
         del call  # Its views would keep buffers mapped.
 
 
@@ -58,13 +63,17 @@ def _start_engine(device: DeviceSpec, channel: Channel, confinement: Confinement
 
     engine = open_engine(device)
     engine.descriptor, engine.hold_card = channel.descriptors.__getitem__, hold_card
+    engine.give_up = lambda error: channel.reply(Failed.from_error(error, fatal=True))
     channel.pin, channel.on_forget = engine.pin, engine.forget
     channel.is_eager = is_eager(device)
     if confinement:
         confinement.restrict_calls()
-    body, expected = selftest.draw_sum()
-    if engine.run(selftest.SUM, [memoryview(body)], None)[1] != expected:
-        raise DeviceUnavailable("the device got a sum wrong")
+        channel.is_exposed = device.type == "cpu"
+        engine.admit_kernels()
+    else:
+        body, expected = selftest.draw_sum()
+        if engine.run(selftest.SUM, [memoryview(body)], None)[1] != expected:
+            raise DeviceUnavailable("the device got a sum wrong")
     return engine
 
 
@@ -73,8 +82,8 @@ def _compute(engine: Engine, request: Request, blocks: list[memoryview]) -> tupl
         case messages.Run():
             job, inline = engine.run(request, blocks[1:], blocks[0] if len(blocks[0]) else None)
             return job.ran, inline, job.exported
-        case messages.Build(program):
-            return (messages.Built(engine.build(program)),)
+        case messages.Build(program, names):
+            return (engine.build(program, names),)
         case messages.Measure():
             return (messages.Measured(engine.free_bytes()),)
     raise TypeError(f"a device's worker does not take {type(request).__name__}")

@@ -1,122 +1,108 @@
-"""CUDA C++ to machine code with NVRTC, which needs no GPU."""
+"""A user's CUDA C++ program: its machine code, and the signature of each of its kernels. This needs no GPU."""
 
-import ctypes
-import functools
+import contextlib
 import re
 from collections.abc import Sequence
-from typing import Any, NamedTuple
 
-from cuda import pathfinder
-from cuda.bindings import nvrtc
+from msgspec.structs import replace
 
 from gpujobs._errors import BuildFailed
-from gpujobs._graph import Parameter, Program, Signature
+from gpujobs._programs import Constant, Contents, Kernel, Program, kernel_not_found
 from gpujobs_kernels.codegen import read_source
-from gpujobs_workers.backends.programs import build_failed, element_type, kernel_not_found
+from gpujobs_workers.backends.cuda import declarations, headers
+from gpujobs_workers.backends.cuda.nvrtc import Compiled, compile_source, include_folders
+from gpujobs_workers.backends.cuda.ptx import read_ptx
+from gpujobs_workers.backends.programs import compiling, element_type, without_comments
 
-_PARAMETER = re.compile(r"gpujobs::parameter<(.*?), gpujobs::size<(\d+)> ?>")
-_ERROR_IN_SOURCE = re.compile(r"^kernel\.cu\(\d+\): error", re.MULTILINE)
-_ENTRY = re.compile(rb"^(?:\.\w+ )*\.entry ([\w$]+)", re.MULTILINE)
-
-
-class Compiled(NamedTuple):
-    cubin: bytes
-    entries: list[str]
-    """The mangled name of every kernel."""
-    lowered: list[str]
-    """The mangled name of each expression that was asked for."""
+_ERROR = re.compile(r"^(.*?)(?:\(\d+\))?: (?:catastrophic )?error.*", re.MULTILINE)
+_IN_NAMES = "__nv_name_map"
+_NOT_THE_USERS = re.compile(r"gpujobs::|cub::(\w+::)*EmptyKernel")
+_FOR_NVCC = re.compile(r"-O[1-3]|-arch=native")  # What NVRTC does anyway, and refuses to be told.
 
 
-def compile_source(source: str, architecture: str, options: Sequence[str] = (), names: Sequence[str] = ()) -> Compiled:
-    if not any(option.startswith(("-arch", "--gpu-architecture")) for option in options):
-        options = [*options, f"-arch={architecture}"]
-    [program] = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
-    try:
-        for name in names:
-            _checked(nvrtc.nvrtcAddNameExpression(program, name.encode()))
-        [status] = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
-        if status:
-            log = _fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
-            raise build_failed(str(log.rstrip(b"\0"), "utf-8", "replace") or status.name)
-        ptx = _fetch(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX)
-        return Compiled(
-            # For a virtual architecture there is only PTX, which the driver loads just as well.
-            _fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN) or ptx,
-            [entry.decode() for entry in _ENTRY.findall(ptx)],
-            [_checked(nvrtc.nvrtcGetLoweredName(program, name.encode()))[0].decode() for name in names],
-        )
-    finally:
-        nvrtc.nvrtcDestroyProgram(program)
+def compile_program(program: Program, names: Sequence[str], architecture: str) -> tuple[Compiled, Contents]:
+    """`names` are C++ expressions for kernels, which instantiates those that are templates."""
+    with compiling(program):
+        return _Compilation(program, architecture).run(names)
 
 
-def compile_program(program: Program, architecture: str) -> tuple[bytes, str, Signature]:
-    """The machine code, the kernel's symbol in it, and its signature."""
-    options = [*program.options, *_include_options()]
-    source = f"{program.macros}#line 1\n{program.source}\n"
+class _Compilation:
+    def __init__(self, program: Program, architecture: str) -> None:
+        self._program = program
+        self._architecture = architecture
+        self._options = [option for option in program.options if not _FOR_NVCC.fullmatch(option)]
+        self._options += [f"-I{folder}" for folder in (".", *include_folders())]
+        self._headers = {name: text for name, text in headers.stand_ins().items() if name not in dict(program.headers)}
+        self._preamble = ""
+        self._text = without_comments("\n".join([program.source, *(text for _, text in program.headers)]))
 
-    def kernels_present() -> list[str]:
-        return [_kernel_name(entry) for entry in compile_source(source, architecture, options).entries]
+    def run(self, names: Sequence[str]) -> tuple[Compiled, Contents]:
+        try:
+            compiled = self._compile([*names, *map(_describing_kernel, names)])
+        except BuildFailed as error:
+            if set(_ERROR.findall(error.log or "")) != {_IN_NAMES}:
+                raise
+            wrong = next((name for name in names if f"name {name}\n" in f"{error.log}\n"), names[0])
+            raise kernel_not_found(wrong, self.run(())[1].kernels, error.log) from None
+        contents = read_ptx(compiled.ptx, compiled.log)
+        entries = {each.symbol: each for each in contents.kernels}
+        symbols, descriptions = compiled.lowered[: len(names)], compiled.lowered[len(names) :]
+        for name, symbol in zip(names, symbols, strict=True):
+            if symbol not in entries:
+                raise kernel_not_found(name, self.run(())[1].kernels)
 
-    name = program.name
-    if name is None:
-        if len(present := kernels_present()) != 1:
-            raise kernel_not_found(None, present)
-        [name] = present
-    names = [name, f"gpujobs::signature<decltype(gpujobs::describe(&{name}))>"]
-    try:
-        compiled = compile_source(read_source("signature.cu") + source, architecture, options, names)
-    except BuildFailed as error:
-        if _ERROR_IN_SOURCE.search(error.log or ""):
-            raise
-        # If the source builds by itself too, then the name was at fault.
-        raise kernel_not_found(name, kernels_present(), error.log or "") from None
-    symbol, description = compiled.lowered
-    if symbol not in compiled.entries:
-        raise kernel_not_found(name, kernels_present())
-    parameters = [_parameter(c_type, int(size)) for c_type, size in _PARAMETER.findall(_demangle(description))]
-    return compiled.cubin, symbol, Signature(name, tuple(parameters))
+        kernels = list(map(self._described, names, map(entries.__getitem__, symbols), descriptions))
+        others = [each for each in contents.kernels if each.symbol not in symbols]
+        others = [each for each in others if not _NOT_THE_USERS.match(declarations.split_function(each.symbol)[0])]
+        unasked, constants = self._describe(others, contents.constants)
+        return compiled, replace(contents, kernels=(*unasked, *kernels), constants=tuple(constants))
+
+    def _describe(self, kernels: list[Kernel], constants: Sequence[Constant]) -> tuple[list[Kernel], list[Constant]]:
+        """A plain C++ kernel's symbol spells out its types. For the rest, it takes a second compilation to ask."""
+        named = {each.symbol: declarations.split_function(each.symbol) for each in kernels}
+        asking = {s: _describing_kernel(name) for s, (name, types) in named.items() if types is None or "<" in name}
+        asking |= {each.symbol: _describing_variable(declarations.demangle(each.symbol)) for each in constants}
+        answers = {}
+        if asking:
+            with contextlib.suppress(BuildFailed):  # Not everything that has a symbol can be named from outside.
+                answers = dict(zip(asking, self._compile(list(asking.values())).lowered, strict=True))
+
+        def constant(each: Constant) -> Constant:
+            types = declarations.described_types(answers.get(each.symbol, ""))
+            dtype = element_type(re.sub(r"\[\d*\]", "", types[0][0]))[0] if types else each.dtype
+            return replace(each, name=declarations.demangle(each.symbol), dtype=dtype)
+
+        described = [self._described(named[each.symbol][0], each, answers.get(each.symbol)) for each in kernels]
+        return described, list(map(constant, constants))
+
+    def _described(self, name: str, entry: Kernel, description: str | None) -> Kernel:
+        types: Sequence[tuple[str, int | None]]
+        if description:
+            types = declarations.described_types(description)
+        elif (spelt := declarations.split_function(entry.symbol)[1]) and len(spelt) == len(entry.parameters):
+            types = [(c_type, each.nbytes) for c_type, each in zip(spelt, entry.parameters, strict=True)]
+        else:
+            return replace(entry, name=name)
+        names = declarations.parameter_names(self._text, name, len(types))
+        parameters = [declarations.parameter(each, *sized) for each, sized in zip(names, types, strict=True)]
+        return replace(entry, name=name, parameters=tuple(parameters))
+
+    def _compile(self, expressions: Sequence[str]) -> Compiled:
+        program = self._program
+        source = f"{read_source('signature.cu')}{self._preamble}{program.macros}#line 1\n{program.source}\n"
+        try:
+            return compile_source(source, self._architecture, self._options, expressions, self._headers)
+        except BuildFailed as error:
+            # Only now, since a source that was written for NVRTC declares these things in its own way.
+            if self._preamble or not headers.misses_basics(error.log or ""):
+                raise
+        self._preamble = f"#include <{headers.BASICS}>\n"
+        return self._compile(expressions)
 
 
-def _parameter(c_type: str, nbytes: int) -> Parameter:
-    dtype, lanes = element_type(c_type.removesuffix("*"))
-    if c_type.endswith("*"):
-        return Parameter(None, c_type, "pointer", dtype, lanes)
-    return Parameter(None, c_type, "value", dtype, lanes, nbytes)
+def _describing_kernel(name: str) -> str:
+    return f"gpujobs::signature<decltype(gpujobs::describe(&{name}))>"
 
 
-def _kernel_name(symbol: str) -> str:
-    """`void ns::gemm<float, 32>(float*)` is written `ns::gemm<float, 32>`."""
-    declaration = re.sub(r"\(anonymous namespace\)::|_NV_ANON_NAMESPACE::", "", _demangle(symbol))
-    return re.sub(r"\((?:[^()]|\([^()]*\))*\)$", "", declaration).removeprefix("void ")
-
-
-def _demangle(symbol: str) -> str:
-    if not symbol.startswith("_Z"):
-        return symbol
-    demangle = ctypes.CDLL("libstdc++.so.6")["__cxa_demangle"]
-    demangle.restype = ctypes.c_void_p
-    if not (address := demangle(symbol.encode(), None, None, None)):
-        raise build_failed(f"error: the kernel's signature is too intricate to read: {symbol}")
-    text = ctypes.string_at(address).decode()
-    ctypes.CDLL(None).free(ctypes.c_void_p(address))
-    return text
-
-
-@functools.cache
-def _include_options() -> list[str]:
-    found = pathfinder.find_nvidia_header_directory("cudart")
-    return [f"-I{found}"] if found else []
-
-
-def _fetch(program: Any, get_size: Any, get: Any) -> bytes:
-    [size] = _checked(get_size(program))
-    content = bytes(size)
-    if size:
-        _checked(get(program, content))
-    return content
-
-
-def _checked(result: tuple[Any, ...]) -> tuple[Any, ...]:
-    if result[0]:
-        raise build_failed(f"error: {result[0].name}")
-    return result[1:]
+def _describing_variable(name: str) -> str:
+    return f"gpujobs::signature<gpujobs::variable<decltype({name})>>"

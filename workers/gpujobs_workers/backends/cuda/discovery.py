@@ -46,7 +46,7 @@ def _describe(ordinal: int) -> DeviceSpec:
         total_bytes=properties["totalGlobalMem"],
         ops=GENERATED_OPS | LIBRARY_OPS,
         dtypes=frozenset(NUMPY),
-        languages=frozenset({"cuda"}),
+        languages=frozenset({"cuda", "ptx"}),
         shares_memory=shared.is_supported(ordinal),
         properties={
             "compute_capability": f"{properties['major']}.{properties['minor']}",

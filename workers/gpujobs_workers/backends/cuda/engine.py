@@ -1,7 +1,6 @@
 """A CUDA device's context. All work goes to its default stream, in order."""
 
 import contextlib
-import ctypes
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -9,24 +8,22 @@ from typing import Any
 import cupy
 import numpy as np
 
-from gpujobs._dtypes import Array, Shape
-from gpujobs._errors import BuildFailed, DeviceUnavailable, InvalidLaunch, KernelFault, WorkerLost
-from gpujobs._graph import KernelStep, Program, Signature
+from gpujobs._dtypes import Array
+from gpujobs._errors import DeviceUnavailable, KernelFault, WorkerLost
 from gpujobs_kernels.instructions import Gemm, Launch, LibraryCall
 from gpujobs_kernels.schedule import Target
-from gpujobs_workers.backends.cuda import blas, compiler, library
+from gpujobs_workers.backends.cuda import blas, library
 from gpujobs_workers.backends.cuda.discovery import find_ordinals
+from gpujobs_workers.backends.cuda.launcher import CUDA_ERRORS, STREAM, CudaLauncher
+from gpujobs_workers.backends.cuda.nvrtc import compile_source
 from gpujobs_workers.backends.cuda.shared import SharedMemory
-from gpujobs_workers.backends.programs import check_sizes
 from gpujobs_workers.backends.scheduled import ScheduledEngine
 from gpujobs_workers.messages import ArrayRef, DeviceSpec
 
 driver, runtime = cupy.cuda.driver, cupy.cuda.runtime
 
-_CUDA_ERRORS = (driver.CUDADriverError, runtime.CUDARuntimeError)
-_OUT_OF_MEMORY = 2  # In both of those.
+_OUT_OF_MEMORY = 2  # To the driver and the runtime alike.
 _MOST_WORDS = 2048
-_STREAM = 0
 
 
 class CudaEngine(ScheduledEngine[Any, Any]):
@@ -69,7 +66,7 @@ class CudaEngine(ScheduledEngine[Any, Any]):
                 self.trim()
                 raise
             self.wait()
-        except _CUDA_ERRORS as error:
+        except CUDA_ERRORS as error:
             if error.status == _OUT_OF_MEMORY:
                 raise MemoryError from None
             raise WorkerLost(f"the CUDA driver failed: {error}") from None
@@ -77,7 +74,7 @@ class CudaEngine(ScheduledEngine[Any, Any]):
             self.trim()  # Other workers on this card may need it.
 
     def wait(self) -> None:
-        runtime.streamSynchronize(_STREAM)
+        runtime.streamSynchronize(STREAM)
 
     def allocate(self, nbytes: int) -> Any:
         return self._pool.malloc(nbytes)
@@ -111,72 +108,24 @@ class CudaEngine(ScheduledEngine[Any, Any]):
         library.call(call, [buffer.ptr for buffer in buffers])
 
     def upload(self, memory: Any, host: Array) -> None:
-        runtime.memcpyAsync(memory.ptr, host.ctypes.data, host.nbytes, runtime.memcpyHostToDevice, _STREAM)
+        runtime.memcpyAsync(memory.ptr, host.ctypes.data, host.nbytes, runtime.memcpyHostToDevice, STREAM)
 
     def download(self, memory: Any, host: Array) -> None:
-        runtime.memcpyAsync(host.ctypes.data, memory.ptr, host.nbytes, runtime.memcpyDeviceToHost, _STREAM)
+        runtime.memcpyAsync(host.ctypes.data, memory.ptr, host.nbytes, runtime.memcpyDeviceToHost, STREAM)
 
     def compile(self, source: str) -> Any:
-        return _load(compiler.compile_source(source, self._architecture).cubin, "run")
+        module = cupy.cuda.function.Module()
+        module.load(compile_source(source, self._architecture).cubin)
+        return module.get_function("run")  # Which keeps its module loaded.
 
     def launch(self, kernel: Any, launch: Launch, buffers: Sequence[Any]) -> None:
         words = [buffer.ptr for buffer in buffers]
         words += launch.numbers
         struct.pack_into(f"{len(words)}q", self._words.data, 0, *words)
-        driver.launchKernel(kernel.ptr, launch.groups, 1, 1, launch.threads, 1, 1, 0, _STREAM, self._arguments, 0)
+        driver.launchKernel(kernel.ptr, launch.groups, 1, 1, launch.threads, 1, 1, 0, STREAM, self._arguments, 0)
 
     def gemm(self, gemm: Gemm, buffers: Sequence[Any]) -> None:
         blas.gemm(gemm, *(buffer.ptr for buffer in buffers))
 
-    def compile_program(self, program: Program) -> tuple[Any, Signature]:
-        cubin, symbol, signature = compiler.compile_program(program, self._architecture)
-        try:
-            return _load(cubin, symbol), signature
-        except driver.CUDADriverError as error:
-            reason = f"the program compiled, but does not load on this {self._architecture} device: {error}"
-            raise BuildFailed(reason, phase="build") from None
-
-    def launch_program(self, kernel: Any, step: KernelStep, buffers: Sequence[Any]) -> Callable[[], None]:
-        self._check_launch(kernel, step)
-        remaining, values = iter(buffers), []
-        for argument in step.arguments:
-            is_buffer = argument.source is not None or argument.result is not None
-            values.append(argument.by_value or struct.pack("Q", next(remaining).ptr if is_buffer else 0))
-        arguments = (ctypes.c_char_p * len(values))(*values)
-        sizes = step.geometry
-        grid, block = _three(sizes.outer), _three(sizes.inner or ())
-        try:
-            driver.launchKernel(kernel.ptr, *grid, *block, sizes.shared_bytes, _STREAM, ctypes.addressof(arguments), 0)
-        except driver.CUDADriverError as error:
-            raise InvalidLaunch(f"the driver refused the launch: {error}") from None
-        return self._finish_program
-
-    def _finish_program(self) -> None:
-        try:
-            self.wait()
-        except runtime.CUDARuntimeError as error:
-            raise KernelFault(f"the kernel crashed: {error}") from None
-
-    def _check_launch(self, kernel: Any, step: KernelStep) -> None:
-        sizes, properties = step.geometry, self._properties
-        most_threads = driver.funcGetAttribute(driver.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, kernel.ptr)
-        check_sizes("grid", sizes.outer, properties["maxGridSize"])
-        check_sizes("block", sizes.inner or (), properties["maxThreadsDim"], most_threads)
-        if sizes.shared_bytes:
-            static = driver.funcGetAttribute(driver.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, kernel.ptr)
-            if sizes.shared_bytes > (room := properties["sharedMemPerBlockOptin"] - static):
-                reason = f"got {sizes.shared_bytes:,}, but this kernel on this device allows {room:,}"
-                raise InvalidLaunch(reason, field="shared_bytes")
-            attribute = driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            driver.funcSetAttribute(kernel.ptr, attribute, sizes.shared_bytes)
-
-
-def _load(cubin: bytes, symbol: str) -> Any:
-    """The function keeps its module loaded."""
-    module = cupy.cuda.function.Module()
-    module.load(cubin)
-    return module.get_function(symbol)
-
-
-def _three(sizes: Shape) -> Shape:
-    return (*sizes, 1, 1, 1)[:3]
+    def new_launcher(self) -> CudaLauncher:
+        return CudaLauncher(self, self._properties, self._architecture)

@@ -11,6 +11,8 @@ from gpujobs._errors import WorkerLost
 _DESCRIPTOR = driver.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
 _READ = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READ
 _READ_WRITE = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+_VOID_BYTES = 256 << 20
+"""Left unmapped on each side, so that a kernel that strays faults instead of hitting a neighbour."""
 
 
 def is_supported(ordinal: int) -> bool:
@@ -38,8 +40,9 @@ class SharedMemory:
             else driver.cuMemImportFromShareableHandle(fd, _DESCRIPTOR)
         )
         undo.callback(driver.cuMemRelease, self._handle)
-        self.ptr = int(_checked(driver.cuMemAddressReserve(size, 0, 0, 0)))
-        undo.callback(driver.cuMemAddressFree, self.ptr, size)
+        reserved = _checked(driver.cuMemAddressReserve(_VOID_BYTES + size + _VOID_BYTES, 0, 0, 0))
+        undo.callback(driver.cuMemAddressFree, reserved, _VOID_BYTES + size + _VOID_BYTES)
+        self.ptr = int(reserved) + _VOID_BYTES
         _checked(driver.cuMemMap(self.ptr, size, 0, self._handle, 0))
         undo.callback(driver.cuMemUnmap, self.ptr, size)
         self._allow(_READ_WRITE if fd is None else _READ)
@@ -53,6 +56,7 @@ class SharedMemory:
         access.flags = flags
         self._locate(access)
         _checked(driver.cuMemSetAccess(self.ptr, self._size, [access], 1))
+        self.is_read_only: bool = flags == _READ
 
     def _locate(self, description: Any) -> None:
         description.location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE

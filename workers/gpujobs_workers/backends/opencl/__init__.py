@@ -1,11 +1,41 @@
-"""Every device of every OpenCL platform, through PyOpenCL."""
+"""Every device of every OpenCL platform, through PyOpenCL. That is imported late, once its environment is set."""
 
+import contextlib
 import os
+import shutil
+import sys
+from pathlib import Path
 
-# Compiled kernels are cached in memory, within a bound. These caches on disk have none.
-os.environ.update(PYOPENCL_NO_CACHE="1", POCL_KERNEL_CACHE="0", CUDA_CACHE_DISABLE="1")
+from gpujobs_workers.backends.engine import Engine
+from gpujobs_workers.messages import DeviceSpec
 
-from gpujobs_workers.backends.opencl.discovery import discover
-from gpujobs_workers.backends.opencl.engine import OpenclEngine as open_engine
 
-__all__ = ["discover", "open_engine"]
+def discover() -> list[DeviceSpec]:
+    _set_environment()
+    from gpujobs_workers.backends.opencl import discovery
+
+    return discovery.discover()
+
+
+def open_engine(device: DeviceSpec) -> Engine:
+    _set_environment()
+    from gpujobs_workers.backends.opencl.engine import OpenclEngine
+
+    return OpenclEngine(device)
+
+
+def _set_environment() -> None:
+    # Compiled kernels are cached elsewhere, within bounds. These caches have none.
+    os.environ.update(PYOPENCL_NO_CACHE="1", POCL_KERNEL_CACHE="0", CUDA_CACHE_DISABLE="1")
+
+    # The extra `spirv` brings Intel's runtime, whose wheel does not tell the loader where it is. The loader reads one
+    # folder of vendors, so the system's are copied in beside it, unless the operator has chosen a folder.
+    intel = Path(sys.prefix, "lib", "libintelocl.so")
+    if intel.exists() and not any(map(os.environ.get, ("OCL_ICD_VENDORS", "OPENCL_VENDOR_PATH"))):
+        folder = Path("vendors").absolute()
+        folder.mkdir()
+        for vendor in Path("/etc/OpenCL/vendors").glob("*.icd"):
+            with contextlib.suppress(OSError):  # The loader would pass over it too.
+                shutil.copyfile(vendor, folder / vendor.name)
+        (folder / "intel-from-pip.icd").write_text(str(intel))
+        os.environ["OCL_ICD_VENDORS"] = str(folder)

@@ -1,49 +1,82 @@
-"""Building OpenCL C, and reading a kernel's signature."""
+"""Building OpenCL programs, and reading their kernels' signatures."""
 
 import re
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
-import msgspec
 import numpy as np
 import pyopencl as cl
+from msgspec.structs import replace
 
 from gpujobs._dtypes import ITEMSIZE
 from gpujobs._errors import BuildFailed
-from gpujobs._graph import Parameter, Program, Signature
+from gpujobs._programs import LONGEST_LOG, Contents, Kernel, Parameter, Program
+from gpujobs_workers.backends.opencl import spirv
 from gpujobs_workers.backends.opencl.discovery import has_float64
-from gpujobs_workers.backends.programs import build_failed, element_type, kernel_not_found
+from gpujobs_workers.backends.programs import build_failed, compiling, element_type, tidy
+from gpujobs_workers.messages import Built
 
+# What NVIDIA, PoCL and Intel call the source.
+_SOURCE_FILE = re.compile(r"(?:<kernel>|\btempfile[-_]\w[\w-]*\.cl|^\d+|(?<=from )\d+):(\d+):", re.MULTILINE)
+_CHATTER = re.compile(
+    r"^((Compilation|Linking|Device build|Build Program) (started|done|completed).*|Kernel \S+ was .*vectorized.*"
+    r"|Options used by backend.*|Done\.|\(\): Warning: Function \S+ is a kernel, so overriding.*)$\n?",
+    re.MULTILINE,
+)
 _SCALARS = ["char", "uchar", "short", "ushort", "int", "uint", "long", "ulong", "float"]
 
 
-def build(context: Any, source: str, options: list[str], *, lines_added: int = 0) -> Any:
-    program = cl.Program(context, source)
+def build(context: Any, source: str | bytes, options: Sequence[str], *, lines_added: int = 0) -> tuple[Any, str]:
+    """The program and its log. Bytes are SPIR-V."""
+    program, failure = cl.Program(context, source), None
     try:
-        return program.build(options)
+        program.build(list(options))
     except cl.Error as error:
         if error.code == cl.status_code.OUT_OF_HOST_MEMORY:
             raise
-        log = program.get_build_info(context.devices[0], cl.program_build_info.LOG).strip()
-        log = log or f"error: {cl.status_code.to_string(error.code, '%d')} with the options {' '.join(options)}"
-        # A driver compiles a temporary file, and names it in the log.
-        log = re.sub(rf"{re.escape(str(Path.cwd()))}[^\s:]*|<kernel>", "kernel.cl", log)
-        raise build_failed(re.sub(r"(?<=kernel\.cl:)\d+", lambda line: str(int(line[0]) - lines_added), log)) from None
+        failure = cl.status_code.to_string(error.code, "%d")
+    log = program.get_build_info(context.devices[0], cl.program_build_info.LOG)
+    log = _SOURCE_FILE.sub(lambda found: f"kernel.cl:{int(found[1]) - lines_added}:", tidy(log))
+    log = _CHATTER.sub("", log).strip()[:LONGEST_LOG]
+    if failure:
+        raise build_failed(log or f"error: {failure} with the options {' '.join(options)}"[:LONGEST_LOG])
+    return program, log
 
 
-def build_program(context: Any, program: Program) -> tuple[Any, Signature]:
-    source, options = f"{program.macros}{program.source}\n\n", list(program.options)
-    # NVIDIA's driver ignores #line, so it is the log that is corrected for the macros.
-    built = build(context, source, [*options, "-cl-kernel-arg-info"], lines_added=len(program.defines))
-    # Asking NVIDIA's driver for the names of no kernels crashes it.
-    has_kernels = built.get_info(cl.program_info.NUM_KERNELS)
-    present = built.get_info(cl.program_info.KERNEL_NAMES).split(";") if has_kernels else []
-    name = program.name or (present[0] if len(present) == 1 else None)
-    if name is None or name not in present:
-        raise kernel_not_found(name, present)
-    kernel = cl.Kernel(built, name)
-    parameters = [_parameter(kernel, index) for index in range(kernel.num_args)]
-    return kernel, Signature(name, tuple(_resolve_typedefs(context, source, options, parameters)))
+def build_program(context: Any, program: Program) -> Built:
+    options = list(program.options)
+    if program.language == "spirv":
+        kernels = spirv.read_kernels(program.code)
+        built, log = build(context, program.code, options)
+    else:
+        source, options = f"{program.macros}{program.source}\n\n", [*options, "-I."]
+        with compiling(program):
+            # NVIDIA's driver ignores #line, so it is the log that is corrected for the macros.
+            built, log = build(context, source, [*options, "-cl-kernel-arg-info"], lines_added=len(program.defines))
+            kernels = _resolve_typedefs(context, source, options, _read_kernels(built))
+    measured = tuple(_measured(each, cl.Kernel(built, each.symbol), context.devices[0]) for each in kernels)
+    return Built(Contents(measured, log), built.get_info(cl.program_info.BINARIES)[0] if kernels else b"")
+
+
+def largest_group(kernel: Any, device: Any) -> int:
+    if "NVIDIA" in device.vendor:  # Its driver answers 256 for every kernel, and runs larger groups all the same.
+        return int(device.max_work_group_size)
+    return int(kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device))
+
+
+def _measured(described: Kernel, kernel: Any, device: Any) -> Kernel:
+    local_bytes = kernel.get_work_group_info(cl.kernel_work_group_info.LOCAL_MEM_SIZE, device)
+    return replace(described, shared_bytes=local_bytes, max_block=largest_group(kernel, device))
+
+
+def _read_kernels(built: Any) -> list[Kernel]:
+    if not built.get_info(cl.program_info.NUM_KERNELS):  # Asking NVIDIA's driver for the names of none crashes it.
+        return []
+    kernels = {name: cl.Kernel(built, name) for name in built.get_info(cl.program_info.KERNEL_NAMES).split(";")}
+    return [
+        Kernel(name, name, tuple(_parameter(kernel, index) for index in range(kernel.num_args)))
+        for name, kernel in kernels.items()
+    ]
 
 
 def _parameter(kernel: Any, index: int) -> Parameter:
@@ -57,29 +90,29 @@ def _parameter(kernel: Any, index: int) -> Parameter:
     return Parameter(name, c_type, "local" if is_local else "pointer", dtype, lanes)
 
 
-def _resolve_typedefs(context: Any, source: str, options: list[str], parameters: list[Parameter]) -> list[Parameter]:
+def _resolve_typedefs(context: Any, source: str, options: list[str], kernels: list[Kernel]) -> list[Kernel]:
     """Drivers give a typedef's name and no more, so the compiler is asked what it is, and how large, by a kernel."""
-    unknown = [i for i, each in enumerate(parameters) if each.dtype is None and each.type != "void*"]
-    if not unknown:
-        return parameters
+    parameters = {each for kernel in kernels for each in kernel.parameters}
+    if not (unknown := [each for each in parameters if each.dtype is None and each.type != "void*"]):
+        return kernels
     scalars = [*_SCALARS, "double"] if has_float64(context.devices[0]) else _SCALARS
     known = [f"{scalar}{lanes}" for scalar in scalars for lanes in ("", 2, 3, 4, 8, 16)]
     answers: list[str] = []
-    for each in (parameters[index] for index in unknown):
+    for each in unknown:
         c_type = each.type.removesuffix("*")
         tests = (f"__builtin_types_compatible_p({c_type}, {other}) ? {i} : " for i, other in enumerate(known))
         answers += f"{''.join(tests)}-1", f"sizeof({c_type})" if each.kind == "value" else "0"
     body = "".join(f"gpujobs_answers[{i}] = {answer};\n" for i, answer in enumerate(answers))
     try:
-        built = build(context, f"{source}kernel void gpujobs_ask(global int* gpujobs_answers) {{\n{body}}}", options)
+        built, _ = build(context, f"{source}kernel void gpujobs_ask(global int* gpujobs_answers) {{\n{body}}}", options)
     except BuildFailed:
-        return parameters  # The compiler is not Clang, or a type is opaque.
+        return kernels  # The compiler is not Clang, or a type is opaque.
     queue, found = cl.CommandQueue(context), np.empty((len(unknown), 2), np.int32)
     buffer = cl.Buffer(context, cl.mem_flags.WRITE_ONLY, found.nbytes)
     cl.Kernel(built, "gpujobs_ask")(queue, (1,), None, buffer)
     cl.enqueue_copy(queue, found, buffer)
-    resolved = list(parameters)
-    for index, (which, nbytes) in zip(unknown, found.tolist(), strict=True):
+    resolved = {}
+    for each, (which, nbytes) in zip(unknown, found.tolist(), strict=True):
         dtype, lanes = element_type(known[which]) if 0 <= which < len(known) else (None, 1)
-        resolved[index] = msgspec.structs.replace(parameters[index], dtype=dtype, lanes=lanes, nbytes=nbytes or None)
-    return resolved
+        resolved[each] = replace(each, dtype=dtype, lanes=lanes, nbytes=nbytes or None)
+    return [replace(each, parameters=tuple(resolved.get(p, p) for p in each.parameters)) for each in kernels]

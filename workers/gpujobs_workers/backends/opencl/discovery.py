@@ -53,6 +53,13 @@ def has_float64(device: Any) -> bool:
     return "cl_khr_fp64" in device.extensions.split()
 
 
+def _has_spirv(device: Any) -> bool:
+    try:
+        return "SPIR-V" in device.il_version
+    except cl.Error:  # OpenCL before 2.1 does not know the question.
+        return False
+
+
 def _uuid(device: Any) -> str | None:
     if "cl_khr_device_uuid" not in device.extensions.split():
         return None
@@ -76,7 +83,7 @@ def _describe(identity: str, device: Any) -> DeviceSpec:
         total_bytes=device.global_mem_size,
         ops=GENERATED_OPS,
         dtypes=frozenset(name for name in NUMPY if KIND[name] != "c" and name not in left_out),
-        languages=frozenset({"opencl"}),
+        languages=frozenset({"opencl", "spirv"} if _has_spirv(device) else {"opencl"}),
         properties={
             "platform": device.platform.name,
             "driver_version": device.driver_version,

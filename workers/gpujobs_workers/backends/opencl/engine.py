@@ -1,7 +1,6 @@
 """An OpenCL device's context and in-order queue."""
 
 import contextlib
-import math
 from collections.abc import Callable, Iterator, Sequence
 from mmap import mmap
 from typing import Any
@@ -11,19 +10,16 @@ import psutil
 import pyopencl as cl
 from pyopencl.tools import ImmediateAllocator, MemoryPool
 
-from gpujobs._dtypes import Array
-from gpujobs._errors import DeviceUnavailable, InvalidLaunch, KernelFault, WorkerLost
-from gpujobs._graph import KernelStep, Program, Signature
+from gpujobs._dtypes import Array, Shape
+from gpujobs._errors import DeviceUnavailable, KernelFault, WorkerLost
 from gpujobs_kernels.instructions import Launch
 from gpujobs_kernels.schedule import Target
 from gpujobs_workers.backends.opencl import compiler
 from gpujobs_workers.backends.opencl.discovery import find_devices, is_cpu
-from gpujobs_workers.backends.programs import check_sizes
+from gpujobs_workers.backends.opencl.launcher import OpenclLauncher
 from gpujobs_workers.backends.scheduled import ScheduledEngine
 from gpujobs_workers.messages import ArrayRef, DeviceSpec
 
-_MOST_WORK_ITEMS = 2**40
-_MOST_GROUPS = 2**32 - 1
 _MOST_QUEUED = 1024
 
 
@@ -36,8 +32,8 @@ class OpenclEngine(ScheduledEngine[Any, Any]):
         )
         super().__init__(device, target, found.max_mem_alloc_size)
         self._device = found
-        self._context = cl.Context([found])
-        self._queue = cl.CommandQueue(self._context, properties=cl.command_queue_properties.PROFILING_ENABLE)
+        self.context = cl.Context([found])
+        self._queue = cl.CommandQueue(self.context, properties=cl.command_queue_properties.PROFILING_ENABLE)
         self._pool = MemoryPool(ImmediateAllocator(self._queue))
         self._events: list[Any] = []
         self._timed: list[Any] | None = None
@@ -76,7 +72,7 @@ class OpenclEngine(ScheduledEngine[Any, Any]):
     def attach(self, array: ArrayRef, host: memoryview) -> Any:
         if self.target.is_cpu and isinstance(host.obj, mmap):  # It is used in place, and a write to it faults.
             flags = cl.mem_flags.READ_ONLY | cl.mem_flags.USE_HOST_PTR
-            return cl.Buffer(self._context, flags, hostbuf=np.frombuffer(host, np.uint8))
+            return cl.Buffer(self.context, flags, hostbuf=np.frombuffer(host, np.uint8))
         return super().attach(array, host)
 
     def start_clock(self) -> None:
@@ -89,7 +85,7 @@ class OpenclEngine(ScheduledEngine[Any, Any]):
     def allocate(self, nbytes: int) -> Any:
         # The pool rounds sizes up, which must not take a buffer past the device's limit.
         if nbytes > self._device.max_mem_alloc_size // 2:
-            return cl.Buffer(self._context, cl.mem_flags.READ_WRITE, nbytes)
+            return cl.Buffer(self.context, cl.mem_flags.READ_WRITE, nbytes)
         return self._pool.allocate(nbytes)
 
     def upload(self, memory: Any, host: Array) -> None:
@@ -99,74 +95,23 @@ class OpenclEngine(ScheduledEngine[Any, Any]):
         self._events.append(cl.enqueue_copy(self._queue, host.reshape(-1).view("u1"), memory, is_blocking=False))
 
     def compile(self, source: str) -> Any:
-        return cl.Kernel(compiler.build(self._context, source, self._options), "run")
+        return cl.Kernel(compiler.build(self.context, source, self._options)[0], "run")
 
     def launch(self, kernel: Any, launch: Launch, buffers: Sequence[Any]) -> None:
         numbers = [number.to_bytes(8, "little", signed=True) for number in launch.numbers]
         for index, argument in enumerate((*buffers, *numbers)):
             kernel.set_arg(index, argument)
-        size = (launch.groups * launch.threads,)
-        self._track(cl.enqueue_nd_range_kernel(self._queue, kernel, size, (launch.threads,)))
+        self.enqueue(kernel, (launch.groups * launch.threads,), (launch.threads,))
         if len(self._events) > _MOST_QUEUED:
             self.wait()
 
-    def compile_program(self, program: Program) -> tuple[Any, Signature]:
-        return compiler.build_program(self._context, program)
-
-    def launch_program(self, kernel: Any, step: KernelStep, buffers: Sequence[Any]) -> Callable[[], None]:
-        self._set_arguments(kernel, step, buffers)
-        self._check_launch(kernel, step)
-        sizes = step.geometry
-        try:
-            self._track(cl.enqueue_nd_range_kernel(self._queue, kernel, sizes.outer, sizes.inner, sizes.offset))
-        except cl.Error as error:
-            raise InvalidLaunch(f"the driver refused the launch: {error}") from None
-        return self._finish_program
-
-    def _track(self, event: Any) -> None:
-        self._events.append(event)
+    def enqueue(self, kernel: Any, size: Shape, group: Shape | None, offset: Shape | None = None) -> None:
+        self._events.append(event := cl.enqueue_nd_range_kernel(self._queue, kernel, size, group, offset))
         if self._timed is not None:
             self._timed[1:] = [event]
 
-    def _finish_program(self) -> None:
-        try:
-            self.wait()
-        except cl.Error as error:
-            raise KernelFault(f"the kernel crashed, most likely on a bad address: {error}") from None
-
-    def _set_arguments(self, kernel: Any, step: KernelStep, buffers: Sequence[Any]) -> None:
-        remaining = iter(buffers)
-        for index, argument in enumerate(step.arguments):
-            value = argument.by_value
-            if argument.local_bytes is not None:
-                value = cl.LocalMemory(argument.local_bytes)
-            elif argument.source is not None or argument.result is not None:
-                value = next(remaining)
-            try:
-                kernel.set_arg(index, value)
-            except cl.Error as error:
-                raise InvalidLaunch(f"the driver refused this argument: {error}", field=f"args[{index}]") from None
-
-    def _check_launch(self, kernel: Any, step: KernelStep) -> None:
-        """Drivers report these vaguely, if they do not simply abort."""
-        sizes = step.geometry
-        items = math.prod(sizes.outer)
-        if items > _MOST_WORK_ITEMS or items // math.prod(sizes.inner or (items,)) > _MOST_GROUPS:
-            reason = f"a launch can have {_MOST_WORK_ITEMS:,} work-items in {_MOST_GROUPS:,} groups at most"
-            raise InvalidLaunch(reason, field="global_size")
-        if sizes.inner:
-            most = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self._device)
-            # NVIDIA's driver answers 256 for every kernel, and runs larger groups all the same.
-            most = self._device.max_work_group_size if "NVIDIA" in self._device.vendor else most
-            check_sizes("local_size", sizes.inner, self._device.max_work_item_sizes, most)
-            if any(whole % part for whole, part in zip(sizes.outer, sizes.inner, strict=True)):
-                raise InvalidLaunch(f"{sizes.inner} does not divide the global_size {sizes.outer}", field="local_size")
-        local_bytes = sum(argument.local_bytes or 0 for argument in step.arguments)
-        if local_bytes > self.target.local_bytes:
-            raise InvalidLaunch(
-                f"got {local_bytes:,} bytes of local memory, but this device has {self.target.local_bytes:,}",
-                field="args",
-            )
+    def new_launcher(self) -> OpenclLauncher:
+        return OpenclLauncher(self)
 
     def wait(self) -> None:
         # On the events themselves: PoCL reports a failure nowhere else.

@@ -1,0 +1,104 @@
+"""Stored programs, and the way from a step's program and name to a built kernel."""
+
+import functools
+from collections.abc import Mapping
+
+from gpujobs._check.plan import Posted
+from gpujobs._errors import NotFound, ProgramNotFound, StorageFull, TooLarge, brief
+from gpujobs._programs import Kernel, Language, Program, Signature, Wanted, kernel_not_found, kernels_named
+from gpujobs._records import KernelRecord, ParameterRecord, ProgramRecord
+from gpujobs._schema import MOST_NAMES
+from gpujobs_service.store import Key, Store
+from gpujobs_workers.buffers import Holdings
+from gpujobs_workers.builds import Binary
+from gpujobs_workers.device import Device
+from gpujobs_workers.policy import Budget
+
+
+class Programs:
+    def __init__(self, store: Store, most: int) -> None:
+        self._store = store
+        self._most = most
+        self._index = store.load_programs()
+
+    async def add(self, owner: str, posted: Posted, device: Device, budget: Budget) -> ProgramRecord:
+        """Posting a program again adds to its template instances."""
+        program = posted.program
+        key = owner, program.identify()
+        if key not in self._index and len(self._index) >= self._most:
+            raise StorageFull(f"there would be more than {self._most:,} programs, the limit max_programs")
+        names = tuple(dict.fromkeys([*self._names(key), *posted.names]))
+        if len(names) > MOST_NAMES:
+            raise TooLarge(f"the program would have {len(names)} names, but the most is {MOST_NAMES}", field="names")
+        contents = (await self._build(key, {key[1]: program}, names, device, budget)).contents
+        for name in names:
+            if not kernels_named(name, contents.kernels):
+                raise kernel_not_found(name, contents.kernels)
+        kernels = list(map(_describe, contents.kernels))
+        record = ProgramRecord(
+            id=key[1], language=program.language, device=device.id, kernels=kernels, log=contents.log
+        )
+        await self._store.put_program(key, program, names, record)
+        self._index[key] = program.language, names
+        return record
+
+    async def describe(self, key: Key) -> ProgramRecord:
+        if record := await self._store.program_record(key):
+            return record
+        raise NotFound(f"no program has the id {brief(key[1])}; GET /programs lists them")
+
+    async def delete(self, key: Key) -> None:
+        await self.describe(key)
+        await self._store.delete_program(key)
+        self._index.pop(key, None)
+
+    def language(self, key: Key, sent: Mapping[str, Program]) -> Language:
+        if key[1] in sent:
+            return sent[key[1]].language
+        if key in self._index:
+            return self._index[key][0]
+        raise _absent(key)
+
+    async def find_kernel(
+        self, wanted: Wanted, sent: Mapping[str, Program], device: Device, budget: Budget, holdings: Holdings
+    ) -> tuple[Signature, Binary]:
+        """All of a program's kernels come from one build. A template's other instances each get their own."""
+        key, name = (holdings.owner, wanted.program_id), wanted.name
+        language = self.language(key, sent)
+        builds = [() if key[1] in sent else self._names(key)]
+        if language == "cuda" and name and name not in builds[0]:  # The compiler may know it by another name.
+            builds = [(name,)] if "<" in name and not builds[0] else [*builds, (name,)]
+        for names in builds:
+            binary = holdings.pin(await self._build(key, sent, names, device, budget))
+            if found := kernels_named(name, binary.contents.kernels):
+                break
+        if len({each.symbol for each in found}) != 1:
+            raise kernel_not_found(name, binary.contents.kernels)
+        return Signature(binary.ref.key, language, found[0], binary.contents.constants), binary
+
+    def _names(self, key: Key) -> tuple[str, ...]:
+        return self._index[key][1] if key in self._index else ()
+
+    async def _build(
+        self, key: Key, sent: Mapping[str, Program], names: tuple[str, ...], device: Device, budget: Budget
+    ) -> Binary:
+        return await device.build(*key, names, functools.partial(self._fetch, key, sent), budget)
+
+    async def _fetch(self, key: Key, sent: Mapping[str, Program]) -> Program:
+        if program := sent.get(key[1]) or await self._store.program(key):
+            return program
+        raise _absent(key)
+
+
+def _absent(key: Key) -> ProgramNotFound:
+    return ProgramNotFound(f"no program has the id {brief(key[1])}; POST /programs stores one", field="program")
+
+
+def _describe(kernel: Kernel) -> KernelRecord:
+    return KernelRecord(
+        name=kernel.name,
+        params=[ParameterRecord(name=each.name, type=each.type) for each in kernel.parameters],
+        registers=kernel.registers,
+        shared_bytes=kernel.shared_bytes,
+        max_block=kernel.max_block,
+    )

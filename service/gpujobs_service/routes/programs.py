@@ -1,0 +1,82 @@
+"""Stored programs."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Depends, Path, Request
+
+from gpujobs._errors import DeviceUnavailable, NotFound, brief, suggest
+from gpujobs._programs import is_same_name
+from gpujobs._records import KernelRecord, ProgramList, ProgramRecord
+from gpujobs_service.bodies import receive_upload
+from gpujobs_service.connection import Exchange
+from gpujobs_service.problems import described
+from gpujobs_service.routes import BAD_BODY, Held, Owner, json_body, service_of
+from gpujobs_service.scheduler import Needs, candidates
+from gpujobs_service.store import Key
+from gpujobs_workers.policy import Budget
+
+router = APIRouter(tags=["programs"])
+
+
+async def _key(owner: Owner, program_id: Annotated[str, Path(alias="id")]) -> Key:
+    return owner, program_id
+
+
+ProgramKey = Annotated[Key, Depends(_key)]
+
+_ABSENT = described(status_404="There is no such program.")
+_EXAMPLE = {"language": "opencl", "source": "kernel void twice(global float* x) { x[get_global_id(0)] *= 2; }"}
+
+
+@router.post(
+    "/programs",
+    status_code=201,
+    responses={
+        **BAD_BODY,
+        **described(
+            status_422="It is not valid, does not build, or has no device.",
+            status_429="Too many jobs are waiting.",
+            status_503="No device of its language is working.",
+            status_507="The disk is full, or there are too many.",
+        ),
+    },
+    openapi_extra=json_body("NewProgram", _EXAMPLE),
+)
+async def create_program(request: Request, holdings: Held) -> ProgramRecord:
+    """Build a program and store it. The same program gets the same id. A form with `source` as a file works too."""
+    service = service_of(request)
+    upload = await receive_upload(request.scope, request.receive, service.settings, holdings, is_json=True)
+    posted = await service.checker.check_program(upload)
+    needs, refusals = Needs(languages={posted.program.language}), []
+    with Exchange.of(request.scope).cancelled_by_hang_up():
+        for device in candidates(await service.discovered(), service.selector(posted.device), needs):
+            try:
+                return await service.programs.add(holdings.owner, posted, device, Budget(posted.timeout_s))
+            except DeviceUnavailable as refusal:
+                refusals.append(refusal)
+    raise refusals[0]
+
+
+@router.get("/programs")
+async def list_programs(request: Request, owner: Owner) -> ProgramList:
+    return ProgramList(programs=await service_of(request).store.program_summaries(owner))
+
+
+@router.get("/programs/{id}", responses=_ABSENT)
+async def get_program(request: Request, key: ProgramKey) -> ProgramRecord:
+    return await service_of(request).programs.describe(key)
+
+
+@router.get("/programs/{id}/kernels/{name:path}", responses=described(status_404="There is no such program or kernel."))
+async def get_kernel(request: Request, key: ProgramKey, name: str) -> KernelRecord:
+    """A template's instance is here once it has been among the program's `names`."""
+    kernels = (await service_of(request).programs.describe(key))["kernels"]
+    for kernel in kernels:
+        if is_same_name(kernel["name"], name):
+            return kernel
+    raise NotFound(f"the program has no kernel {brief(name)}; {suggest(name, (each['name'] for each in kernels))}")
+
+
+@router.delete("/programs/{id}", status_code=204, responses=_ABSENT)
+async def delete_program(request: Request, key: ProgramKey) -> None:
+    await service_of(request).programs.delete(key)

@@ -1,0 +1,177 @@
+"""Users' kernels on a CUDA device."""
+
+import contextlib
+import ctypes
+import math
+import struct
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import cupy
+from cuda.bindings import driver as bindings
+from msgspec.structs import replace
+
+from gpujobs._errors import BuildFailed, InvalidLaunch, KernelFault
+from gpujobs._graph import Geometry, KernelStep
+from gpujobs._programs import Kernel, Program
+from gpujobs_workers.backends.cuda.compiler import compile_program
+from gpujobs_workers.backends.cuda.ptx import read_ptx
+from gpujobs_workers.backends.cuda.shared import SharedMemory
+from gpujobs_workers.backends.guards import Buffer, Regions, suspects
+from gpujobs_workers.backends.launcher import Clock, Launcher
+from gpujobs_workers.backends.primitives import Primitives
+from gpujobs_workers.backends.programs import build_failed, check_sizes, in_three, tidy
+from gpujobs_workers.messages import Built
+
+driver, runtime = cupy.cuda.driver, cupy.cuda.runtime
+
+CUDA_ERRORS = (driver.CUDADriverError, runtime.CUDARuntimeError)
+STREAM = 0
+
+_ILLEGAL_ADDRESS = 700
+_LOG_BYTES = 16_384
+
+
+class _Pointer(NamedTuple):
+    ptr: int
+
+
+class _Regions(Regions[Any]):
+    def __init__(self, engine: Primitives[Any, Any]) -> None:
+        self._engine = engine
+
+    def allocate(self, nbytes: int) -> Any:
+        engine = self._engine
+        return engine.allocate_shared(nbytes) if engine.device.shares_memory else engine.allocate(nbytes)
+
+    def window(self, region: Any, start: int, nbytes: int) -> _Pointer:
+        return _Pointer(region.ptr + start)
+
+    def is_read_only(self, memory: Any) -> bool:
+        return isinstance(memory, SharedMemory) and memory.is_read_only
+
+
+class CudaLauncher(Launcher[Any, Any]):
+    def __init__(self, engine: Primitives[Any, Any], properties: dict[str, Any], architecture: str) -> None:
+        super().__init__(engine, _Regions(engine))
+        self._engine = engine
+        self._properties = properties
+        self._architecture = architecture
+
+    def compile(self, program: Program, names: Sequence[str]) -> Built:
+        if program.language == "ptx":
+            cubin, contents = _assemble(program.source), read_ptx(program.source)
+        else:
+            compiled, contents = compile_program(program, names, self._architecture)
+            cubin = compiled.cubin or _assemble(compiled.ptx)
+        module = self.load(memoryview(cubin))
+        return Built(replace(contents, kernels=tuple(self._measured(module, each) for each in contents.kernels)), cubin)
+
+    def load(self, binary: memoryview) -> Any:
+        module = cupy.cuda.function.Module()
+        with self._loading():
+            module.load(bytes(binary))
+        return module
+
+    @contextlib.contextmanager
+    def watching(self, step: KernelStep, buffers: Sequence[Buffer[Any]]) -> Iterator[None]:
+        try:
+            yield
+        except CUDA_ERRORS as error:
+            hint = f"; {suspects(step, buffers)}" if error.status == _ILLEGAL_ADDRESS else ""
+            raise KernelFault(f"the kernel crashed: {error}{hint}") from None
+
+    def launch(
+        self, module: Any, step: KernelStep, buffers: dict[int, Any], constants: Sequence[Any], clock: Clock
+    ) -> None:
+        with self._loading():
+            function = module.get_function(step.symbol).ptr
+        sizes = step.geometry
+        self._check(function, sizes)
+        values = [
+            each.by_value or struct.pack("Q", buffers[position].ptr if position in buffers else 0)
+            for position, each in enumerate(step.arguments)
+        ]
+        arguments = (ctypes.c_char_p * len(values))(*values)
+        launch = function, *in_three(sizes.outer), *in_three(sizes.inner or ()), sizes.shared_bytes, STREAM
+        with self._filled(module, step, constants), clock():
+            try:
+                if sizes.syncs_grid:
+                    driver.launchCooperativeKernel(*launch, ctypes.addressof(arguments))
+                else:
+                    driver.launchKernel(*launch, ctypes.addressof(arguments), 0)
+            except driver.CUDADriverError as error:
+                raise InvalidLaunch(f"the driver refused the launch: {error}") from None
+
+    @contextlib.contextmanager
+    def _loading(self) -> Iterator[None]:
+        try:
+            yield
+        except driver.CUDADriverError as error:
+            reason = f"the program compiled, but does not load on this {self._architecture} device: {error}"
+            raise BuildFailed(reason, phase="build") from None
+
+    def _measured(self, module: Any, kernel: Kernel) -> Kernel:
+        with self._loading():
+            function = module.get_function(kernel.symbol).ptr
+        return replace(
+            kernel,
+            registers=driver.funcGetAttribute(driver.CU_FUNC_ATTRIBUTE_NUM_REGS, function),
+            shared_bytes=driver.funcGetAttribute(driver.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function),
+            max_block=driver.funcGetAttribute(driver.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, function),
+        )
+
+    def _check(self, function: int, sizes: Geometry) -> None:
+        properties, block = self._properties, sizes.inner or ()
+        most_threads = driver.funcGetAttribute(driver.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, function)
+        check_sizes("grid", sizes.outer, properties["maxGridSize"])
+        check_sizes("block", block, properties["maxThreadsDim"], most_threads)
+        if sizes.shared_bytes:
+            static = driver.funcGetAttribute(driver.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function)
+            if sizes.shared_bytes > (room := properties["sharedMemPerBlockOptin"] - static):
+                reason = f"got {sizes.shared_bytes:,}, but this kernel on this device allows {room:,}"
+                raise InvalidLaunch(reason, field="shared_bytes")
+            attribute = driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            driver.funcSetAttribute(function, attribute, sizes.shared_bytes)
+        if sizes.syncs_grid:
+            each = driver.occupancyMaxActiveBlocksPerMultiprocessor(function, math.prod(block), sizes.shared_bytes)
+            if (blocks := math.prod(sizes.outer)) > (most := each * properties["multiProcessorCount"]):
+                reason = f"got {blocks:,} blocks, but the kernel syncs its grid, and only {most:,} can run at once"
+                raise InvalidLaunch(reason, field="grid")
+
+    @contextlib.contextmanager
+    def _filled(self, module: Any, step: KernelStep, constants: Sequence[Any]) -> Iterator[None]:
+        """Afterwards, the variables have their own values again."""
+        with contextlib.ExitStack() as undo:
+            for filling, memory in zip(step.constants, constants, strict=True):
+                _, address, nbytes = bindings.cuModuleGetGlobal(module.ptr, filling.symbol.encode())
+                variable, saved = _Pointer(int(address)), self._engine.allocate(nbytes)
+                _copy(saved, variable, nbytes)
+                undo.callback(_copy, variable, saved, nbytes)
+                runtime.memsetAsync(variable.ptr, 0, nbytes, STREAM)
+                _copy(variable, memory, filling.nbytes)
+            yield
+
+
+def _copy(to: Any, source: Any, nbytes: int) -> None:
+    runtime.memcpyAsync(to.ptr, source.ptr, nbytes, runtime.memcpyDeviceToDevice, STREAM)
+
+
+def _assemble(ptx: str) -> bytes:
+    """With the driver's own assembler."""
+    log, option, text = bytearray(_LOG_BYTES), bindings.CUjit_option, ptx.encode() + b"\0"
+    options = [option.CU_JIT_ERROR_LOG_BUFFER, option.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES]
+    status, state = bindings.cuLinkCreate(len(options), options, [log, len(log)])
+    if status:
+        raise build_failed(f"error: {status.name}")
+    try:
+        kind = bindings.CUjitInputType.CU_JIT_INPUT_PTX
+        [status] = bindings.cuLinkAddData(state, kind, text, len(text), b"kernel.ptx", 0, None, None)
+        if not status:
+            status, address, nbytes = bindings.cuLinkComplete(state)
+        if status:
+            said = str(log.partition(b"\0")[0], "utf-8", "replace").replace("application ptx input", "kernel.ptx")
+            raise build_failed(tidy(said) or f"error: {status.name}")
+        return ctypes.string_at(int(address), nbytes)
+    finally:
+        bindings.cuLinkDestroy(state)

@@ -1,0 +1,72 @@
+"""CUDA C++ to machine code with NVRTC, which needs no GPU."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from cuda import pathfinder
+from cuda.bindings import nvrtc
+
+from gpujobs_workers.backends.programs import build_failed, tidy
+
+
+class Compiled(NamedTuple):
+    cubin: bytes
+    """Empty for a virtual architecture."""
+    ptx: str
+    log: str
+    lowered: list[str]
+    """The mangled name of each expression that was asked for."""
+
+
+def compile_source(
+    source: str,
+    architecture: str,
+    options: Sequence[str] = (),
+    names: Sequence[str] = (),
+    headers: Mapping[str, str] = {},
+) -> Compiled:
+    if not any(option.startswith(("-arch", "--gpu-architecture")) for option in options):
+        options = [*options, f"-arch={architecture}"]
+    texts, files = [text.encode() for text in headers.values()], [name.encode() for name in headers]
+    [program] = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", len(headers), texts, files))
+    try:
+        for name in names:
+            _checked(nvrtc.nvrtcAddNameExpression(program, name.encode()))
+        [status] = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
+        log = _text(_fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog))
+        log = log and tidy(log, *include_folders())
+        if status:
+            raise build_failed(log or status.name)
+        return Compiled(
+            _fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN),
+            _text(_fetch(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX)),
+            log,
+            [_checked(nvrtc.nvrtcGetLoweredName(program, name.encode()))[0].decode() for name in names],
+        )
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+@functools.cache
+def include_folders() -> list[str]:
+    found = map(pathfinder.find_nvidia_header_directory, ("cudart", "cccl", "nvcc"))
+    return list(dict.fromkeys(filter(None, found)))
+
+
+def _text(content: bytes) -> str:
+    return str(content.rstrip(b"\0"), "utf-8", "replace")
+
+
+def _fetch(program: Any, get_size: Any, get: Any) -> bytes:
+    [size] = _checked(get_size(program))
+    content = bytes(size)
+    if size > 1:  # A single byte is a NUL, and an object that all of Python shares.
+        _checked(get(program, content))
+    return content
+
+
+def _checked(result: tuple[Any, ...]) -> tuple[Any, ...]:
+    if result[0]:
+        raise build_failed(f"error: {result[0].name}")
+    return result[1:]
