@@ -3,8 +3,10 @@ import pytest
 
 pytest.register_assert_rewrite("tests.harness", "tests.reference")
 
-from tests.harness import HAS_NVIDIA_GPU, Server  # noqa: E402
+from tests.harness import EVERY_OPENCL, HAS_NVIDIA_GPU, Server  # noqa: E402
 from tests.kernels import Dialect  # noqa: E402
+
+_MANY_KERNELS = ("test_compare", "test_elementwise", "test_graphs", "test_layout", "test_repeat")
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
@@ -16,7 +18,7 @@ hypothesis.settings.load_profile("seeded")
 def gpu(tmp_path_factory):
     """The service that tests share, with every device of this machine and the default settings."""
     secrets = dict.fromkeys(["DEPLOY_TOKEN", "NVIDIA_API_KEY"], "not for kernels")
-    with Server(tmp_path_factory.mktemp("shared"), env=secrets) as server:
+    with Server(tmp_path_factory.mktemp("shared"), env=secrets | EVERY_OPENCL) as server:
         yield server
 
 
@@ -34,10 +36,13 @@ def device(request, gpu):
     return _present(gpu, request.param)
 
 
-@pytest.fixture(scope="session", params=["cuda", "opencl:gpu", "opencl:cpu", "numpy"])
+@pytest.fixture(scope="module", params=["cuda", "opencl:gpu", "opencl:cpu", "numpy"])
 def computer(request, gpu):
-    """A device that has more than the four basic ops."""
-    return gpu.device(_present(gpu, request.param))
+    """A device that has more than the four basic ops. Of two OpenCL runtimes for the CPU, Intel's compiles three times
+    as fast, so it gets the modules that build the most kernels, and PoCL those with barriers in theirs."""
+    _present(gpu, request.param)
+    devices = gpu.http.get("/devices", params={"selector": request.param}).json()["devices"]
+    return devices[-1 if request.param == "opencl:cpu" and request.path.stem in _MANY_KERNELS else 0]
 
 
 @pytest.fixture(scope="session", params=["cuda", "opencl:gpu", "opencl:cpu"])

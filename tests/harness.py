@@ -1,5 +1,6 @@
 """A real service in its own process, and a plain HTTP client for it that shares no code with it."""
 
+import copy
 import email
 import io
 import json
@@ -24,10 +25,13 @@ DTYPES = [
 NPY = {"Content-Type": "application/x-npy", "Accept": "application/x-npy"}
 # Naming a folder keeps out the second CPU device, which the extra `spirv` brings, unless a test asks for it.
 _SYSTEM_OPENCL = {"OCL_ICD_VENDORS": next(filter(os.path.isdir, ["/etc/OpenCL/vendors", str(Path(__file__).parent)]))}
+EVERY_OPENCL = {"OCL_ICD_VENDORS": os.environ.get("OCL_ICD_VENDORS", "")}
 
 
 class Server:
-    def __init__(self, directory, *flags, env=None, wait=True, command=(sys.executable, "-m", "gpujobs_service")):
+    def __init__(
+        self, directory, *flags, env=None, wait=True, key=None, command=(sys.executable, "-m", "gpujobs_service")
+    ):
         self.data_dir = Path(directory, "data")
         self.log = Path(directory, "service.log")
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("GPUJOBS_")}
@@ -47,6 +51,16 @@ class Server:
             raise
         self.port = httpx.URL(self.url).port
         self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
+        if key:
+            self.http.headers["Authorization"] = f"Bearer {key}"
+
+    def with_key(self, key):
+        """The same service, as another caller."""
+        other = copy.copy(self)
+        other.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False, transport=self.http._transport)
+        if key:
+            other.http.headers["Authorization"] = f"Bearer {key}"
+        return other
 
     def __enter__(self):
         return self

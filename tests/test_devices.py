@@ -20,7 +20,7 @@ def test_a_device_describes_itself(gpu, device):
     if (found["backend"], found["type"]) != ("opencl", "gpu"):  # OpenCL has no way to ask.
         assert 0 < found["memory"]["free_bytes"] <= found["memory"]["total_bytes"]
     assert {"zeros", "ones", "add", "matmul"} <= set(found["ops"])
-    assert found["languages"] == [each for each in ("cuda", "opencl") if each == found["backend"]]
+    assert found["languages"] == {"cuda": ["cuda", "ptx"], "opencl": ["opencl"]}.get(found["backend"], [])
     assert gpu.http.get(f"/devices/{device}/health").json() == {"status": "ok"}
 
 

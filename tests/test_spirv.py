@@ -9,7 +9,7 @@ import pytest
 
 from gpujobs._errors import BuildFailed
 from gpujobs_workers.backends.opencl.spirv import read_kernels
-from tests.harness import Server, refused, succeeded
+from tests.harness import HAS_NVIDIA_GPU, Server, refused, succeeded
 from tests.kernels import Dialect
 
 MODULE = (Path(__file__).parent / "data" / "arithmetic.spv").read_bytes()
@@ -23,13 +23,13 @@ SHADER = struct.pack(
     *(5 << 16 | 54, 2, 1, 0, 3, 2 << 16 | 248, 4, 1 << 16 | 253, 1 << 16 | 56),  # whose body is empty
 )
 
-pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="Intel's runtime is for x86-64")
 
-
-@pytest.fixture(scope="module")
-def intel(tmp_path_factory):
-    with Server(tmp_path_factory.mktemp("spirv"), "--devices", "opencl:cpu", env={"OCL_ICD_VENDORS": ""}) as server:
-        yield server
+@pytest.fixture
+def intel(gpu):
+    if not any("spirv" in each["languages"] for each in gpu.http.get("/devices").json()["devices"]):
+        assert HAS_NVIDIA_GPU or platform.machine() != "x86_64", "the tests' extra brings a device for it"
+        pytest.skip("no device runs SPIR-V")
+    return gpu
 
 
 def job(name, *args, module=MODULE, **fields):
@@ -40,7 +40,7 @@ def job(name, *args, module=MODULE, **fields):
 def test_add_and_axpy_run_on_the_device_that_has_spirv(intel):
     devices = intel.http.get("/devices").json()["devices"]
     [able] = [each["id"] for each in devices if "spirv" in each["languages"]]
-    [unable] = [each["id"] for each in devices if each["id"] != able]
+    [unable, *_] = [each["id"] for each in devices if each["id"] != able]
     add = job("add", {"in": [1, 2, -3]}, {"in": {"data": [10, 20, 30], "dtype": "uint32"}}, {"out": {"shape": 3}})
     record = succeeded(intel.post(add))
     assert (record["device"], record["outputs"][0]["data"]) == (able, [11, 22, 27])
@@ -48,8 +48,9 @@ def test_add_and_axpy_run_on_the_device_that_has_spirv(intel):
     refused(intel.post(add, device=unable), "unsupported", "runs no spirv", able)
 
 
-def test_where_no_device_has_it_the_way_to_get_one_is_given(gpu):
-    refused(gpu.post(job("add")), "unsupported", "runs no spirv", ".[spirv]")
+def test_where_no_device_has_it_the_way_to_get_one_is_given(tmp_path):
+    with Server(tmp_path, "--devices", "numpy") as gpu:
+        refused(gpu.post(job("add")), "unsupported", "runs no spirv", ".[spirv]")
 
 
 def test_a_module_is_stored_from_a_file_with_its_signatures(intel):

@@ -53,6 +53,10 @@ def _describe(ordinal: int) -> DeviceSpec:
             "multiprocessors": properties["multiProcessorCount"],
             "driver_cuda_version": _version(runtime.driverGetVersion()),
             "max_shared_bytes": properties["sharedMemPerBlockOptin"],
+            "max_block": properties["maxThreadsPerBlock"],
+            "max_grid": list(properties["maxGridSize"]),
+            "warp_size": properties["warpSize"],
+            "l2_cache_bytes": properties["l2CacheSize"],
         },
     )
 

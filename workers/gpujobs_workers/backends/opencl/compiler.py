@@ -14,7 +14,6 @@ from gpujobs._programs import LONGEST_LOG, Contents, Kernel, Parameter, Program
 from gpujobs_workers.backends.opencl import spirv
 from gpujobs_workers.backends.opencl.discovery import has_float64
 from gpujobs_workers.backends.programs import build_failed, compiling, element_type, tidy
-from gpujobs_workers.messages import Built
 
 # What NVIDIA, PoCL and Intel call the source.
 _SOURCE_FILE = re.compile(r"(?:<kernel>|\btempfile[-_]\w[\w-]*\.cl|^\d+|(?<=from )\d+):(\d+):", re.MULTILINE)
@@ -43,19 +42,29 @@ def build(context: Any, source: str | bytes, options: Sequence[str], *, lines_ad
     return program, log
 
 
-def build_program(context: Any, program: Program) -> Built:
-    options = list(program.options)
+def build_program(context: Any, program: Program) -> tuple[Any, str]:
     if program.language == "spirv":
-        kernels = spirv.read_kernels(program.code)
-        built, log = build(context, program.code, options)
-    else:
-        source, options = f"{program.macros}{program.source}\n\n", [*options, "-I."]
-        with compiling(program):
-            # NVIDIA's driver ignores #line, so it is the log that is corrected for the macros.
-            built, log = build(context, source, [*options, "-cl-kernel-arg-info"], lines_added=len(program.defines))
-            kernels = _resolve_typedefs(context, source, options, _read_kernels(built))
-    measured = tuple(_measured(each, cl.Kernel(built, each.symbol), context.devices[0]) for each in kernels)
-    return Built(Contents(measured, log), built.get_info(cl.program_info.BINARIES)[0] if kernels else b"")
+        return build(context, program.code, program.options)
+    with compiling(program):
+        # NVIDIA's driver ignores #line, so it is the log that is corrected for the macros.
+        options = [*program.options, "-I.", "-cl-kernel-arg-info"]
+        return build(context, _source(program), options, lines_added=len(program.defines))
+
+
+def build_and_read(context: Any, program: Program) -> tuple[Any, Contents]:
+    declared = spirv.read_kernels(program.code) if program.language == "spirv" else None
+    built, log = build_program(context, program)
+    with compiling(program):
+        kernels = declared or _resolve_typedefs(
+            context, _source(program), [*program.options, "-I."], _read_kernels(built)
+        )
+    return built, Contents(
+        tuple(_measured(each, cl.Kernel(built, each.symbol), context.devices[0]) for each in kernels), log
+    )
+
+
+def _source(program: Program) -> str:
+    return f"{program.macros}{program.source}\n\n"
 
 
 def largest_group(kernel: Any, device: Any) -> int:

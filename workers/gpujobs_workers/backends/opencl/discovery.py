@@ -31,7 +31,7 @@ def find_devices() -> dict[str, Any]:
     except cl.Error:
         return {}
     found: dict[str, Any] = {}
-    for platform in platforms:
+    for platform in sorted(platforms, key=lambda each: "Intel" in each.name):  # The extra `spirv` displaces no device.
         twins: Counter[str] = Counter()
         try:
             devices = platform.get_devices()
@@ -91,5 +91,12 @@ def _describe(identity: str, device: Any) -> DeviceSpec:
             "max_work_group_size": device.max_work_group_size,
             "local_memory_bytes": device.local_mem_size,
             "max_buffer_bytes": device.max_mem_alloc_size,
+            "max_work_item_sizes": device.max_work_item_sizes,
+            "max_constant_bytes": device.max_constant_buffer_size,
+            "max_parameter_bytes": device.max_parameter_size,
+            "clock_mhz": device.max_clock_frequency,
+            "vendor": device.vendor,
+            "opencl_c_version": device.opencl_c_version.strip(),
+            "extensions": sorted(device.extensions.split()),
         },
     )

@@ -7,6 +7,7 @@ import mmap
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+import msgspec
 import numpy as np
 import pyopencl as cl
 
@@ -63,13 +64,26 @@ class OpenclLauncher(Launcher[Any, _Module]):
         super().__init__(engine, _Regions(engine))
         self._engine = engine
         self._device = engine.context.devices[0]
+        # PoCL compiles a kernel for its launch's sizes, whatever it is given. Asking it for a binary only adds a
+        # slower compilation for any size, which can crash version 5. So there, the program stands in for one.
+        self._has_binaries = "Portable Computing Language" not in self._device.platform.name
+        self._latest: tuple[bytes, Any] = b"", None
 
     def compile(self, program: Program, names: Sequence[str]) -> Built:
-        return compiler.build_program(self._engine.context, program)
+        built, contents = compiler.build_and_read(self._engine.context, program)
+        is_binary = self._has_binaries and contents.kernels
+        binary = built.get_info(cl.program_info.BINARIES)[0] if is_binary else msgspec.msgpack.encode(program)
+        self._latest = binary, built
+        return Built(contents, binary)
 
     def load(self, binary: memoryview) -> _Module:
+        context = self._engine.context
+        if binary == self._latest[0]:
+            return _Module(self._latest[1])
+        if not self._has_binaries:
+            return _Module(compiler.build_program(context, msgspec.msgpack.decode(binary, type=Program))[0])
         try:
-            return _Module(cl.Program(self._engine.context, [self._device], [bytes(binary)]).build())
+            return _Module(cl.Program(context, [self._device], [bytes(binary)]).build())
         except cl.Error as error:
             raise BuildFailed(f"the program compiled, but does not load: {error.what}", phase="build") from None
 
