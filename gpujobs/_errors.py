@@ -51,6 +51,10 @@ class MalformedRequest(Error, status=400):
     """The request cannot be parsed"""
 
 
+class Unauthorized(Error, status=401):
+    """The request needs a key"""
+
+
 class Forbidden(Error, status=403):
     """The request is not allowed"""
 
@@ -73,6 +77,10 @@ class RequestTimeout(Error, status=408):
 
 class Conflict(Error, status=409):
     """The request clashes with another"""
+
+
+class Cancelled(Error, status=409):
+    """The job was cancelled"""
 
 
 class TooLarge(Error, status=413):

@@ -9,6 +9,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 import gpujobs
 from gpujobs_service import openapi
 from gpujobs_service.guard import SameOrigin
+from gpujobs_service.keys import RequireKey
 from gpujobs_service.problems import handle_errors
 from gpujobs_service.routes import arrays, devices, health, jobs, ops, programs
 from gpujobs_service.service import Service
@@ -35,4 +36,6 @@ def create_app(service: Service) -> ASGIApp:
     async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
         await (run_job if scope["path"] == "/jobs" and scope["method"] == "POST" else app)(scope, receive, send)
 
-    return SameOrigin(dispatch, service.settings.allowed_hosts)
+    if service.keys:
+        return RequireKey(dispatch, service.keys)
+    return SameOrigin(dispatch, service.settings)

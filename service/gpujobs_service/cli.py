@@ -12,7 +12,7 @@ from pydantic import ValidationError
 import gpujobs
 from gpujobs._limits import Limits
 from gpujobs_service.server import listen, serve
-from gpujobs_service.settings import Settings
+from gpujobs_service.settings import Settings, is_loopback
 from gpujobs_service.store import Store, StoreError
 
 
@@ -30,8 +30,9 @@ def main() -> None:
     for name, field in Settings.model_fields.items():
         default = "" if field.default_factory else f" [{field.default}]"
         group = limits if name in Limits.model_fields else serving
+        switch: dict[str, Any] = {"nargs": "?", "const": "true"} if field.annotation is bool else {}
         group.add_argument(
-            _flag(name), metavar="VALUE", default=argparse.SUPPRESS, help=f"{field.description}{default}"
+            _flag(name), metavar="VALUE", default=argparse.SUPPRESS, help=f"{field.description}{default}", **switch
         )
     options = vars(parser.parse_args())
     del options["command"]
@@ -45,12 +46,18 @@ def _serve(options: dict[str, Any]) -> None:
     except ValidationError as invalid:
         fault = invalid.errors()[0]
         name, reason = str(fault["loc"][0]), fault["msg"].removeprefix("Value error, ")
-        sys.exit(f"gpujobs: {_flag(name)} or GPUJOBS_{name.upper()} is {fault['input']!r}: {reason}")
+        value = "not valid" if name == "api_keys" else repr(fault["input"])
+        sys.exit(f"gpujobs: {_flag(name)} or GPUJOBS_{name.upper()} is {value}: {reason}")
+    if not (is_loopback(settings.host) or settings.api_keys or settings.make_key or settings.allow_keyless):
+        sys.exit(
+            f"gpujobs: --host or GPUJOBS_HOST is {settings.host!r}: the service runs its callers' code, so without "
+            "keys it listens on loopback only; set GPUJOBS_API_KEYS, or pass --make-key or --allow-keyless"
+        )
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     try:
         listener = listen(settings)
     except OSError as error:
-        sys.exit(f"gpujobs: cannot listen on port {settings.port}: {error.strerror}; choose another with --port")
+        sys.exit(f"gpujobs: cannot listen on port {settings.port}: {error.strerror}; see --host and --port")
     try:
         store = Store(settings.data_dir)
     except StoreError as error:

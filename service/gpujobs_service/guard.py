@@ -1,21 +1,25 @@
-"""Keeps web pages out. A page on any site can post to localhost, or rename itself to it, and this service runs code."""
+"""Keeps web pages out of a service without keys.
+
+A page on any site can post to localhost, or rename itself to it, and this service runs code.
+"""
 
 import re
-from collections.abc import Iterable
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gpujobs._errors import Forbidden, brief
 from gpujobs_service.problems import problem_response
-from gpujobs_service.settings import is_loopback
+from gpujobs_service.settings import Settings, is_loopback
 
 _HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([^:]+?)\.?)(?::\d*)?")
+_ADDRESS = re.compile(r"[\d.]+|.*:.*")  # Only a name can be made to point here.
 
 
 class SameOrigin:
-    def __init__(self, app: ASGIApp, allowed_hosts: Iterable[str]) -> None:
+    def __init__(self, app: ASGIApp, settings: Settings) -> None:
         self._app = app
-        self._allowed = {_name(host.lower()) for host in allowed_hosts}
+        self._allowed = {_name(host.lower()) for host in settings.allowed_hosts}
+        self._is_open = not is_loopback(settings.host)
         self._last_good_host: bytes | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -30,7 +34,7 @@ class SameOrigin:
         host = headers.get(b"host", b"localhost").lower()  # Only HTTP/1.0 omits it, and no browser does.
         if host != self._last_good_host:
             name = _name(host.decode("latin-1"))
-            if not is_loopback(name) and name not in self._allowed:
+            if not (is_loopback(name) or name in self._allowed or (self._is_open and _ADDRESS.fullmatch(name))):
                 raise Forbidden(f"the Host is {brief(name)}; if that is this service's name, add it to --allowed-hosts")
             self._last_good_host = host
         origin = headers.get(b"origin")

@@ -18,6 +18,8 @@ MEDIA_TYPE = "application/problem+json"
 
 def problem_response(error: Error, job: str | None = None) -> Response:
     headers = {"Retry-After": "1"} if error.status in (429, 503) else {}
+    if error.status == 401:
+        headers["WWW-Authenticate"] = "Bearer"
     if error.status == 408:
         headers["Connection"] = "close"
     return Response(json.dumps(problem(error, job)), error.status, headers, MEDIA_TYPE)

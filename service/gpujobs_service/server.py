@@ -83,4 +83,5 @@ async def _announce(service: Service, url: str) -> None:
     if any(device.spec.languages for device in supervisor.devices):
         lines += [f"WARNING: {text}" for name, text in _EXPOSED.items() if name not in supervisor.protections]
     example = """{"op": "add", "inputs": [[1, 2], [3, 4]]}"""
-    print(*lines, f"Try:  curl {url}/jobs -d '{example}'", f"Docs: {url}/docs", sep="\n", flush=True)
+    key = " -H 'Authorization: Bearer KEY'" if service.keys else ""
+    print(*lines, f"Try:  curl {url}/jobs{key} -d '{example}'", f"Docs: {url}/docs", sep="\n", flush=True)

@@ -9,6 +9,7 @@ from gpujobs._selector import Selector, parse_selector
 from gpujobs._wire.answer import Chunk, list_values, write_json
 from gpujobs_service.catalog import Catalog
 from gpujobs_service.checker import Checker
+from gpujobs_service.keys import load_keys
 from gpujobs_service.programs import Programs
 from gpujobs_service.settings import Settings
 from gpujobs_service.store import Store
@@ -22,9 +23,6 @@ from gpujobs_workers.supervisor import Supervisor
 
 _LIST_VALUES_ON_LOOP = 8192
 
-SOLE_OWNER = "default"
-"""Without keys, everything is this one's."""
-
 
 class Service:
     """Creating it begins the search for devices, so the event loop must be running."""
@@ -32,6 +30,7 @@ class Service:
     def __init__(self, settings: Settings, store: Store) -> None:
         self.settings = settings
         self.store = store
+        self.keys = load_keys(settings)
         self.default_selector = parse_selector(settings.default_device)
         self.pool = BufferPool(settings.buffer_pool_bytes)
         site = Site(store.scratch, settings.driver_paths)

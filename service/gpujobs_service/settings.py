@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+import re
 from pathlib import Path
 from typing import Annotated
 
@@ -11,6 +12,7 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from gpujobs._errors import InvalidSelector
 from gpujobs._limits import GiB, Limits
+from gpujobs._schema import ID_PATTERN
 from gpujobs._selector import parse_selector
 
 
@@ -21,10 +23,17 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-def _loopback(host: str) -> str:
-    if not is_loopback(host):
-        raise ValueError("the service runs its callers' code and has no keys, so it listens on loopback only")
-    return host
+def _keys(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    keys: dict[str, str] = {}
+    for number, entry in enumerate(filter(None, map(str.strip, re.split(r"[,\n]", value))), 1):
+        name, _, secret = map(str.strip, entry.partition(":"))
+        if not re.fullmatch(ID_PATTERN, name) or not re.fullmatch(r"[!-~]+", secret):
+            raise ValueError(f"entry {number} is not name:secret, in ASCII and without spaces")
+        if keys.setdefault(secret, name) != name:
+            raise ValueError(f"{keys[secret]} and {name} have the same secret")
+    return keys
 
 
 def _selector(text: str) -> str:
@@ -49,13 +58,18 @@ Place = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute()
 class Settings(Limits, BaseSettings):
     model_config = SettingsConfigDict(env_prefix="GPUJOBS_", env_ignore_empty=True, str_strip_whitespace=True)
 
-    host: Annotated[str, AfterValidator(_loopback)] = Field("127.0.0.1", description="A loopback address.")
+    host: str = Field("127.0.0.1", description="Beyond loopback, it takes keys or `allow_keyless`.")
     port: int = Field(8000, ge=0, le=65535, description="0 picks a free one.")
     data_dir: Place = Field(default_factory=_default_data_dir, description="By default ~/.local/share/gpujobs.")
     devices: SelectorText = Field("auto", description="A selector: the devices to serve.")
     default_device: SelectorText = Field("auto", description="The selector for jobs that name none.")
+    api_keys: Annotated[dict[str, str], NoDecode, BeforeValidator(_keys)] = Field(
+        default_factory=dict, repr=False, description="`name:secret,name:secret`. Set it in the environment."
+    )
+    make_key: bool = Field(False, description="Without `api_keys`: make a key at the first start, and show it once.")
+    allow_keyless: bool = Field(False, description="Let anyone who can reach `host` run code, without a key.")
     allowed_hosts: Annotated[list[str], NoDecode, BeforeValidator(_split)] = Field(
-        default_factory=list, description="Host names besides loopback's that requests may come under, with commas."
+        default_factory=list, description="Without keys: host names that requests may come under, with commas."
     )
     driver_paths: Annotated[list[Place], NoDecode, BeforeValidator(_split)] = Field(
         default_factory=list, description="Folders of drivers in unusual places, which users' code may then read."

@@ -7,8 +7,9 @@ from fastapi import Depends
 from starlette.requests import Request
 
 from gpujobs._wire.answer import Media
+from gpujobs_service.keys import owner_of
 from gpujobs_service.problems import described
-from gpujobs_service.service import SOLE_OWNER, Service
+from gpujobs_service.service import Service
 from gpujobs_workers.buffers import Holdings
 
 BAD_BODY = described(
@@ -28,8 +29,8 @@ def json_body(schema: str, example: Any, **others: Any) -> dict[str, Any]:
     return {"requestBody": {"required": True, "content": content}}
 
 
-async def _owner() -> str:
-    return SOLE_OWNER
+async def _owner(request: Request) -> str:
+    return owner_of(request.scope)
 
 
 Owner = Annotated[str, Depends(_owner)]

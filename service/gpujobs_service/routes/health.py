@@ -4,9 +4,11 @@ from fastapi import APIRouter, Request
 
 from gpujobs._errors import DeviceUnavailable
 from gpujobs._records import Health
+from gpujobs_service.keys import is_stranger
 from gpujobs_service.problems import described
 from gpujobs_service.routes import service_of
 from gpujobs_service.routes.devices import DeviceId, find_device
+from gpujobs_service.service import Service
 
 router = APIRouter(tags=["health"])
 
@@ -16,8 +18,16 @@ _OK = Health(status="ok")
 @router.head("/health", include_in_schema=False)
 @router.get("/health", responses=described(status_503="No device can take a job."))
 async def health(request: Request) -> Health:
-    """200 when a job that names no device can run."""
-    service = service_of(request)
+    """200 when a job that names no device can run. It needs no key, and without one it gives no reason."""
+    try:
+        return await _check(service_of(request))
+    except DeviceUnavailable:
+        if is_stranger(request.scope):
+            raise DeviceUnavailable("no job can run just now") from None
+        raise
+
+
+async def _check(service: Service) -> Health:
     if service.is_discovering:
         raise DeviceUnavailable("the service is still looking for devices")
     reasons = []

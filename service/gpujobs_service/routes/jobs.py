@@ -8,8 +8,9 @@ from gpujobs._wire.answer import FOR_JOBS, negotiate
 from gpujobs_service.bodies import receive_upload, send_chunks
 from gpujobs_service.connection import Exchange
 from gpujobs_service.job import Job
+from gpujobs_service.keys import owner_of
 from gpujobs_service.problems import problem_response
-from gpujobs_service.service import SOLE_OWNER, Service
+from gpujobs_service.service import Service
 from gpujobs_workers.buffers import Holdings
 
 
@@ -19,7 +20,7 @@ class RunJob:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         service, exchange = self._service, Exchange.of(scope)
-        with Holdings(service.pool, SOLE_OWNER) as holdings:
+        with Holdings(service.pool, owner_of(scope)) as holdings:
             job = Job(
                 service, holdings, negotiate(dict(scope["headers"]).get(b"accept", b"").decode("latin-1"), FOR_JOBS)
             )
