@@ -142,8 +142,32 @@ def test_the_libraries_build_and_only_a_grid_that_syncs_cooperates():
 
 
 def test_constants_are_listed_with_their_types():
-    found = {each.name: (each.dtype, each.nbytes) for each in contents(CONSTANTS).constants}
-    assert found == {"filter::taps": ("float32", 16), "bias": ("int16", 2)}
+    found = {each.name: each.dtype for each in contents(CONSTANTS).constants}
+    assert found == {"filter::taps": "float32", "bias": "int16"}
+    declared = ".const .f32 m[3][3];\n.const .v4 .f32 t[] = {1.0, 2.0}, u;\n.visible .const .align 4 .b8 h[0x10];"
+    assert [each.name for each in read_ptx(declared).constants] == ["m", "t", "u", "h"]
+
+
+def test_what_cannot_be_named_takes_no_other_kernels_types_with_it():
+    source = """extern "C" __global__ void k(float* y, int n) { static __constant__ float w[3] = {1, 2, 3}; *y = w[n]; }
+    namespace a { extern "C" __global__ void other(int* p) {} }"""
+    assert [each.type for each in contents(source).kernels[0].parameters] == ["float*", "int"]
+
+
+def test_a_grid_sync_is_found_through_calls_and_in_a_debug_build():
+    source = """#include <cooperative_groups.h>
+    __device__ __noinline__ void wait() { cooperative_groups::this_grid().sync(); }
+    __global__ void syncing() { wait(); }
+    __global__ void counting(int* x) { *x = cooperative_groups::this_grid().size(); }"""
+    assert [each.syncs_grid for each in contents(source, options=("-G",)).kernels] == [True, False]
+
+
+@pytest.mark.parametrize("standard", ["c++11", "c++14", "c++20"])
+def test_the_basics_build_under_every_standard(standard):
+    source = (
+        "#include <cmath>\n__global__ void k(float* x) { *x = std::max<float>(std::sqrtf(*x), 1) + std::min(1, 2); }"
+    )
+    assert contents(source, options=(f"-std={standard}",)).log == ""
 
 
 def test_ptx_tells_widths_and_no_more():

@@ -210,6 +210,14 @@ def test_opencl_local_memory_and_offset(gpu, opencl):
     refused(gpu.post(job, global_size=2**32, local_size=1), "invalid_launch", "groups at most")
 
 
+def test_opencl_options_hold_in_a_new_worker_too(gpu, opencl):
+    source = "kernel void k(global float* x) { x[0] *= x[1]; }"
+    job = {"op": "kernel", "language": "opencl", "source": source, "device": opencl, "global_size": 1}
+    for _ in range(2):
+        assert gpu.data(job, args=[{"inout": [1e-30, 1e-10]}], options="-cl-denorms-are-zero")[0] == 0
+        gpu.worker(opencl, "user").kill()
+
+
 def test_opencl_groups_of_a_required_size(gpu, opencl):
     source = """__attribute__((reqd_work_group_size(2, 1, 1)))
     kernel void k(global int* x) { x[get_global_id(0)] = get_local_id(0); }"""

@@ -3,6 +3,7 @@
 import base64
 import re
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -115,6 +116,13 @@ def test_a_name_that_is_absent_stores_nothing(gpu, cpu):
     before = gpu.http.get("/programs").json()
     refused(gpu.http.post("/programs", json=described), "kernel_not_found", "its kernels are present")
     assert gpu.http.get("/programs").json() == before
+
+
+def test_posts_at_once_keep_each_others_names(gpu, cuda):
+    described = {"language": "cuda", "source": "template <int N> __global__ void k() {}", "device": cuda}
+    with ThreadPoolExecutor(3) as pool:
+        [program_id] = {each["id"] for each in pool.map(lambda n: store(gpu, described | {"names": f"k<{n}>"}), "123")}
+    assert len(gpu.http.get(f"/programs/{program_id}").json()["kernels"]) == 3
 
 
 def test_a_stored_program_takes_no_settings(gpu, cpu):

@@ -30,7 +30,7 @@ _TEXT_FIELDS = frozenset(
         "base64",
     }
 )
-_TEXT_FILES = frozenset({"job", "op", "source", "args", "steps", "defines", "headers", "constants"})
+_TEXT_FILES = frozenset({"job", "op", "source", "args", "steps", "defines"})
 _NAME_LISTS = frozenset({"inputs", "outputs", "index"})
 _PYTHON_WORDS = {"True": True, "False": False, "None": None}
 

@@ -77,7 +77,6 @@ class Spare:
     def take(self, taker: object) -> Start:
         self._takers.add(taker)
         taken = self._next if self._next and self._next.worker.alive else self._start()
-        taken.worker.on_exit = None
         self._renew()
         return taken
 
@@ -90,7 +89,7 @@ class Spare:
     def drop(self) -> Worker | None:
         if (dropped := self._next) is None:
             return None
-        self._next = dropped.worker.on_exit = None
+        self._next = None
         dropped.worker.kill(None)
         return dropped.worker
 
@@ -101,6 +100,8 @@ class Spare:
         self._next = None
         with contextlib.suppress(Error):  # The next taker tries for itself, and hears why.
             start = self._next = self._start()
-            start.worker.on_exit = lambda _: (
-                self._renew() if start.failure.done() and not start.failure.result() else None
-            )
+            start.worker.on_exit = lambda _: self._replace(start)
+
+    def _replace(self, ended: Start) -> None:
+        if self._next is ended and ended.failure.done() and not ended.failure.result():
+            self._renew()

@@ -1,5 +1,6 @@
 // What kernel files get from the host's headers. NVRTC has the functions built in, but not the types and constants.
 #pragma once
+#define CCCL_IGNORE_DEPRECATED_CPP_DIALECT  // These integers are libcu++'s, so that the two never disagree.
 #include <cuda/std/cstdint>
 
 typedef long ssize_t;
@@ -45,4 +46,10 @@ using ::sqrt; using ::cbrt; using ::hypot; using ::pow; using ::exp; using ::exp
 using ::log; using ::log2; using ::log10; using ::log1p; using ::erf; using ::erfc; using ::lgamma; using ::tgamma;
 using ::sin; using ::cos; using ::tan; using ::asin; using ::acos; using ::atan; using ::atan2;
 using ::sinh; using ::cosh; using ::tanh; using ::isnan; using ::isinf; using ::isfinite; using ::signbit;
+using ::fabsf; using ::fminf; using ::fmaxf; using ::fmaf; using ::fmodf; using ::floorf; using ::ceilf; using ::roundf;
+using ::sqrtf; using ::powf; using ::expf; using ::exp2f; using ::logf; using ::log2f; using ::erff;
+using ::sinf; using ::cosf; using ::tanf; using ::atan2f; using ::tanhf;
+
+template <class Value> __device__ constexpr const Value& min(const Value& a, const Value& b) { return b < a ? b : a; }
+template <class Value> __device__ constexpr const Value& max(const Value& a, const Value& b) { return a < b ? b : a; }
 }

@@ -1,6 +1,5 @@
 """A user's CUDA C++ program: its machine code, and the signature of each of its kernels. This needs no GPU."""
 
-import contextlib
 import re
 from collections.abc import Sequence
 
@@ -62,10 +61,7 @@ class _Compilation:
         named = {each.symbol: declarations.split_function(each.symbol) for each in kernels}
         asking = {s: _describing_kernel(name) for s, (name, types) in named.items() if types is None or "<" in name}
         asking |= {each.symbol: _describing_variable(declarations.demangle(each.symbol)) for each in constants}
-        answers = {}
-        if asking:
-            with contextlib.suppress(BuildFailed):  # Not everything that has a symbol can be named from outside.
-                answers = dict(zip(asking, self._compile(list(asking.values())).lowered, strict=True))
+        answers = self._ask(asking)
 
         def constant(each: Constant) -> Constant:
             types = declarations.described_types(answers.get(each.symbol, ""))
@@ -74,6 +70,16 @@ class _Compilation:
 
         described = [self._described(named[each.symbol][0], each, answers.get(each.symbol)) for each in kernels]
         return described, list(map(constant, constants))
+
+    def _ask(self, questions: dict[str, str]) -> dict[str, str]:
+        """Not everything that has a symbol can be named from outside. What cannot is left unanswered."""
+        while questions:
+            try:
+                return dict(zip(questions, self._compile(list(questions.values())).lowered, strict=True))
+            except BuildFailed as error:
+                others = {symbol: each for symbol, each in questions.items() if each not in (error.log or "")}
+                questions = others if len(others) < len(questions) else {}
+        return {}
 
     def _described(self, name: str, entry: Kernel, description: str | None) -> Kernel:
         types: Sequence[tuple[str, int | None]]

@@ -65,7 +65,10 @@ class CudaLauncher(Launcher[Any, Any]):
             compiled, contents = compile_program(program, names, self._architecture)
             cubin = compiled.cubin or _assemble(compiled.ptx)
         module = self.load(memoryview(cubin))
-        return Built(replace(contents, kernels=tuple(self._measured(module, each) for each in contents.kernels)), cubin)
+        kernels = tuple(self._measured(module, each) for each in contents.kernels)
+        found = [(each, *bindings.cuModuleGetGlobal(module.ptr, each.symbol.encode())) for each in contents.constants]
+        constants = tuple(replace(each, nbytes=nbytes) for each, failure, _, nbytes in found if not failure)
+        return Built(replace(contents, kernels=kernels, constants=constants), cubin)
 
     def load(self, binary: memoryview) -> Any:
         module = cupy.cuda.function.Module()

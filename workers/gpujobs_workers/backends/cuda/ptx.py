@@ -8,10 +8,11 @@ from gpujobs._programs import Constant, Contents, Kernel, Parameter
 from gpujobs_workers.backends.programs import without_comments
 
 _NAME = r"[A-Za-z_$%][\w$]*"
-_ROUTINE = re.compile(rf"\.entry\s+({_NAME})\s*(?:\(([^)]*)\))?|\.func\b")
-_TYPED = rf"\.([bsuf])(8|16|32|64|128)\b[^;,\[=]*?(?<![\w.$])({_NAME})\s*(?:\[\s*(\d+)\s*\])?\s*"
-_PARAMETER = re.compile(rf"{_TYPED}$")
-_VARIABLE = re.compile(rf"^\s*(?:\.\w+\s+)*\.(const|global)\s[^;\n]*?{_TYPED}[=;]", re.MULTILINE)
+_ROUTINE = re.compile(rf"\.entry\s+({_NAME})\s*(?:\(([^)]*)\))?|\.func\s*(?:\([^)]*\)\s*)?({_NAME})")
+_TYPE = r"\.([bsuf])(8|16|32|64|128)\b"
+_PARAMETER = re.compile(rf"{_TYPE}[^\[]*?(?<![\w.$])({_NAME})\s*(?:\[\s*(\d+)\s*\])?\s*$")
+_VARIABLES = re.compile(rf"^[ \t]*(?:\.\w+\s+)*\.(const|global)\s[^;\n]*?{_TYPE}([^;]*);", re.MULTILINE)
+_DECLARED = re.compile(rf"(?:^|,)\s*({_NAME})")
 _TEXT = ("$str", "__unnamed_")  # String literals.
 _DTYPES: dict[tuple[str, str], DType] = {
     ("i", "8"): "int8", ("i", "16"): "int16", ("i", "32"): "int32", ("i", "64"): "int64",
@@ -20,24 +21,38 @@ _DTYPES: dict[tuple[str, str], DType] = {
 
 
 def read_ptx(text: str, log: str = "") -> Contents:
-    """Kernels and constants have their symbols for names."""
+    """Kernels and constants have their symbols for names. Constants' sizes are left for the driver to tell."""
     text = without_comments(text)
     routines = list(_ROUTINE.finditer(text))
+    ends = [*(each.start() for each in routines[1:]), len(text)]
+    words = {
+        each[1] or each[3]: set(re.findall(_NAME, text[each.end() : end]))
+        for each, end in zip(routines, ends, strict=False)
+    }
     kernels = []
-    for routine, end in zip(routines, [*(each.start() for each in routines[1:]), len(text)], strict=False):
-        if symbol := routine[1]:
-            parameters = tuple(map(_parameter, filter(str.strip, (routine[2] or "").split(","))))
-            # A grid's barrier is at an address that only a cooperative launch puts into this register.
-            kernels.append(Kernel(symbol, symbol, parameters, "%envreg1" in text[routine.end() : end]))
+    for symbol, declared in (each.group(1, 2) for each in routines if each[1]):
+        parameters = tuple(map(_parameter, filter(str.strip, (declared or "").split(","))))
+        kernels.append(Kernel(symbol, symbol, parameters, _syncs_grid(symbol, words)))
 
     mentions = Counter(re.findall(_NAME, text))
     constants, has_variables = [], False
-    for space, kind, bits, symbol, count in _VARIABLE.findall(text):
-        if space == "const":
-            constants.append(Constant(symbol, symbol, int(bits) // 8 * int(count or 1), _dtype(kind, bits)))
-        elif mentions[symbol] > 1 and not symbol.startswith(_TEXT):
-            has_variables = True
+    for space, kind, bits, declared in _VARIABLES.findall(text):
+        for symbol in _DECLARED.findall(re.sub(r"\{.*\}", "", declared, flags=re.DOTALL)):
+            if space == "const":
+                constants.append(Constant(symbol, symbol, 0, _dtype(kind, bits)))
+            elif mentions[symbol] > 1 and not symbol.startswith(_TEXT):
+                has_variables = True
     return Contents(tuple(kernels), log, tuple(constants), has_variables)
+
+
+def _syncs_grid(symbol: str, words: dict[str, set[str]]) -> bool:
+    """A grid's barrier is an atomic, at an address that only a cooperative launch puts into a register."""
+    reached, pending = set[str](), {symbol}
+    while pending:
+        found = words[pending.pop()] - reached
+        reached |= found
+        pending |= found & words.keys()
+    return {"%envreg1", "atom"} <= reached
 
 
 def _parameter(declaration: str) -> Parameter:

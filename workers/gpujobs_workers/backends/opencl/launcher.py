@@ -71,19 +71,20 @@ class OpenclLauncher(Launcher[Any, _Module]):
 
     def compile(self, program: Program, names: Sequence[str]) -> Built:
         built, contents = compiler.build_and_read(self._engine.context, program)
-        is_binary = self._has_binaries and contents.kernels
-        binary = built.get_info(cl.program_info.BINARIES)[0] if is_binary else msgspec.msgpack.encode(program)
-        self._latest = binary, built
-        return Built(contents, binary)
+        if self._has_binaries and contents.kernels:
+            options = tuple(each for each in program.options if each.startswith("-cl-"))  # Some apply at the load.
+            program = Program(program.language, built.get_info(cl.program_info.BINARIES)[0], options)
+        self._latest = msgspec.msgpack.encode(program), built
+        return Built(contents, self._latest[0])
 
     def load(self, binary: memoryview) -> _Module:
-        context = self._engine.context
         if binary == self._latest[0]:
             return _Module(self._latest[1])
+        context, program = self._engine.context, msgspec.msgpack.decode(binary, type=Program)
         if not self._has_binaries:
-            return _Module(compiler.build_program(context, msgspec.msgpack.decode(binary, type=Program))[0])
+            return _Module(compiler.build_program(context, program)[0])
         try:
-            return _Module(cl.Program(context, [self._device], [bytes(binary)]).build())
+            return _Module(cl.Program(context, [self._device], [program.code]).build(list(program.options)))
         except cl.Error as error:
             raise BuildFailed(f"the program compiled, but does not load: {error.what}", phase="build") from None
 
