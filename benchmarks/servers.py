@@ -26,10 +26,14 @@ class Server(NamedTuple):
             return json.load(response)
 
 
-@contextlib.contextmanager
-def running(module: str, *arguments: str) -> Iterator[Server]:
+def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+        return int(probe.getsockname()[1])
+
+
+@contextlib.contextmanager
+def running(module: str, *arguments: str, port: int = 0) -> Iterator[Server]:
+    port = port or free_port()
     command = [sys.executable, "-m", module, *arguments, "--port", str(port)]
     with subprocess.Popen(
         command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, start_new_session=True

@@ -8,7 +8,8 @@ from gpujobs._errors import Error, Phase
 
 Encoding = Literal["list", "base64"]
 DeviceState = Literal["starting", "ready", "restarting", "failed"]
-Role = Literal["builtin", "user", "spare", "converter"]
+Role = Literal["builtin", "user", "spare", "probe", "converter", "monitor"]
+Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 
 
 class Problem(TypedDict):
@@ -40,7 +41,8 @@ def problem(error: Error, job: str | None = None) -> Problem:
 
 
 class Output(TypedDict):
-    """One result. It has `data` or `base64`, by the job's `encoding`, and neither in a multipart answer."""
+    """One result. It has `data` or `base64`, by the job's `encoding`, and neither in a multipart answer or a
+    listing, or once it is no longer kept."""
 
     name: str
     dtype: str
@@ -103,15 +105,24 @@ class Kept(ArrayRecord):
 
 
 class JobRecord(TypedDict):
+    """`device` is null until one has been chosen."""
+
     id: str
-    status: Literal["queued", "running", "succeeded", "failed", "cancelled"]
-    device: str
+    status: Status
+    device: str | None
     label: str | None
     outputs: list[Output]
     kept: list[Kept]
     reports: list[Report]
     timing: Timing
     error: Problem | None
+
+
+class JobList(TypedDict):
+    """`next` is the cursor for the following page, if there is one."""
+
+    jobs: list[JobRecord]
+    next: str | None
 
 
 class ParameterRecord(TypedDict):

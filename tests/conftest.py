@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import hypothesis
 import pytest
 
@@ -65,3 +67,9 @@ def cuda(gpu):
 def cpu(gpu):
     """OpenCL on the CPU, where a kernel is native code."""
     return Dialect(_present(gpu, "opencl:cpu"), is_cpu=True)
+
+
+@pytest.fixture
+def background():
+    with ThreadPoolExecutor(16) as pool:
+        yield pool.submit

@@ -1,5 +1,6 @@
 """A real service in its own process, and a plain HTTP client for it that shares no code with it."""
 
+import contextlib
 import copy
 import email
 import io
@@ -83,6 +84,21 @@ class Server:
         body = json.dumps({**(job or {}), **fields})
         return self.http.post("/jobs", content=body, headers={"Content-Type": "application/json"})
 
+    def submit(self, job=None, *, headers=None, **fields):
+        """An async job's URL."""
+        headers = {"Prefer": "respond-async", **(headers or {})}
+        response = self.http.post("/jobs", json={**(job or {}), **fields}, headers=headers)
+        assert response.status_code == 202, response.text
+        assert response.headers["location"] == f"/jobs/{response.json()['id']}"
+        return response.headers["location"]
+
+    def record(self, url, wait=100):
+        return succeeded(self.http.get(url, params={"wait": wait}))
+
+    def log_lines(self, message):
+        lines = [json.loads(line) for line in self.log.read_text().split("\n")[:-1] if line.startswith("{")]
+        return [line for line in lines if line["message"] == message]
+
     def data(self, job=None, **fields):
         """The values of a job's one output."""
         [output] = succeeded(self.post(job, **fields))["outputs"]
@@ -129,6 +145,9 @@ class Server:
 
         return psutil.Process(eventually(found)[0])
 
+    def is_listening(self):
+        return any(each.status == psutil.CONN_LISTEN for each in psutil.Process(self.process.pid).net_connections())
+
     def connect(self, head=None, body=b"", **headers):
         """A bare connection, on which the head of a request and `body` have been sent."""
         connection = socket.create_connection(("127.0.0.1", self.port), timeout=60)
@@ -155,6 +174,17 @@ def eventually(condition, timeout_s=60):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.02)
     return result
+
+
+@contextlib.contextmanager
+def stopped(worker):
+    """So that a queue can form behind it."""
+    worker.suspend()
+    try:
+        yield
+    finally:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            worker.resume()
 
 
 def is_gone(process):

@@ -30,6 +30,8 @@ def test_the_start_message_has_the_devices_and_a_line_that_works(gpu):
     ("flags", "phrase"),
     [
         (["--host", "gpus.test"], "loopback only"),
+        (["--api-keys", "a:hunter2,b:hunter2"], "is not valid: a and b have the same secret"),
+        (["--api-keys", "hunter2"], "is not valid: entry 1 is not name:secret"),
         (["--devices", "gpus"], "did you mean 'gpu'?"),
         (["--max-steps", "many"], "--max-steps or GPUJOBS_MAX_STEPS is 'many'"),
     ],

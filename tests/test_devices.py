@@ -1,12 +1,17 @@
 """The inventory, selectors, and health."""
 
+import subprocess
 from types import SimpleNamespace
 
 import psutil
+import pynvml
 import pytest
 
 from gpujobs._selector import parse_selector
-from tests.harness import HAS_NVIDIA_GPU, Server, refused, succeeded
+from gpujobs_workers.child.monitor import Monitor
+from gpujobs_workers.messages import Sense
+from tests.harness import HAS_NVIDIA_GPU, Server, eventually, refused, succeeded
+from tests.kernels import Dialect
 
 ADD = {"op": "add", "inputs": [1, 2]}
 
@@ -100,4 +105,62 @@ def test_the_front_end_loads_no_driver(gpu, dialect):
     assert gpu.data(dialect.good()) == [43]
     mapped = " ".join(each.path for each in psutil.Process(gpu.process.pid).memory_maps())
     assert "numpy" in mapped
-    assert [each for each in ("libcuda", "libnvrtc", "libOpenCL", "pocl", "onnxruntime") if each in mapped] == []
+    assert [
+        each for each in ("libcuda", "libnvrtc", "libnvidia-ml", "libOpenCL", "pocl", "onnxruntime") if each in mapped
+    ] == []
+
+
+def test_a_device_has_its_limits_and_extensions(gpu, dialect):
+    properties = gpu.device(dialect.device)["properties"]
+    if dialect.language == "cuda":
+        assert float(properties["compute_capability"]) >= 7
+        assert properties["multiprocessors"] > 0
+    else:
+        assert "cl_khr_byte_addressable_store" in properties["extensions"]
+        assert properties["max_work_item_sizes"][0] <= properties["max_work_group_size"]
+
+
+def test_a_card_that_is_chosen_by_uuid_has_its_own_telemetry_with_xid_errors(tmp_path, gpu, cuda):
+    uuid = f"GPU-{gpu.device(cuda)['uuid']}"
+    query = ["nvidia-smi", f"--id={uuid}", "--query-gpu=power.limit,driver_version", "--format=csv,noheader,nounits"]
+    limit_w, driver = subprocess.check_output(query, text=True, timeout=60).strip().split(", ")
+    with Server(tmp_path, "--devices", "cuda", env={"CUDA_VISIBLE_DEVICES": uuid}) as own:
+        telemetry = eventually(lambda: own.device("cuda")["telemetry"])
+        assert (telemetry["power_limit_w"], telemetry["driver_version"]) == (float(limit_w), driver)
+        assert 0 < telemetry["temperature_c"] < 110
+        assert 0 < telemetry["power_w"] < 2 * float(limit_w)
+        refused(own.post(Dialect("cuda", is_cpu=False).crash()), "kernel_fault")
+        eventually(lambda: 31 in [each["xid"] for each in own.device("cuda")["telemetry"]["xid_errors"]], 20)
+        assert "gpujobs_device_temperature_celsius" in own.http.get("/metrics").text
+
+
+def test_nvml_is_asked_by_uuid_and_what_it_refuses_is_null(monkeypatch):
+    def refuse(*_):
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+
+    temperatures = {"GPU-a": 40, "GPU-b": 70}
+    for name in [each for each in dir(pynvml) if each.startswith("nvml") and callable(getattr(pynvml, each))]:
+        monkeypatch.setattr(pynvml, name, refuse)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByUUID", lambda uuid: temperatures.get(uuid) or refuse())
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetTemperature", lambda card, _: card)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetCurrentClocksThrottleReasons", lambda _: 0x45)
+    [sensed] = Monitor()(Sense(["b", "a", "absent"]), [])
+    assert [each["temperature_c"] for each in sensed.cards.values()] == [70, 40, None]
+    assert (sensed.cards["a"]["throttling"], sensed.cards["a"]["power_w"]) == (["power_cap", "hardware_thermal"], None)
+
+
+def test_memory_that_a_large_job_took_goes_back_to_the_card(gpu, cuda):
+    def held_bytes():
+        card = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{gpu.device(cuda)['uuid']}")
+        processes = {each.pid: each.usedGpuMemory for each in pynvml.nvmlDeviceGetComputeRunningProcesses(card)}
+        return processes[gpu.worker(cuda).pid]
+
+    pynvml.nvmlInit()
+    nbytes, before = gpu.device(cuda)["memory"]["total_bytes"] // 10, held_bytes()
+    steps = [{"op": "ones", "shape": nbytes, "dtype": "uint8", "outputs": ["x"]}, {"op": "max", "inputs": ["x"]}]
+    assert gpu.data(steps=steps, device=cuda) == 1
+    assert held_bytes() < before + nbytes // 4
+    succeeded(
+        gpu.post(Dialect(cuda, is_cpu=False).job("KERNEL k(char* x) {}", {"out": {"shape": nbytes}}), keep="large")
+    )
+    gpu.http.delete("/arrays/large")

@@ -1,12 +1,15 @@
 """The OpenAPI document tells the truth."""
 
 import re
+import subprocess
+import sys
+from pathlib import Path
 
 import jsonschema
 import openapi_spec_validator
 import pytest
 
-from tests.harness import HAS_NVIDIA_GPU
+from tests.harness import HAS_NVIDIA_GPU, Server
 
 JSON = {"Accept": "application/json"}
 
@@ -59,7 +62,7 @@ def test_every_other_answer_fits_its_schema(gpu, document):
     routes = [route for route, path in document["paths"].items() if "get" in path]
     assert {"/devices", "/devices/{id}", "/devices/{id}/health", "/health", "/health/live", "/ops"} <= set(routes)
     gpu.http.put("/arrays/described", json=[[1, 2]])
-    for route in routes:
+    for route in set(routes) - {"/metrics"}:
         for identifier in ("numpy:0", "described", "absent"):
             assert_described(document, route, gpu.http.get(route.replace("{id}", identifier), headers=JSON))
     assert_described(document, "/devices", gpu.http.get("/devices?selector=absent"))
@@ -80,3 +83,24 @@ def test_the_docs_page_needs_nothing_from_elsewhere(gpu):
     for link in links:
         assert link.startswith("/")
         assert gpu.http.get(link).status_code == 200
+
+
+def test_schemathesis_finds_no_server_error_and_no_answer_that_the_document_lacks(tmp_path):
+    if not (program := Path(sys.executable).with_name("schemathesis")).exists() and HAS_NVIDIA_GPU:
+        pytest.skip("Schemathesis is not installed")
+    checks = [
+        "not_a_server_error",
+        "ignored_auth",
+        "unsupported_method",
+        "use_after_free",
+        "ensure_resource_availability",
+    ]
+    checks += [f"{each}_conformance" for each in ("status_code", "content_type", "response_headers", "response_schema")]
+    limits = "--max-timeout-s", 1, "--max-body-bytes", 1 << 20
+    with Server(tmp_path, "--devices", "numpy", *limits, env={"GPUJOBS_API_KEYS": "tester:secret"}) as gpu:
+        command = [program, "run", f"{gpu.url}/openapi.json", "--header", "Authorization: Bearer secret"]
+        command += "--checks", ",".join(checks), "--max-examples", "15", "--seed", "0", "--no-color"
+        command += "--phases", "examples,fuzzing,stateful"  # Covering every field of every op would take minutes.
+        command += "--suppress-health-check", "all", "--generation-database", "none"
+        done = subprocess.run(command, capture_output=True, text=True, timeout=170, cwd=tmp_path, check=False)
+    assert done.returncode == 0, done.stdout[-8000:]

@@ -165,10 +165,11 @@ def test_programs_builds_and_compilers_are_bounded(tmp_path, dialect):
         eventually(lambda: len(list((gpu.data_dir / "builds").iterdir())) == 2)
 
 
-def test_a_data_directory_from_before_programs_opens_whole(tmp_path, cpu):
+def test_a_data_directory_that_the_first_release_wrote_opens_whole(tmp_path, cpu):
     shutil.copytree(Path(__file__).parent / "data" / "format-2", tmp_path / "data")
     with Server(tmp_path, "--devices", "numpy,opencl:cpu") as gpu:
         assert_same(gpu.fetch("table"), np.arange(12, dtype="f4").reshape(4, 3))
         assert_same(gpu.fetch("kept"), np.array([4, 6]))
         assert gpu.device("numpy")["id"] == "numpy:0"
+        assert gpu.record(gpu.submit(op="sum", inputs=[{"array": "table"}]))["outputs"][0]["data"] == 66
         assert gpu.data(scale(cpu, store(gpu, program(cpu, device=None))["id"], device=None)) == [30, 60]

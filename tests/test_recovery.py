@@ -6,19 +6,12 @@ import os
 import select
 import socket
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
 import pytest
 
 from tests.harness import NPY, Server, assert_same, eventually, is_gone, npy, read_npy, refused, succeeded
-
-
-@pytest.fixture
-def background():
-    with ThreadPoolExecutor(8) as pool:
-        yield pool.submit
 
 
 def spinning(gpu, dialect, submit):
@@ -196,7 +189,7 @@ def test_no_worker_outlives_a_killed_service(tmp_path, dialect):
         _, connection = spinning(gpu, dialect, lambda: gpu.connect("POST /jobs", body, Content_Length=len(body)))
         gpu.worker("numpy").suspend()
         workers = psutil.Process(gpu.process.pid).children()
-        assert len(workers) == 4
+        assert len(workers) == 4 + (not dialect.is_cpu)  # A card has a monitor.
         with connection:
             gpu.process.kill()
             eventually(lambda: all(map(is_gone, workers)))
@@ -230,10 +223,10 @@ def test_descriptors_return_to_where_they_were(tmp_path):
         service = psutil.Process(gpu.process.pid)
         gpu.worker("numpy")
         before = service.num_fds()
-        for turn in range(200):
-            if turn % 50 == 10:
+        for turn in range(500):
+            if turn % 125 == 10:
                 gpu.worker("numpy").kill()
-            a = np.arange(10_000 + 100 * turn)
+            a = np.arange(10_000 + 40 * turn)
             assert_same(*read_npy(gpu.http.post("/jobs?op=add", content=npy(a, a), headers=NPY)), a + a)
             refused(gpu.http.post("/jobs?op=add", content=npy(a), headers=NPY), "invalid_job")
         eventually(lambda: service.num_fds() == before)

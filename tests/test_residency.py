@@ -8,6 +8,7 @@ import numpy as np
 import psutil
 
 from gpujobs._graph import Type
+from gpujobs_workers.admission import Admission
 from gpujobs_workers.arrays.residency import Residency
 from gpujobs_workers.buffers import BufferPool
 from tests.harness import Server, assert_same, eventually, is_gone, npy, refused, sample, succeeded
@@ -134,7 +135,7 @@ def test_more_arrays_than_descriptors(tmp_path):
 
 def test_a_spill_that_queued_behind_a_sync_leaves_the_synced_file_alone(tmp_path):
     async def race():
-        residency = Residency(BufferPool(0), tmp_path, None, host_bytes=100)
+        residency = Residency(BufferPool(0, Admission(0, 1)), tmp_path, None, host_bytes=100)
         tensor, values = Type("uint8", (80,)), np.arange(80, dtype="u1")
         storage = await residency.create(tensor, values, on_disk=False)
         async with storage.moving:

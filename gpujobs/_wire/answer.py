@@ -29,6 +29,7 @@ class Media(enum.StrEnum):
 
 
 FOR_JOBS = (Media.JSON, Media.NPY, Media.MULTIPART)
+FOR_OUTPUTS = (Media.JSON, Media.NPY, Media.RAW)
 FOR_ARRAYS = (Media.NPY, Media.JSON, Media.RAW)
 
 _QUALITY = re.compile(r";\s*q\s*=\s*([01](?:\.\d*)?|\.\d+)")
@@ -70,7 +71,7 @@ def list_values(types: Sequence[Type]) -> int:
 def write_json(record: JobRecord | Output, encoding: Encoding, block: memoryview) -> bytes:
     """A job's record, or that of one tensor, with the values in `block` put in."""
     outputs: Any = record.get("outputs", [record])
-    types = _types(outputs)
+    types = output_types(outputs)
     filled = [
         {**output, "base64": block[start : start + each.nbytes]}
         if encoding == "base64"
@@ -95,12 +96,12 @@ def write_multipart(record: JobRecord, block: memoryview, boundary: str) -> list
         )
         return head.encode(), content, b"\r\n"
 
-    types = _types(record["outputs"])
+    types = output_types(record["outputs"])
     chunks = [*part("job", Media.JSON, msgspec.json.encode(record))]
     for output, each, start in zip(record["outputs"], types, pack(types)[0], strict=True):
         chunks += part(output["name"], Media.RAW, block[start : start + each.nbytes])
     return [*chunks, f"--{boundary}--\r\n".encode()]
 
 
-def _types(outputs: Sequence[Output]) -> list[Type]:
+def output_types(outputs: Sequence[Output]) -> list[Type]:
     return [Type(output["dtype"], tuple(output["shape"])) for output in outputs]

@@ -11,11 +11,13 @@ from gpujobs_service import openapi
 from gpujobs_service.guard import SameOrigin
 from gpujobs_service.keys import RequireKey
 from gpujobs_service.problems import handle_errors
-from gpujobs_service.routes import arrays, devices, health, jobs, ops, programs
+from gpujobs_service.routes import arrays, devices, health, jobs, metrics, ops, programs
+from gpujobs_service.routes.submit import SubmitJob
 from gpujobs_service.service import Service
+from gpujobs_service.spool import Spool
 
 
-def create_app(service: Service) -> ASGIApp:
+def create_app(service: Service, spool: Spool) -> ASGIApp:
     # /docs serves its own scripts: one from elsewhere, running on this origin, could submit kernels.
     app = FastAPIOffline(
         title="gpujobs",
@@ -25,12 +27,12 @@ def create_app(service: Service) -> ASGIApp:
         swagger_ui_parameters={"tryItOutEnabled": True, "validatorUrl": None},
         telemetry={"tracing": False, "metrics": False, "logs": False},
     )
-    app.state.service = service
-    run_job = jobs.RunJob(service)
+    app.state.service, app.state.spool = service, spool
+    run_job = SubmitJob(service, spool)
     app.router.routes.append(Route("/jobs", run_job, methods=["POST"]))  # So that other methods get a 405.
-    for module in (ops, arrays, programs, devices, health):
+    for module in (jobs, ops, arrays, programs, devices, health, metrics):
         app.include_router(module.router)
-    app.openapi = functools.cache(lambda: openapi.describe(app))  # type: ignore[method-assign]
+    app.openapi = functools.cache(lambda: openapi.describe(app, has_keys=bool(service.keys)))  # type: ignore[method-assign]
     handle_errors(app)
 
     async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:

@@ -1,6 +1,5 @@
 """Bodies into shared memory, and answers out of it."""
 
-import asyncio
 import contextlib
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -13,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 from gpujobs._errors import RequestTimeout, UnsupportedMediaType, brief
 from gpujobs._wire.answer import Chunk
 from gpujobs._wire.request import Format, body_format
-from gpujobs_service.connection import Exchange
+from gpujobs_service.connection import Exchange, Patience
 from gpujobs_service.settings import Settings
 from gpujobs_workers.buffers import Block, Buffer, Holdings, new_memfd
 from gpujobs_workers.messages import INLINE_BYTES
@@ -46,28 +45,32 @@ async def receive_upload(
     try:
         if length > INLINE_BYTES and scope["scheme"] == "http":
             body = holdings.take(length)
-            await exchange.receive_into(body.view, silence_s)
+            await exchange.receive_into(body.view, Patience(silence_s), holdings)
         elif body is None:
-            body = holdings.adopt(await _receive_stream(receive, check_size, silence_s))
+            body = holdings.adopt(await _receive_stream(receive, check_size, Patience(silence_s), holdings))
     except TimeoutError:
-        raise RequestTimeout(f"no more of the body came for {silence_s:g} s, the limit body_timeout_s") from None
+        raise RequestTimeout(f"too little of the body came for {silence_s:g} s, the limit body_timeout_s") from None
     return Upload(content_type, str(scope["query_string"], "utf-8", "replace"), body)
 
 
-async def _receive_stream(receive: Receive, check_size: Callable[[int], None], silence_s: float) -> Block:
+async def _receive_stream(
+    receive: Receive, check_size: Callable[[int], None], patience: Patience, holdings: Holdings
+) -> Block:
     """The ordinary way, for small bodies and for those whose length is not known in advance."""
     pending, size, file = b"", 0, None
     with contextlib.ExitStack() as stack:
         more = True
         while more:
-            async with asyncio.timeout(silence_s):
+            async with patience.waiting():
                 message = await receive()
             if message["type"] == "http.disconnect":
                 raise ClientDisconnect
             more = message["more_body"]
             pending += message["body"]
             check_size(size := size + len(message["body"]))
+            patience.reward(len(message["body"]))
             if size > INLINE_BYTES:
+                await holdings.admit(len(pending))
                 file = file or stack.enter_context(os.fdopen(new_memfd("body"), "wb"))
                 file.write(pending)
                 pending = b""
@@ -92,10 +95,10 @@ async def send_chunks(exchange: Exchange, send: Send, headers: Mapping[bytes, st
 
 
 class ChunksResponse(Response):
-    def __init__(self, chunks: Sequence[Chunk], media: str) -> None:
+    def __init__(self, chunks: Sequence[Chunk], media: str, headers: Mapping[bytes, str] = {}) -> None:
         super().__init__()
-        self._chunks, self._media = chunks, media
+        self._chunks, self._fields = chunks, {b"content-type": media, **headers}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         chunks, self._chunks = self._chunks, ()
-        await send_chunks(Exchange.of(scope), send, {b"content-type": self._media}, chunks)
+        await send_chunks(Exchange.of(scope), send, self._fields, chunks)

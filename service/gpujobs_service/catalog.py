@@ -14,8 +14,10 @@ from gpujobs._dtypes import Array
 from gpujobs._errors import Conflict, NotFound, StorageFull, brief
 from gpujobs._graph import Type
 from gpujobs._records import ArrayRecord
+from gpujobs_service.quota import Quota
 from gpujobs_service.settings import Settings
-from gpujobs_service.store import Key, Store, Stored
+from gpujobs_service.store.arrays import ArrayTable, Stored
+from gpujobs_service.store.database import Key
 from gpujobs_workers.arrays.host import OnDisk
 from gpujobs_workers.arrays.residency import Residency
 from gpujobs_workers.arrays.storage import Storage
@@ -36,17 +38,19 @@ Snapshot = dict[str, tuple[Storage, Type] | None]
 
 
 class Catalog:
-    def __init__(self, settings: Settings, store: Store, residency: Residency) -> None:
+    def __init__(self, settings: Settings, table: ArrayTable, residency: Residency, quota: Quota) -> None:
         self._settings = settings
-        self._store = store
+        self._table = table
+        self._quota = quota
+        self._counts: Counter[str] = Counter()
         self._residency = residency
         self._entries: dict[Key, Entry] = {}
         self._promised: Counter[Key] = Counter()
         self._changes: set[Key] = set()
         self._locks: weakref.WeakValueDictionary[Key, asyncio.Lock] = weakref.WeakValueDictionary()
-        for key, (tensor, path) in store.load_arrays().items():
+        for key, (tensor, path) in table.load().items():
             if (file := OnDisk(path)).restore(tensor):
-                self._entries[key] = Entry(Storage(tensor, file), durable=True, used_at=time.time())
+                self._add(key, Entry(Storage(tensor, file), durable=True, used_at=time.time()))
             else:
                 log.error("the array %r is left out, because %s is missing or cut short", key[1], path)
 
@@ -97,13 +101,22 @@ class Catalog:
     def promise(self, ids: Sequence[str], read: Snapshot, holdings: Holdings) -> None:
         """Until the holdings are released, other jobs cannot read these ids."""
         keys = [(holdings.owner, array_id) for array_id in ids]
-        self._check_count(keys)
         for key in keys:
             # A job that replaces what it read must not undo a change that it did not see.
             if (value := read.get(key[1])) and not self._is_settled(key, *value):
                 raise Conflict(f"another request is changing {key[1]!r}; send this job again")
-        self._promised.update(keys)
-        holdings.defer(self._withdraw, keys)
+        self.renew_promise(ids, holdings)
+
+    def renew_promise(self, ids: Sequence[str], holdings: Holdings) -> None:
+        self._promised.update(holdings.defer(self._withdraw, [(holdings.owner, array_id) for array_id in ids]))
+
+    def check_room(self, owner: str, types: Mapping[str, Type]) -> int:
+        """Refuse unless these ids could get values of these types. Returns the bytes that that would add."""
+        old = [entry.storage.type for array_id in types if (entry := self._entries.get((owner, array_id)))]
+        if len(old) < len(types) and self._counts[owner] + len(types) - len(old) > self._settings.max_arrays:
+            raise StorageFull(f"there would be more than {self._settings.max_arrays:,} arrays, the limit max_arrays")
+        self._quota.check(owner, more := sum(each.nbytes for each in types.values()) - sum(each.nbytes for each in old))
+        return more
 
     async def bind(self, storages: Mapping[Key, Storage], durable: bool | None) -> bool:
         """All the ids get their new values, or none does. For None, each stays as durable as it is.
@@ -111,17 +124,19 @@ class Catalog:
         Returns whether any had a value before.
         """
         async with self._changing(storages):
-            self._check_count(storages)
+            [owner] = {key[0] for key in storages}
+            more_bytes = self.check_room(owner, {key[1]: storage.type for key, storage in storages.items()})
             wanted = {key: self.will_be_durable(key, durable) for key in storages}
             changes: dict[Key, Stored | None] = {key: None for key in storages if self.is_durable(key)}
-            for key in filter(wanted.get, storages):
-                changes[key] = storages[key].type, await self._residency.persist(storages[key])
-            await self._store.change_arrays(changes)
+            with self._quota.reserving(owner, more_bytes):
+                for key in filter(wanted.get, storages):
+                    changes[key] = storages[key].type, await self._residency.persist(storages[key])
+                await self._table.change(changes)
             is_replacing = any(key in self._entries for key in storages)
             for key, storage in storages.items():
                 storage.holders += 1
                 self._remove(key)
-                self._entries[key] = Entry(storage, wanted[key], time.time())
+                self._add(key, Entry(storage, wanted[key], time.time()))
             return is_replacing
 
     async def append(self, key: Key, storage: Storage, rows: Array) -> int | None:
@@ -136,9 +151,11 @@ class Catalog:
 
             async def commit() -> None:
                 assert isinstance(storage.host, OnDisk)
-                await self._store.change_arrays({key: (whole, storage.host.path)})
+                await self._table.change({key: (whole, storage.host.path)})
 
-            await self._residency.extend(storage, whole, rows, commit if entry.durable else None)
+            with self._quota.reserving(key[0], rows.nbytes):
+                await self._residency.extend(storage, whole, rows, commit if entry.durable else None)
+            self._quota.used[key[0]] += rows.nbytes
             return first_row
 
     async def patch(self, key: Key, durable: bool | None) -> None:
@@ -147,12 +164,12 @@ class Catalog:
             entry.used_at = time.time()
             if durable is not None and durable != entry.durable:
                 stored = (entry.storage.type, await self._residency.persist(entry.storage)) if durable else None
-                await self._store.change_arrays({key: stored})
+                await self._table.change({key: stored})
                 entry.durable = durable
 
     async def delete(self, key: Key) -> None:
         async with self._changing([key]):
-            await self._store.change_arrays({key: None} if self.find(key).durable else {})
+            await self._table.change({key: None} if self.find(key).durable else {})
             self._remove(key)
 
     async def expire(self) -> None:
@@ -173,13 +190,16 @@ class Catalog:
             return False
         return key in self._entries and self._entries[key].storage is storage and storage.type == tensor
 
+    def _add(self, key: Key, entry: Entry) -> None:
+        self._entries[key] = entry
+        self._counts[key[0]] += 1
+        self._quota.used[key[0]] += entry.storage.type.nbytes
+
     def _remove(self, key: Key) -> None:
         if entry := self._entries.pop(key, None):
+            self._counts[key[0]] -= 1
+            self._quota.used[key[0]] -= entry.storage.type.nbytes
             self._residency.release(entry.storage)
-
-    def _check_count(self, keys: Iterable[Key]) -> None:
-        if len(self._entries) + sum(key not in self._entries for key in keys) > self._settings.max_arrays:
-            raise StorageFull(f"there would be more than {self._settings.max_arrays:,} arrays, the limit max_arrays")
 
     @contextlib.asynccontextmanager
     async def _changing(self, keys: Iterable[Key]) -> AsyncIterator[None]:

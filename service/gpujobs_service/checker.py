@@ -37,8 +37,9 @@ class Checker:
             stored = None
             while True:
                 request = messages.Check(content_type, query, self._limit_values, signatures, stored)
-                result, literals = await self._supervisor.convert(request, body, messages.Checked)
+                result, literals = await self._supervisor.convert(request, body, messages.Checked, holdings.owner)
                 if result.outline:
+                    holdings.charge(len(literals))
                     return result.outline, result.plan, holdings.adopt(literals)
                 stored = look_up(result.array_ids)
 
@@ -51,12 +52,12 @@ class Checker:
                 self._memo.remember(pieces, submission.array_ids, stored, checked)
         return checked.outline, checked.plan, checked.literals
 
-    async def check_program(self, upload: Upload) -> Posted:
+    async def check_program(self, upload: Upload, owner: str) -> Posted:
         content_type, query, body = upload
         if len(body) <= INLINE_BYTES:
             return check_program(content_type, query, view_of(body), self._limits)
         request = messages.CheckProgram(content_type, query, self._limit_values)
-        return (await self._supervisor.convert(request, body, messages.CheckedProgram))[0].posted
+        return (await self._supervisor.convert(request, body, messages.CheckedProgram, owner))[0].posted
 
     async def check_array(self, upload: Upload, extending: Type | None, holdings: Holdings) -> tuple[Type, Array]:
         """The values are a view of the request, in whatever order and byte order they came."""
@@ -64,9 +65,9 @@ class Checker:
         literals: Block
         if len(body) > INLINE_BYTES and is_json(content_type, query, view_of(body), is_extending=extending is not None):
             request = messages.CheckArray(content_type, query, self._limit_values, extending)
-            result, literals = await self._supervisor.convert(request, body, messages.CheckedArray)
+            result, literals = await self._supervisor.convert(request, body, messages.CheckedArray, holdings.owner)
             tensor, sent, source = result.stored, result.sent, result.source
-            holdings.adopt(literals)
+            holdings.charge(len(holdings.adopt(literals)))
         else:
             tensor, sent, source, literals = check_array(content_type, query, view_of(body), self._limits, extending)
         block = view_of((body, literals)[source.block])

@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import logging
 import sys
 from typing import Any
 
@@ -11,6 +10,7 @@ from pydantic import ValidationError
 
 import gpujobs
 from gpujobs._limits import Limits
+from gpujobs_service.logs import start_logging
 from gpujobs_service.server import listen, serve
 from gpujobs_service.settings import Settings, is_loopback
 from gpujobs_service.store import Store, StoreError
@@ -53,7 +53,7 @@ def _serve(options: dict[str, Any]) -> None:
             f"gpujobs: --host or GPUJOBS_HOST is {settings.host!r}: the service runs its callers' code, so without "
             "keys it listens on loopback only; set GPUJOBS_API_KEYS, or pass --make-key or --allow-keyless"
         )
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    start_logging(settings.log_level)
     try:
         listener = listen(settings)
     except OSError as error:

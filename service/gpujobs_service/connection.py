@@ -9,7 +9,8 @@ import contextlib
 import os
 import select
 import socket
-from collections.abc import Iterator
+import time
+from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, cast
 
@@ -18,11 +19,31 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Scope
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
+from gpujobs_workers.buffers import Holdings
+
 _KEY = "gpujobs.exchange"
 _PATIENCE_MS = 5
 _TURN_BYTES = 64 << 20
+_SLOWEST_BYTES_PER_S = 4096
 
 _readers = ThreadPoolExecutor(16, "gpujobs-receive")
+
+
+class Patience:
+    """Waiting for a body uses it up, and bytes restore it. So a trickle runs out of it just as silence does."""
+
+    def __init__(self, most_s: float) -> None:
+        self._left_s = self._most_s = most_s
+
+    @contextlib.asynccontextmanager
+    async def waiting(self) -> AsyncIterator[None]:
+        since = time.monotonic()
+        async with asyncio.timeout(self._left_s):
+            yield
+        self._left_s -= time.monotonic() - since
+
+    def reward(self, nbytes: int) -> None:
+        self._left_s = min(self._left_s + nbytes / _SLOWEST_BYTES_PER_S, self._most_s)
 
 
 class Connection(HttpToolsProtocol):
@@ -89,7 +110,7 @@ class Exchange:
         self._cycle.disconnected = True
         self._connection.transport.abort()
 
-    async def receive_into(self, body: memoryview, silence_s: float) -> None:
+    async def receive_into(self, body: memoryview, patience: Patience, holdings: Holdings) -> None:
         """Fill `body`, which is as long as the Content-Length. Not for TLS. Raises `TimeoutError` on a stall."""
         connection, cycle = self._connection, self._cycle
         if cycle.disconnected or connection.transport.is_closing():
@@ -109,9 +130,13 @@ class Exchange:
         with socket.socket(fileno=os.dup(connection.transport.get_extra_info("socket").fileno())) as peer:
             while filled < len(body):
                 # A slow sender waits here, where it holds no thread.
-                async with asyncio.timeout(silence_s):
+                async with patience.waiting():
                     await _readable(peer)
-                filled += await loop.run_in_executor(_readers, _read_burst, peer, body[filled : filled + _TURN_BYTES])
+                await holdings.admit(len(turn := body[filled : filled + _TURN_BYTES]))
+                count = await loop.run_in_executor(_readers, _read_burst, peer, turn)
+                holdings.charge(count - len(turn))  # Memory is only taken as it is filled.
+                patience.reward(count)
+                filled += count
         if cycle.disconnected:
             raise ClientDisconnect
         cycle.keep_alive, cycle.more_body = keep_alive, False

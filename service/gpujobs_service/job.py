@@ -1,8 +1,6 @@
 """A job's way: bytes, a checked plan, a device, a worker, bytes."""
 
 import contextlib
-import os
-import time
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -10,92 +8,116 @@ from gpujobs._check.plan import Outline, Plan
 from gpujobs._errors import DeviceUnavailable, Error, KernelFault, OutOfMemory, Timeout, Unsupported
 from gpujobs._graph import Type
 from gpujobs._programs import Signature, Wanted
-from gpujobs._records import JobRecord, Kept, Output, Report, Timing, Timings
-from gpujobs._wire.answer import Chunk, Media, check_answer, write_multipart, write_npy
+from gpujobs._records import Kept
+from gpujobs._wire.answer import Media, check_answer
 from gpujobs_service.bodies import Upload
 from gpujobs_service.catalog import Snapshot
 from gpujobs_service.scheduler import Needs, candidates
 from gpujobs_service.service import Service
+from gpujobs_service.tickets import Ticket
 from gpujobs_workers.arrays.visit import Visit
-from gpujobs_workers.buffers import Block, Holdings, view_of
+from gpujobs_workers.buffers import Block, Holdings
 from gpujobs_workers.builds import Binary
 from gpujobs_workers.device import Device
-from gpujobs_workers.messages import Ran
 from gpujobs_workers.policy import Budget
+
+
+class Accepted(NamedTuple):
+    outline: Outline
+    plan: Plan | None
+    literals: Block
+    devices: list[Device]
+    """Those that could run it, best first."""
 
 
 class Finished(NamedTuple):
     outline: Outline
     plan: Plan
-    device: Device
-    budget: Budget
     visit: Visit
-    ran: Ran
     outputs: Block
 
 
 class Job:
-    def __init__(self, service: Service, holdings: Holdings, media: Media) -> None:
-        self.id = os.urandom(12).hex()
-        self._since = time.monotonic()
-        self._service = service
-        self._holdings = holdings
-        self._media = media
-        self._arrays: Snapshot | None = None
+    """One attempt. A later one is given the `arrays` that the first was accepted with."""
 
-    async def run(self, upload: Upload) -> Finished:
-        """This can be cancelled, and changes nothing."""
-        service, holdings = self._service, self._holdings
-        outline, plan, literals = await service.checker.check(upload, {}, self._look_up, holdings)
-        if outline.kept_ids:
-            service.catalog.promise(outline.kept_ids, self._arrays or {}, holdings)
+    def __init__(
+        self, service: Service, ticket: Ticket, upload: Upload, holdings: Holdings, arrays: Snapshot | None = None
+    ) -> None:
+        self.arrays = arrays
+        self._service = service
+        self._ticket = ticket
+        self._upload = upload
+        self._holdings = self._claims = holdings
+
+    async def accept(self, claims: Holdings | None = None) -> Accepted:
+        """Refuse what can be refused. `claims` then holds the arrays that it reads, and the ids that it will keep."""
+        service, is_first = self._service, self.arrays is None
+        self._claims = claims or self._holdings
+        outline, plan, literals = await service.checker.check(self._upload, {}, self._look_up, self._holdings)
+        self._ticket.label, self._ticket.op = outline.label, _summary(outline)
+        if outline.kept_ids and is_first:
+            service.catalog.promise(outline.kept_ids, self.arrays or {}, self._claims)
         needs = Needs(outline.ops, self._languages(outline), plan.dtypes if plan else set())
-        storages = [value[0] for value in (self._arrays or {}).values() if value]
-        budget = Budget(outline.timeout_s, outline.queue_timeout_s)
+        storages = [value[0] for value in (self.arrays or {}).values() if value]
+        devices = candidates(await service.discovered(), service.selector(outline.device), needs, storages)
+        return Accepted(outline, plan, literals, devices)
+
+    async def run(self, accepted: Accepted, media: Media, waited_s: float = 0) -> Finished:
+        """This can be cancelled, and changes nothing."""
+        (outline, plan, literals, devices), ticket = accepted, self._ticket
+        ticket.budget = Budget(outline.timeout_s, outline.queue_timeout_s, ticket.owner, ticket.start, waited_s)
         refusals = []
-        for device in candidates(await service.discovered(), service.selector(outline.device), needs, storages):
+        for device in devices:
+            ticket.device = device.id
             try:
                 binaries: set[Binary] = set()
                 if outline.kernels:
-                    signatures, binaries = await self._build(device, outline, budget)
-                    _, plan, literals = await service.checker.check(upload, signatures, self._look_up, holdings)
+                    signatures, binaries = await self._build(device, outline)
+                    check = self._service.checker.check
+                    _, plan, literals = await check(self._upload, signatures, self._look_up, self._holdings)
                 assert plan is not None
-                return await self._run_on(device, outline, plan, upload.body, literals, budget, list(binaries))
+                self.check_results(outline, plan, media)
+                return await self._run_on(device, outline, plan, literals, list(binaries))
             except (DeviceUnavailable, OutOfMemory, Unsupported) as refusal:
                 refusals.append(refusal)  # The job has not begun, so the next device may have it.
         raise refusals[0]
 
-    async def conclude(self, finished: Finished) -> tuple[list[Chunk], str]:
-        """Store what the job keeps. Returns the answer's body, and its Content-Type."""
-        outline, plan, outputs = finished.outline, finished.plan, finished.outputs
-        kept = await self._keep(finished) if outline.kept_ids else []
-        self._holdings.release(but=outputs)
-        if self._media is Media.NPY:
-            return write_npy(plan.output_types, view_of(outputs)), Media.NPY
-        record = self._record(finished, kept)
-        if self._media is Media.MULTIPART:
-            boundary = os.urandom(16).hex()
-            return write_multipart(record, view_of(outputs), boundary), f"{Media.MULTIPART}; boundary={boundary}"
-        text = await self._service.render(record, plan.output_types, outline.encoding, outputs, self._holdings)
-        return [text], Media.JSON
+    def check_results(self, outline: Outline, plan: Plan, media: Media) -> None:
+        """Before the work is done: that its outputs can be sent, and that there is room for what it keeps."""
+        check_answer(plan.output_types, media, outline.encoding, self._service.settings)
+        if outline.kept_ids:
+            self._service.catalog.check_room(
+                self._ticket.owner, dict(zip(outline.kept_ids, plan.kept_types, strict=True))
+            )
+
+    async def conclude(self, finished: Finished) -> None:
+        """Store what the job keeps, and let go of everything but its outputs."""
+        outline, plan = finished.outline, finished.plan
+        if outline.kept_ids:
+            catalog, keys = self._service.catalog, [(self._ticket.owner, array_id) for array_id in outline.kept_ids]
+            storages = await finished.visit.collect([catalog.will_be_durable(key, outline.durable) for key in keys])
+            await catalog.bind(dict(zip(keys, storages, strict=True)), outline.durable)
+            described = map(catalog.describe, keys)
+            self._ticket.kept = [Kept(name=name, **each) for name, each in zip(plan.kept_names, described, strict=True)]
+        self._ticket.outputs = plan.output_names, plan.output_types
+        self._holdings.release(but=finished.outputs)
 
     def _look_up(self, ids: Iterable[str]) -> dict[str, Type | None]:
-        if self._arrays is None:
-            self._arrays = self._service.catalog.snapshot(ids, self._holdings)
-        return {array_id: value and value[1] for array_id, value in self._arrays.items()}
+        if self.arrays is None:
+            self.arrays = self._service.catalog.snapshot(ids, self._claims)
+        return {array_id: value and value[1] for array_id, value in self.arrays.items()}
 
     def _languages(self, outline: Outline) -> set[str]:
         languages: set[str] = set()
         for wanted, step in outline.kernels.items():
             with _at(step):
-                key = self._holdings.owner, wanted.program_id
+                key = self._ticket.owner, wanted.program_id
                 languages.add(self._service.programs.language(key, outline.programs))
         return languages
 
-    async def _build(
-        self, device: Device, outline: Outline, budget: Budget
-    ) -> tuple[dict[Wanted, Signature], set[Binary]]:
-        find_kernel, signatures, binaries = self._service.programs.find_kernel, {}, set()
+    async def _build(self, device: Device, outline: Outline) -> tuple[dict[Wanted, Signature], set[Binary]]:
+        find_kernel, budget = self._service.programs.find_kernel, self._ticket.budget
+        signatures, binaries = {}, set()
         for wanted, step in sorted(outline.kernels.items(), key=lambda pair: pair[1]):
             with _at(step):
                 signatures[wanted], binary = await find_kernel(wanted, outline.programs, device, budget, self._holdings)
@@ -103,63 +125,25 @@ class Job:
         return signatures, binaries
 
     async def _run_on(
-        self,
-        device: Device,
-        outline: Outline,
-        plan: Plan,
-        body: Block,
-        literals: Block,
-        budget: Budget,
-        binaries: list[Binary],
+        self, device: Device, outline: Outline, plan: Plan, literals: Block, binaries: list[Binary]
     ) -> Finished:
         if reason := Needs(dtypes=plan.dtypes).unmet_by(device):
             raise Unsupported(reason)
-        check_answer(plan.output_types, self._media, outline.encoding, self._service.settings)
-        arrays = [value for array_id in plan.array_ids if self._arrays and (value := self._arrays[array_id])]
-        visit = Visit(self._service.residency, device, self._holdings, budget, binaries)
+        arrays = [value for array_id in plan.array_ids if self.arrays and (value := self.arrays[array_id])]
+        visit = Visit(self._service.residency, device, self._holdings, self._ticket.budget, binaries)
         self._holdings.defer(Visit.close, visit)
         try:
-            return Finished(outline, plan, device, budget, visit, *await visit.run(plan, body, literals, arrays))
+            self._ticket.ran, outputs = await visit.run(plan, self._upload.body, literals, arrays)
         except (KernelFault, Timeout) as error:
             if error.step is None and len(outline.kernels) == 1:  # Between the launches of a loop, say.
                 [error.step] = outline.kernels.values()
             raise
+        return Finished(outline, plan, visit, outputs)
 
-    async def _keep(self, finished: Finished) -> list[Kept]:
-        catalog, durable = self._service.catalog, finished.outline.durable
-        keys = [(self._holdings.owner, array_id) for array_id in finished.outline.kept_ids]
-        storages = await finished.visit.collect([catalog.will_be_durable(key, durable) for key in keys])
-        await catalog.bind(dict(zip(keys, storages, strict=True)), durable)
-        return [
-            Kept(name=name, **catalog.describe(key)) for name, key in zip(finished.plan.kept_names, keys, strict=True)
-        ]
 
-    def _record(self, finished: Finished, kept: list[Kept]) -> JobRecord:
-        plan, budget = finished.plan, finished.budget
-        reports = {each.step: Report(step=each.step, stdout=each.text) for each in finished.ran.printed}
-        for each in finished.ran.timed:
-            reports.setdefault(each.step, Report(step=each.step))["benchmark"] = Timings(
-                median_ms=each.median_ms, min_ms=each.min_ms, max_ms=each.max_ms, count=each.count, alone=each.alone
-            )
-        return JobRecord(
-            id=self.id,
-            status="succeeded",
-            device=finished.device.id,
-            label=finished.outline.label,
-            outputs=[
-                Output(name=name, dtype=each.dtype, shape=list(each.shape))
-                for name, each in zip(plan.output_names, plan.output_types, strict=True)
-            ],
-            kept=kept,
-            reports=[reports[step] for step in sorted(reports)],
-            timing=Timing(
-                queue_ms=_ms(budget.queued_s),
-                build_ms=_ms(budget.build_s),
-                run_ms=_ms(budget.worked_s - budget.build_s),
-                total_ms=_ms(time.monotonic() - self._since),
-            ),
-            error=None,
-        )
+def _summary(outline: Outline) -> str:
+    """What to count it as."""
+    return "kernel" if outline.kernels else next(iter(outline.ops)) if len(outline.ops) == 1 else "several"
 
 
 @contextlib.contextmanager
@@ -169,7 +153,3 @@ def _at(step: int) -> Iterator[None]:
     except Error as error:
         error.step = step
         raise
-
-
-def _ms(seconds: float) -> float:
-    return round(seconds * 1000.0, 3)

@@ -13,6 +13,7 @@ from gpujobs._errors import ERRORS
 from gpujobs._ops import OPS
 from gpujobs._records import JobRecord
 from gpujobs._wire.answer import Media
+from gpujobs_service.keys import PUBLIC
 from gpujobs_service.problems import described
 
 STEP_SCHEMAS: dict[str, type[schema.Step]] = {name: op.schema for name, op in OPS.items()} | {
@@ -24,20 +25,26 @@ _PREFIX = "#/components/schemas/"
 _BINARY = {"type": "string", "format": "binary"}
 
 
-def describe(app: FastAPI) -> dict[str, Any]:
+def describe(app: FastAPI, *, has_keys: bool) -> dict[str, Any]:
     document = get_openapi(title=app.title, version=app.version, description=app.description, routes=app.routes)
     schemas = document["components"]["schemas"]
     forbidden = described(status_403="The request came from another origin, or under an unknown Host.")
-    for path in document["paths"].values():
+    document["paths"]["/jobs"] = {"post": _post_jobs(), **document["paths"]["/jobs"]}
+    if has_keys:
+        document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+    for route, path in document["paths"].items():
         for operation in path.values():
             # FastAPI adds an error of its own that these routes, whose parameters are all text, never raise.
             if "application/json" in operation["responses"].get("422", {}).get("content", {}):
                 del operation["responses"]["422"]
-            operation["responses"] |= forbidden
+            if not has_keys:
+                operation["responses"] |= forbidden
+            elif route not in PUBLIC:
+                operation["security"] = [{"key": []}]
+                operation["responses"] |= described(status_401="The key is missing or unknown.")
     for unused in ("HTTPValidationError", "ValidationError"):
         schemas.pop(unused, None)
     schemas |= _job_schemas()
-    document["paths"] = {"/jobs": {"post": _post_jobs()}, **document["paths"]}
     return document
 
 
@@ -68,13 +75,13 @@ def _job_schemas() -> dict[str, Any]:
         alternative["properties"]["op"]["enum"].append(name)
         alternative["title"] = ", ".join(alternative["properties"]["op"]["enum"])
 
-    any_step = {"type": "object", "oneOf": list(alternatives.values()), "unevaluatedProperties": False}
-    schemas["Step"] = {"description": "`GET /ops` says what each op does.", "properties": shared, **any_step}
-    schemas["OneStepJob"] = {
-        "description": "A job written as its one step.",
-        "properties": shared | job_fields,
-        **any_step,
-    }
+    def any_step(description: str, common: dict[str, Any]) -> dict[str, Any]:
+        # Not `unevaluatedProperties`, which generators of clients and of tests do not take.
+        closed = [each | {"propertyNames": {"enum": [*each["properties"], *common]}} for each in alternatives.values()]
+        return {"description": description, "type": "object", "properties": common, "oneOf": closed}
+
+    schemas["Step"] = any_step("`GET /ops` says what each op does.", shared)
+    schemas["OneStepJob"] = any_step("A job written as its one step.", shared | job_fields)
     schemas["Job"]["properties"]["steps"]["items"] = _ref("Step")
     return schemas
 
@@ -95,7 +102,7 @@ def _post_jobs() -> dict[str, Any]:
     }
     statuses: dict[str, list[str]] = {}
     for code, error in ERRORS.items():
-        if error.status not in (404, 405):
+        if error.status not in (401, 403, 404, 405):
             statuses.setdefault(f"status_{error.status}", []).append(f"`{code}`")
     return {
         "operationId": "run_job",
@@ -106,6 +113,18 @@ def _post_jobs() -> dict[str, Any]:
         "parameters": [
             {"name": "op", "in": "query", "schema": {"type": "string", "enum": list(STEP_SCHEMAS)}},
             {"name": "device", "in": "query", "schema": {"type": "string"}, "description": "A selector."},
+            {
+                "name": "Prefer",
+                "in": "header",
+                "schema": {"type": "string"},
+                "description": "`respond-async` answers 202 as soon as the job is on disk.",
+            },
+            {
+                "name": "Idempotency-Key",
+                "in": "header",
+                "schema": {"type": "string", "minLength": 1, "maxLength": 255},
+                "description": "The same request with the same value gets the first one's job.",
+            },
         ],
         "requestBody": {
             "content": {
@@ -127,6 +146,11 @@ def _post_jobs() -> dict[str, Any]:
                     Media.NPY: npy,
                     Media.MULTIPART: {"schema": {**_BINARY, "description": "The record, then each output's bytes."}},
                 },
+            },
+            "202": {
+                "description": "The job is on disk, and will run.",
+                "headers": {"Location": {"description": "Where its record is.", "schema": {"type": "string"}}},
+                "content": {Media.JSON: {"schema": _ref("JobRecord")}},
             },
             **described(**{status: ", ".join(codes) for status, codes in statuses.items()}),
         },

@@ -8,21 +8,30 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
+from starlette.routing import Match
+from starlette.types import Scope
 
 from gpujobs._errors import Error, InvalidJob, MethodNotAllowed, NotFound, brief
-from gpujobs._records import problem
+from gpujobs._records import Problem, problem
 from gpujobs_service.connection import Exchange
 
 MEDIA_TYPE = "application/problem+json"
 
+_METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE")
+_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    408: {"Connection": "close"},
+    429: {"Retry-After": "1"},
+    503: {"Retry-After": "1"},
+}
+
 
 def problem_response(error: Error, job: str | None = None) -> Response:
-    headers = {"Retry-After": "1"} if error.status in (429, 503) else {}
-    if error.status == 401:
-        headers["WWW-Authenticate"] = "Bearer"
-    if error.status == 408:
-        headers["Connection"] = "close"
-    return Response(json.dumps(problem(error, job)), error.status, headers, MEDIA_TYPE)
+    return respond_with(problem(error, job))
+
+
+def respond_with(found: Problem) -> Response:
+    return Response(json.dumps(found), found["status"], _HEADERS.get(found["status"]), MEDIA_TYPE)
 
 
 def described(**descriptions: str) -> dict[int | str, dict[str, Any]]:
@@ -54,7 +63,11 @@ def handle_errors(app: FastAPI) -> None:
         path = brief(request.scope["path"])
         if error.status_code != MethodNotAllowed.status:
             return problem_response(NotFound(f"nothing is at {path}; /docs lists the routes"))
-        allowed = (error.headers or {}).get("Allow", "GET")
+        allowed = ", ".join(each for each in _METHODS if _is_routed(app, {**request.scope, "method": each}))
         response = problem_response(MethodNotAllowed(f"{path} takes {allowed}, not {request.method}"))
         response.headers["Allow"] = allowed
         return response
+
+
+def _is_routed(app: FastAPI, scope: Scope) -> bool:
+    return any(route.matches(scope)[0] is Match.FULL for route in app.routes)

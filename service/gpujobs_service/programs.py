@@ -1,6 +1,8 @@
 """Stored programs, and the way from a step's program and name to a built kernel."""
 
+import asyncio
 import functools
+from collections import defaultdict
 from collections.abc import Mapping
 
 from gpujobs._check.plan import Posted
@@ -8,7 +10,9 @@ from gpujobs._errors import NotFound, ProgramNotFound, StorageFull, TooLarge, br
 from gpujobs._programs import Kernel, Language, Program, Signature, Wanted, kernel_not_found, kernels_named
 from gpujobs._records import KernelRecord, ParameterRecord, ProgramRecord
 from gpujobs._schema import MOST_NAMES
-from gpujobs_service.store import Key, Store
+from gpujobs_service.quota import Quota
+from gpujobs_service.store.database import Key
+from gpujobs_service.store.programs import Listed, ProgramTable, stored_bytes
 from gpujobs_workers.buffers import Holdings
 from gpujobs_workers.builds import Binary
 from gpujobs_workers.device import Device
@@ -16,47 +20,52 @@ from gpujobs_workers.policy import Budget
 
 
 class Programs:
-    def __init__(self, store: Store, most: int) -> None:
-        self._store = store
+    def __init__(self, table: ProgramTable, most: int, quota: Quota) -> None:
+        self._table = table
         self._most = most
-        self._index = store.load_programs()
+        self._quota = quota
+        self._index = table.load()
+        self._changing: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        for (owner, _), listed in self._index.items():
+            quota.used[owner] += listed.nbytes
 
     async def add(self, owner: str, posted: Posted, device: Device, budget: Budget) -> ProgramRecord:
         """Posting a program again adds to its template instances."""
-        program = posted.program
-        key = owner, program.identify()
-        if key not in self._index and len(self._index) >= self._most:
-            raise StorageFull(f"there would be more than {self._most:,} programs, the limit max_programs")
-        names = tuple(dict.fromkeys([*self._names(key), *posted.names]))
-        if len(names) > MOST_NAMES:
-            raise TooLarge(f"the program would have {len(names)} names, but the most is {MOST_NAMES}", field="names")
-        contents = (await self._build(key, {key[1]: program}, names, device, budget)).contents
-        for name in names:
-            if not kernels_named(name, contents.kernels):
-                raise kernel_not_found(name, contents.kernels)
-        kernels = list(map(_describe, contents.kernels))
-        record = ProgramRecord(
-            id=key[1], language=program.language, device=device.id, kernels=kernels, log=contents.log
-        )
-        await self._store.put_program(key, program, names, record)
-        self._index[key] = program.language, names
-        return record
+        key, program = (owner, posted.program.identify()), posted.program
+        while True:
+            self._check_room(key, program)
+            names = tuple(dict.fromkeys([*self._names(key), *posted.names]))
+            if len(names) > MOST_NAMES:
+                raise TooLarge(
+                    f"the program would have {len(names)} names, but the most is {MOST_NAMES}", field="names"
+                )
+            contents = (await self._build(key, {key[1]: program}, names, device, budget)).contents
+            for name in names:
+                if not kernels_named(name, contents.kernels):
+                    raise kernel_not_found(name, contents.kernels)
+            kernels = list(map(_describe, contents.kernels))
+            record = ProgramRecord(
+                id=key[1], language=program.language, device=device.id, kernels=kernels, log=contents.log
+            )
+            if await asyncio.shield(self._put(key, program, names, record)):
+                return record
 
     async def describe(self, key: Key) -> ProgramRecord:
-        if record := await self._store.program_record(key):
+        if record := await self._table.record(key):
             return record
         raise NotFound(f"no program has the id {brief(key[1])}; GET /programs lists them")
 
     async def delete(self, key: Key) -> None:
-        await self.describe(key)
-        await self._store.delete_program(key)
-        self._index.pop(key, None)
+        async with self._changing[key[0]]:
+            await self.describe(key)
+            await self._table.delete(key)
+            self._quota.used[key[0]] -= self._index.pop(key).nbytes
 
     def language(self, key: Key, sent: Mapping[str, Program]) -> Language:
         if key[1] in sent:
             return sent[key[1]].language
         if key in self._index:
-            return self._index[key][0]
+            return self._index[key].language
         raise _absent(key)
 
     async def find_kernel(
@@ -76,8 +85,28 @@ class Programs:
             raise kernel_not_found(name, binary.contents.kernels)
         return Signature(binary.ref.key, language, found[0], binary.contents.constants), binary
 
+    async def _put(self, key: Key, program: Program, names: tuple[str, ...], record: ProgramRecord) -> bool:
+        """False if another request has given it other names meanwhile."""
+        async with self._changing[key[0]]:
+            if not set(self._names(key)) <= set(names):
+                return False
+            with self._quota.reserving(key[0], more_bytes := self._check_room(key, program)):
+                await self._table.put(key, program, names, record)
+            self._quota.used[key[0]] += more_bytes
+            self._index[key] = Listed(program.language, names, stored_bytes(program))
+            return True
+
+    def _check_room(self, key: Key, program: Program) -> int:
+        """The bytes that it would add."""
+        if key in self._index:
+            return 0
+        if sum(owner == key[0] for owner, _ in self._index) >= self._most:
+            raise StorageFull(f"there would be more than {self._most:,} programs, the limit max_programs")
+        self._quota.check(key[0], nbytes := stored_bytes(program))
+        return nbytes
+
     def _names(self, key: Key) -> tuple[str, ...]:
-        return self._index[key][1] if key in self._index else ()
+        return self._index[key].names if key in self._index else ()
 
     async def _build(
         self, key: Key, sent: Mapping[str, Program], names: tuple[str, ...], device: Device, budget: Budget
@@ -85,7 +114,7 @@ class Programs:
         return await device.build(*key, names, functools.partial(self._fetch, key, sent), budget)
 
     async def _fetch(self, key: Key, sent: Mapping[str, Program]) -> Program:
-        if program := sent.get(key[1]) or await self._store.program(key):
+        if program := sent.get(key[1]) or await self._table.program(key):
             return program
         raise _absent(key)
 

@@ -9,8 +9,10 @@ import uvicorn
 
 from gpujobs_service.app import create_app
 from gpujobs_service.connection import Connection
+from gpujobs_service.logs import flush_log
 from gpujobs_service.service import Service
 from gpujobs_service.settings import Settings
+from gpujobs_service.spool import Spool
 from gpujobs_service.store import Store
 
 _EXPOSED = {
@@ -33,8 +35,9 @@ async def serve(settings: Settings, store: Store, listener: socket.socket) -> No
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # Every shared buffer is a descriptor.
     service = Service(settings, store)
+    spool = Spool(service)
     config = uvicorn.Config(
-        create_app(service),
+        create_app(service, spool),
         http=Connection,
         ws="none",
         lifespan="off",
@@ -52,22 +55,26 @@ async def serve(settings: Settings, store: Store, listener: socket.socket) -> No
     )
     gc.freeze()  # What was imported stays for good, so collections need not stall the loop looking at it.
     try:
-        await _Server(config, service).serve([listener])
+        await _Server(config, service, spool).serve([listener])
     finally:
         announcing.cancel()
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, service: Service) -> None:
+    def __init__(self, config: uvicorn.Config, service: Service, spool: Spool) -> None:
         super().__init__(config)
         self._service = service
+        self._spool = spool
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        """Jobs get a moment to finish. Those that do not are answered with `shutting_down`."""
-        draining = asyncio.create_task(super().shutdown(sockets))
+        """Jobs get a moment to finish. Those that do not are answered with `shutting_down`, or, if they are
+        async, run at the next start."""
+        draining = asyncio.gather(self._spool.drain(), super().shutdown(sockets))
         await asyncio.wait([draining], timeout=self._service.settings.shutdown_grace_s)
         await self._service.close()
         await draining
+        self._service.metrics.catch_up()
+        flush_log()
 
 
 async def _announce(service: Service, url: str) -> None:

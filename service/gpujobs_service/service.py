@@ -1,27 +1,27 @@
 """What the routes share."""
 
 import asyncio
-from collections.abc import Sequence
 
-from gpujobs._graph import Type, pack
-from gpujobs._records import Encoding, JobRecord, Output
+from gpujobs._limits import GiB
 from gpujobs._selector import Selector, parse_selector
-from gpujobs._wire.answer import Chunk, list_values, write_json
 from gpujobs_service.catalog import Catalog
 from gpujobs_service.checker import Checker
 from gpujobs_service.keys import load_keys
+from gpujobs_service.metrics import Metrics
 from gpujobs_service.programs import Programs
+from gpujobs_service.quota import Quota
 from gpujobs_service.settings import Settings
 from gpujobs_service.store import Store
+from gpujobs_service.tickets import Tickets
+from gpujobs_workers.admission import Admission
 from gpujobs_workers.arrays.residency import Residency
-from gpujobs_workers.buffers import Block, BufferPool, Holdings, view_of
+from gpujobs_workers.buffers import BufferPool
 from gpujobs_workers.builds import Builds
-from gpujobs_workers.messages import INLINE_BYTES, Render, Rendered
 from gpujobs_workers.policy import Policy
 from gpujobs_workers.spawn import Site
 from gpujobs_workers.supervisor import Supervisor
 
-_LIST_VALUES_ON_LOOP = 8192
+_DEFAULT_QUOTA_BYTES = 256 * GiB
 
 
 class Service:
@@ -31,23 +31,27 @@ class Service:
         self.settings = settings
         self.store = store
         self.keys = load_keys(settings)
+        self.quota = Quota(settings.key_storage_bytes or (_DEFAULT_QUOTA_BYTES if self.keys else None))
         self.default_selector = parse_selector(settings.default_device)
-        self.pool = BufferPool(settings.buffer_pool_bytes)
-        site = Site(store.scratch, settings.driver_paths)
-        self.supervisor = Supervisor(
-            Policy(
-                site,
-                settings.max_queued_jobs,
-                settings.start_timeout_s,
-                settings.worker_idle_s,
-                settings.build_memory_bytes,
-            ),
-            Builds(store.builds, settings.build_cache_bytes),
+        admission = Admission(settings.request_memory_bytes, settings.request_wait_s)
+        self.pool = BufferPool(settings.buffer_pool_bytes, admission)
+        policy = Policy(
+            site=Site(store.scratch, settings.driver_paths),
+            max_queued=settings.max_queued_jobs,
+            start_timeout_s=settings.start_timeout_s,
+            idle_s=settings.worker_idle_s,
+            build_memory_bytes=settings.build_memory_bytes,
+            health_interval_s=settings.health_interval_s,
         )
+        self.supervisor = Supervisor(policy, Builds(store.builds, settings.build_cache_bytes))
         self.checker = Checker(settings, self.supervisor)
-        self.residency = Residency(self.pool, store.arrays, settings.device_memory_bytes, settings.host_memory_bytes)
-        self.catalog = Catalog(settings, store, self.residency)
-        self.programs = Programs(store, settings.max_programs)
+        self.residency = Residency(
+            self.pool, store.arrays.folder, settings.device_memory_bytes, settings.host_memory_bytes
+        )
+        self.catalog = Catalog(settings, store.arrays, self.residency, self.quota)
+        self.programs = Programs(store.programs, settings.max_programs, self.quota)
+        self.metrics = Metrics(self.supervisor, admission)
+        self.tickets = Tickets(self.metrics.note)
         self._expiry = asyncio.create_task(self.catalog.expire())
         self._discovery = asyncio.create_task(
             self.supervisor.start(
@@ -66,15 +70,6 @@ class Service:
         if self.is_discovering:
             await asyncio.wait([self._discovery])
         return self.supervisor
-
-    async def render(
-        self, record: JobRecord | Output, types: Sequence[Type], encoding: Encoding, block: Block, holdings: Holdings
-    ) -> Chunk:
-        """A record as JSON, with the values in `block`."""
-        if pack(types)[1] <= INLINE_BYTES and list_values(types) <= _LIST_VALUES_ON_LOOP:
-            return write_json(record, encoding, view_of(block))
-        _, text = await self.supervisor.convert(Render(record, encoding), block, Rendered)
-        return view_of(holdings.adopt(text))
 
     async def close(self) -> None:
         self._discovery.cancel()

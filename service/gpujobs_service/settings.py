@@ -1,10 +1,11 @@
 """Each setting is a flag of `gpujobs serve`, and an environment variable with the prefix `GPUJOBS_`."""
 
+import contextlib
 import ipaddress
 import os
 import re
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import psutil
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
@@ -47,6 +48,13 @@ def _split(value: object) -> object:
     return [item.strip() for item in value.split(",") if item.strip()] if isinstance(value, str) else value
 
 
+def _memory_bytes() -> int:
+    """The machine's, or the container's."""
+    with contextlib.suppress(OSError, ValueError):
+        return min(psutil.virtual_memory().total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return psutil.virtual_memory().total
+
+
 def _default_data_dir() -> Path:
     return Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share", "gpujobs")
 
@@ -74,23 +82,35 @@ class Settings(Limits, BaseSettings):
     driver_paths: Annotated[list[Place], NoDecode, BeforeValidator(_split)] = Field(
         default_factory=list, description="Folders of drivers in unusual places, which users' code may then read."
     )
-    max_queued_jobs: PositiveInt = Field(1024, description="Jobs waiting for one device.")
+    max_queued_jobs: PositiveInt = Field(1024, description="One key's jobs waiting for one device.")
+    request_memory_bytes: PositiveInt = Field(
+        default_factory=lambda: _memory_bytes() // 4,
+        description="Bodies and outputs in memory at once, past which requests wait. By default a quarter of it.",
+    )
+    request_wait_s: PositiveFloat = Field(30, description="How long a request waits for that memory, before a 429.")
+    key_storage_bytes: PositiveInt | None = Field(
+        default_factory=lambda: None,
+        description="One key's arrays, programs and async jobs. By default 256 GiB, or without keys no limit.",
+    )
+    result_keep_s: float = Field(86_400, gt=0, le=1e9, description="How long an async job is kept after its end.")
     device_memory_bytes: NonNegativeInt | None = Field(
         default_factory=lambda: None, description="Stored arrays on one card. By default three quarters of its memory."
     )
     host_memory_bytes: NonNegativeInt = Field(
-        default_factory=lambda: psutil.virtual_memory().total // 4,
+        default_factory=lambda: _memory_bytes() // 4,
         description="Scratch arrays in memory, beyond which they go to disk. By default a quarter of the machine's.",
     )
-    max_arrays: PositiveInt = Field(100_000, description="Stored arrays.")
+    max_arrays: PositiveInt = Field(100_000, description="One key's stored arrays.")
     array_idle_s: float = Field(86_400, gt=0, le=1e9, description="How long an unused scratch array is kept.")
-    max_programs: PositiveInt = Field(10_000, description="Stored programs.")
+    max_programs: PositiveInt = Field(10_000, description="One key's stored programs.")
     build_cache_bytes: NonNegativeInt = Field(GiB, description="Built programs kept on disk.")
     build_memory_bytes: PositiveInt = Field(4 * GiB, description="Memory that compiling one program may take.")
     buffer_pool_bytes: NonNegativeInt = Field(2 * GiB, description="Idle shared buffers kept for reuse, for 30 s.")
     body_timeout_s: PositiveFloat = Field(
-        30, description="The longest silence while a body is sent, in either direction."
+        30, description="The longest silence in a body, either way. An upload also has to keep up 4 KiB/s."
     )
     start_timeout_s: PositiveFloat = Field(60, description="For finding a backend's devices, or starting a worker.")
     worker_idle_s: PositiveFloat = Field(600, description="How long a worker for users' code stays when unused.")
+    health_interval_s: float = Field(10, ge=0.1, description="How often idle devices are checked, and busy workers.")
+    log_level: Literal["debug", "info", "warning", "error"] = Field("info", description="`debug` logs every job.")
     shutdown_grace_s: PositiveFloat = Field(5, description="How long jobs may go on after SIGTERM.")

@@ -18,6 +18,7 @@ from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
 from gpujobs._errors import QueueFull
+from gpujobs_workers.admission import Admission
 
 _IDLE_S = 30
 _F_SEAL_FUTURE_WRITE = 0x10
@@ -90,9 +91,9 @@ class Handle:
 class Mapped(Handle):
     """A handle whose whole file the front end has mapped."""
 
-    def __init__(self, fd: int) -> None:
+    def __init__(self, fd: int, access: int = mmap.ACCESS_WRITE) -> None:
         super().__init__(fd)
-        self.whole = memoryview(mmap.mmap(fd, 0))
+        self.whole = memoryview(mmap.mmap(fd, 0, access=access))
 
     def _free(self) -> None:
         mapping = weakref.ref(self.whole.obj)
@@ -153,6 +154,12 @@ def view_of(block: Block) -> memoryview:
     return block.view if isinstance(block, Buffer | Window) else memoryview(block)
 
 
+def part_of(block: Block, start: int, size: int) -> Block:
+    if isinstance(block, Window):
+        return Window(block.handle, block.start + start, size)
+    return Window(block, start, size) if isinstance(block, Buffer) else block[start : start + size]
+
+
 def release(block: Block) -> None:
     if isinstance(block, Buffer):
         block.release()
@@ -164,7 +171,8 @@ class BufferPool:
     A buffer never changes owner: the owner's kernels may still have it mapped.
     """
 
-    def __init__(self, idle_bytes: int) -> None:
+    def __init__(self, idle_bytes: int, admission: Admission) -> None:
+        self.admission = admission
         self._room = self._limit = idle_bytes
         self._idle: dict[Buffer, asyncio.TimerHandle] = {}
 
@@ -212,6 +220,7 @@ class Holdings:
         # An array on its way to being stored must not lie where a kernel has been.
         self._kind = owner if is_for_jobs else f"{owner} transfers"
         self._pool = pool
+        self._charged_bytes = 0
         self._held: list[tuple[Callable[[Any], object], Any]] = []
 
     def __enter__(self) -> Self:
@@ -219,6 +228,15 @@ class Holdings:
 
     def __exit__(self, *_: object) -> None:
         self.release()
+
+    async def admit(self, nbytes: int) -> None:
+        """Wait until the request may fill this much more memory."""
+        await self._pool.admission.wait_for_room(self, nbytes)
+        self.charge(nbytes)
+
+    def charge(self, nbytes: int) -> None:
+        self._charged_bytes += nbytes
+        self._pool.admission.used_bytes += nbytes
 
     def take(self, size: int) -> Buffer:
         return self.defer(Buffer.release, self._pool.take(self._kind, size))
@@ -239,6 +257,9 @@ class Holdings:
         for let_go, held in entries:
             if held is not but:
                 let_go(held)
+        if but is None and (self._charged_bytes or self._pool.admission.is_overdrawn_by(self)):
+            self._pool.admission.leave(self, self._charged_bytes)
+            self._charged_bytes = 0
 
 
 def _capacity(size: int) -> int:

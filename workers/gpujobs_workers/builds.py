@@ -15,6 +15,7 @@ from cachetools import LRUCache
 
 import gpujobs
 from gpujobs._errors import QueueFull
+from gpujobs_workers import disk
 from gpujobs_workers.buffers import Handle, Window, new_memfd, seal_size
 from gpujobs_workers.messages import BuildRef, Built, DeviceSpec
 
@@ -84,6 +85,7 @@ class Builds:
 
     def _write(self, key: str, built: Built) -> None:
         with contextlib.suppress(OSError):  # A full disk only costs a second build.
+            disk.require_space(self._directory, len(built.binary))
             (self._directory / key).write_bytes(zlib.compress(msgspec.msgpack.encode(built), 1))
 
     def _prune(self) -> None:

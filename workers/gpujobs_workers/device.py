@@ -2,13 +2,15 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable, Sequence
+import dataclasses
+import functools
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from datetime import UTC, datetime
 
-from gpujobs._errors import DeviceUnavailable, Error, QueueFull, QueueTimeout, Timeout
+from gpujobs._errors import Error
 from gpujobs._programs import Program
 from gpujobs._records import Fault, Role
-from gpujobs_workers import selftest
 from gpujobs_workers.buffers import Block, Handle
 from gpujobs_workers.builds import Binary, Builds, build_key, toolchain
 from gpujobs_workers.card import Card
@@ -18,8 +20,9 @@ from gpujobs_workers.policy import Budget, Policy
 from gpujobs_workers.process import Answer, Worker
 from gpujobs_workers.start import Spare
 
-_PROBE_S = 3.0
+_MEASURE_S = 3.0
 _MEASURE_PATIENCE_S = 0.1
+_SIDE_IDLE_S = 30
 
 
 class Device:
@@ -30,10 +33,13 @@ class Device:
         self.spec = spec
         self.card = card
         self.restarts = 0
-        self.last_fault: Fault | None = None
         self.free_bytes: int | None = None
         self.builtin = Lane(device_id, "builtin", spec, policy, card, self._record_fault)
+        self.side = Lane(device_id, "probe", spec, dataclasses.replace(policy, idle_s=_SIDE_IDLE_S), card)
+        """For a health check beside a long job."""
         self._policy = policy
+        self._expected: Counter[str] = Counter()
+        self._last_fault: tuple[str | None, Fault] | None = None
         self._user_lanes: dict[str, Lane] = {}
         self._spare = Spare(spec, policy, card)
         self._builds = builds
@@ -42,25 +48,39 @@ class Device:
 
     @property
     def lanes(self) -> list[Lane]:
-        return [self.builtin, *self._user_lanes.values()]
+        return [self.builtin, self.side, *self._user_lanes.values()]
 
     @property
     def queued(self) -> int:
-        return sum(lane.queued for lane in self.lanes)
+        return self._expected.total() + sum(lane.queued for lane in self.lanes)
 
     @property
     def load(self) -> int:
-        return sum(lane.load for lane in self.lanes)
-
-    @property
-    def is_on_schedule(self) -> bool:
-        """Whether it is in the middle of a job that is within its deadline. A probe would only queue behind that."""
-        return self.builtin.state == "ready" and self.builtin.running not in (None, selftest.SUM, Measure())
+        return self._expected.total() + sum(lane.load for lane in self.lanes)
 
     @property
     def workers(self) -> list[tuple[Role, Worker]]:
         found = [(lane.worker.role, lane.worker) for lane in self.lanes if lane.worker and lane.worker.alive]
         return [*found, ("spare", spare)] if (spare := self._spare.ready) else found
+
+    def waiting(self, owner: str) -> int:
+        return self._expected[owner] + sum(lane.queued_by[owner] for lane in self.lanes)
+
+    @contextlib.contextmanager
+    def expecting(self, owner: str) -> Iterator[None]:
+        """Counts a job that is waiting for this device, but not yet in one of its lanes."""
+        self._expected[owner] += 1
+        try:
+            yield
+        finally:
+            self._expected[owner] -= 1
+
+    def last_fault(self, reader: str) -> Fault | None:
+        """What a kernel did, and printed, is its owner's business."""
+        if self._last_fault is None:
+            return None
+        owner, fault = self._last_fault
+        return fault if owner in (None, reader) else fault | {"detail": "in another key's job"}
 
     async def close(self) -> None:
         await asyncio.gather(*(lane.close() for lane in self.lanes))
@@ -93,25 +113,6 @@ class Device:
         budget.build_s += ran.build_s if 0 <= ran.build_s <= budget.worked_s - budget.build_s else 0
         return ran, answer
 
-    async def probe(self) -> None:
-        """Do real work now, and raise unless it comes out right."""
-        if self.builtin.state in ("starting", "restarting"):
-            raise DeviceUnavailable(f"{self.id} is {self.builtin.state}")
-        body, expected = selftest.draw_sum()
-        try:
-            _, answer = await self.builtin.call(selftest.SUM, [b"", body, b""], Ran, Budget(_PROBE_S, _PROBE_S))
-        except (QueueFull, QueueTimeout):
-            raise DeviceUnavailable(f"{self.id} was too busy to be checked within {_PROBE_S:g} s") from None
-        except Timeout:
-            raise DeviceUnavailable(f"{self.id} did not answer within {_PROBE_S:g} s") from None
-        except Error as error:
-            raise DeviceUnavailable(error.reason) from None
-        if answer.data != expected:
-            wrong = DeviceUnavailable(f"{self.id} got a sum wrong")
-            if worker := self.builtin.worker:
-                worker.kill(wrong)
-            raise wrong
-
     async def refresh(self) -> None:
         """Bring `free_bytes` up to date, if the worker can say at once."""
         if self.builtin.state == "ready" and not self.builtin.busy:
@@ -121,16 +122,16 @@ class Device:
 
     async def _measure(self) -> None:
         with contextlib.suppress(Error):
-            measured, _ = await self.builtin.call(Measure(), [], Measured, Budget(_PROBE_S, _MEASURE_PATIENCE_S))
+            measured, _ = await self.builtin.call(Measure(), [], Measured, Budget(_MEASURE_S, _MEASURE_PATIENCE_S))
             self.free_bytes = measured.free_bytes
 
     def _user_lane(self, owner: str) -> Lane:
         if owner not in self._user_lanes:
-            self._user_lanes[owner] = Lane(
-                self.id, "user", self.spec, self._policy, self.card, self._record_fault, self._spare
-            )
+            on_fault = functools.partial(self._record_fault, owner=owner)
+            self._user_lanes[owner] = Lane(self.id, "user", self.spec, self._policy, self.card, on_fault, self._spare)
         return self._user_lanes[owner]
 
-    def _record_fault(self, error: Error) -> None:
+    def _record_fault(self, error: Error, owner: str | None = None) -> None:
         self.restarts += 1
-        self.last_fault = Fault(code=error.code, detail=error.reason, time=datetime.now(UTC).isoformat("T", "seconds"))
+        fault = Fault(code=error.code, detail=error.reason, time=datetime.now(UTC).isoformat("T", "seconds"))
+        self._last_fault = owner, fault

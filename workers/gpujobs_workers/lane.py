@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 
 from gpujobs._errors import (
@@ -33,6 +34,7 @@ from gpujobs_workers.messages import (
 from gpujobs_workers.policy import Budget, Policy
 from gpujobs_workers.process import Answer, Exit, Worker
 from gpujobs_workers.start import R, Spare, start_worker
+from gpujobs_workers.turns import Turns
 from gpujobs_workers.watchdog import limit_compiler, limit_time
 
 log = logging.getLogger("gpujobs")
@@ -62,6 +64,7 @@ class Lane:
         self.worker: Worker | None = None
         self.running: Request | None = None
         self.queued = 0
+        self.queued_by: Counter[str] = Counter()
         self._role = role
         self._device = device
         self._policy = policy
@@ -69,7 +72,7 @@ class Lane:
         card.users.append(self)
         self._on_fault = on_fault
         self._spare = spare
-        self._turn = asyncio.Lock()
+        self._turn = Turns()
         self._changed = asyncio.Event()
         self._keeper: asyncio.Task[None] | None = None
         self._last_used = 0.0
@@ -77,7 +80,11 @@ class Lane:
 
     @property
     def busy(self) -> bool:
-        return self._turn.locked()
+        return self._turn.holder is not None
+
+    @property
+    def idle_s(self) -> float:
+        return 0 if self.busy or self.queued else time.monotonic() - self._last_used
 
     @property
     def load(self) -> int:
@@ -111,8 +118,8 @@ class Lane:
         budget: Budget,
         handles: Sequence[Handle] = (),
     ) -> tuple[R, Answer]:
-        if self.queued >= self._policy.max_queued:
-            raise QueueFull(f"{self.name} has {self.queued} jobs waiting, which is the limit max_queued_jobs")
+        if (waiting := self.queued_by[budget.owner]) >= self._policy.max_queued:
+            raise QueueFull(f"{self.name} has {waiting} of your jobs waiting, which is the limit max_queued_jobs")
         self.start()
         await self._wait(budget, for_turn=True)
         try:
@@ -120,6 +127,8 @@ class Lane:
                 if attempt:
                     await self._wait(budget, for_turn=False)
                 if answer := await self._deliver(request, blocks, handles, budget):
+                    if isinstance(answer.result, Failed):
+                        budget.ran = answer.result.ran
                     return await self._expect(expected, answer.result), answer
             raise WorkerLost(f"the workers of {self.name} keep dying before they start the job")
         finally:
@@ -133,14 +142,17 @@ class Lane:
     async def _wait(self, budget: Budget, *, for_turn: bool) -> None:
         """Until this call is first in line and there is a worker to take it."""
         if for_turn and not self.busy and not self.queued and self._usable():
-            await self._turn.acquire()
+            await self._turn.take(budget.owner)
             return
         limit = budget.queue_timeout_s
         since, acquired = time.monotonic(), False
         self.queued += 1
+        self.queued_by[budget.owner] += 1
         try:
             async with asyncio.timeout(None if limit is None else limit - budget.queued_s):
-                acquired = for_turn and await self._turn.acquire()
+                if for_turn:
+                    await self._turn.take(budget.owner)
+                    acquired = True
                 while not self._usable():
                     await self._changed.wait()
         except BaseException as error:
@@ -151,6 +163,7 @@ class Lane:
             raise
         finally:
             self.queued -= 1
+            self.queued_by[budget.owner] -= 1
             budget.queued_s += time.monotonic() - since
 
     def _usable(self) -> bool:
@@ -167,6 +180,8 @@ class Lane:
         worker = self.worker
         assert worker is not None
         self.running = request
+        if budget.on_work:
+            budget.on_work()
         since = time.monotonic()
         loop = asyncio.get_running_loop()
         deadline = limit_time(worker, budget, _phase(request))
@@ -205,7 +220,8 @@ class Lane:
 
     def _lose(self, end: Exit) -> None:
         end.cause = end.cause or self._blame(end, None if end.call_unread else _phase(self.running))
-        log.warning("%s: replacing its %s worker: %r", self.name, self._role, end.cause.reason)
+        fields = {"device": self.name, "role": self._role, "code": end.cause.code, "detail": end.cause.reason}
+        log.warning("replacing a worker", extra={"fields": fields})
         self._enter("restarting")
         self._on_fault(end.cause)
 
@@ -227,7 +243,7 @@ class Lane:
                 failures += 1
                 self.failure = error.reason
                 if failures == _FAILED_AFTER_STARTS:
-                    log.error("%s has failed: %s", self.name, error.reason)
+                    log.error("no worker will start", extra={"fields": {"device": self.name, "detail": error.reason}})
                     self._enter("failed")
                     self._on_fault(error)
                 await asyncio.sleep(min(_FIRST_BACKOFF_S * 2 ** min(failures - 1, 16), _LAST_BACKOFF_S))
@@ -262,7 +278,7 @@ class Lane:
             await asyncio.wait([worker.exited], timeout=None if self._role == "builtin" else idle_s / 4)
             if worker.exited.done():
                 return False
-            if not self.busy and not self.queued and time.monotonic() - self._last_used > idle_s:
+            if self.idle_s > idle_s:
                 return True
 
     def _enter(self, state: DeviceState) -> None:

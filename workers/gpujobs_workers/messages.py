@@ -46,6 +46,10 @@ class DeviceSpec(Struct, frozen=True, kw_only=True):
     """Whether its memory can be passed between processes as a descriptor."""
     properties: dict[str, Any] = {}
 
+    @property
+    def is_nvidia(self) -> bool:
+        return self.backend == "cuda" or "NVIDIA" in self.properties.get("platform", "")
+
 
 class Message(Struct, array_like=True, tag=True):
     pass
@@ -63,7 +67,7 @@ class Discovered(Message):
 
 
 class Open(Message):
-    """The first call to a worker. A converter has no device."""
+    """The first call to a worker. A converter or a monitor has no device."""
 
     device: DeviceSpec | None
 
@@ -78,6 +82,14 @@ class Measure(Message):
 
 class Measured(Message):
     free_bytes: int | None
+
+
+class Sense(Message):
+    uuids: list[str]
+
+
+class Sensed(Message):
+    cards: dict[str, dict[str, Any]]
 
 
 class Build(Message):
@@ -218,10 +230,11 @@ class Failed(Message):
     log: str | None
     fatal: bool
     """The worker can do no more."""
+    ran: Ran | None = None
 
     @classmethod
-    def from_error(cls, error: Error, *, fatal: bool = False) -> "Failed":
-        return cls(error.code, error.reason, error.field, error.step, error.phase, error.log, fatal)
+    def from_error(cls, error: Error, *, fatal: bool = False, ran: Ran | None = None) -> "Failed":
+        return cls(error.code, error.reason, error.field, error.step, error.phase, error.log, fatal, ran)
 
     def __post_init__(self) -> None:
         if self.code not in ERRORS:
@@ -231,9 +244,20 @@ class Failed(Message):
         return ERRORS[self.code](self.reason, field=self.field, step=self.step, phase=self.phase, log=self.log)
 
 
-Request = Discover | Open | Measure | Build | Run | Proceed | Check | CheckArray | CheckProgram | Render
+Request = Discover | Open | Measure | Sense | Build | Run | Proceed | Check | CheckArray | CheckProgram | Render
 Result = (
-    Discovered | Opened | Measured | Built | Ran | Holding | Checked | CheckedArray | CheckedProgram | Rendered | Failed
+    Discovered
+    | Opened
+    | Measured
+    | Sensed
+    | Built
+    | Ran
+    | Holding
+    | Checked
+    | CheckedArray
+    | CheckedProgram
+    | Rendered
+    | Failed
 )
 
 

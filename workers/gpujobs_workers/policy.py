@@ -1,7 +1,9 @@
 """The terms that lanes work on: the service's, and each job's."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
+from gpujobs_workers.messages import Ran
 from gpujobs_workers.spawn import Site
 
 
@@ -9,10 +11,12 @@ from gpujobs_workers.spawn import Site
 class Policy:
     site: Site
     max_queued: int
+    """Of one owner's."""
     start_timeout_s: float
     idle_s: float
     """How long a worker that is started on demand stays when it has nothing to do."""
     build_memory_bytes: int
+    health_interval_s: float
 
 
 @dataclass(slots=True)
@@ -21,7 +25,12 @@ class Budget:
 
     timeout_s: float
     queue_timeout_s: float | None = None
+    owner: str = ""
+    """Whose turns it takes. The service's own work has turns too."""
+    on_work: Callable[[], None] | None = None
     queued_s: float = 0
     worked_s: float = 0
     build_s: float = 0
     """The part of `worked_s` that went on building."""
+    ran: Ran | None = None
+    """What a run that failed had reported by then."""

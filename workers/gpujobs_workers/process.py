@@ -85,6 +85,7 @@ class Worker:
     def __init__(self, role: Role, site: Site) -> None:
         self.role = role
         self.protections: list[str] = []
+        self.calls = 0
         self._loop = asyncio.get_running_loop()
         self.exited: asyncio.Future[Exit] = self._loop.create_future()
         self.on_exit: Callable[[Exit], None] | None = None
@@ -119,6 +120,10 @@ class Worker:
     def alive(self) -> bool:
         return self._reaper is None
 
+    @property
+    def is_in_call(self) -> bool:
+        return not self._idle.is_set()
+
     async def call(
         self, request: Request, blocks: Sequence[Block] = (), handles: Sequence[Handle] = (), grant: Grant | None = None
     ) -> Answer:
@@ -146,6 +151,7 @@ class Worker:
         self._answer = None
         if self.alive:
             self._idle.clear()
+            self.calls += 1
             files = [b.handle if isinstance(b, Window) else b for b in blocks if isinstance(b, Buffer | Window)]
             if files or handles:
                 self._introduce([*files, *handles])
@@ -158,7 +164,7 @@ class Worker:
 
     async def _abandon(self) -> None:
         """Most calls are about to finish anyway, and a new worker would keep everybody waiting."""
-        cause = WorkerLost("the worker was stopped because its job's caller hung up")
+        cause = WorkerLost("the worker was stopped because its job was cancelled")
         deadline = self._loop.call_later(_GRACE_S, self.kill, cause)
         await self._idle.wait()
         deadline.cancel()

@@ -2,11 +2,12 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from gpujobs._errors import Error
 from gpujobs._records import Unavailable
 from gpujobs._selector import BACKENDS, TYPES, Selector
+from gpujobs_workers import health
 from gpujobs_workers.buffers import Block
 from gpujobs_workers.builds import Builds
 from gpujobs_workers.card import Card
@@ -16,6 +17,7 @@ from gpujobs_workers.messages import DeviceSpec, Discover, Discovered, Request
 from gpujobs_workers.policy import Budget, Policy
 from gpujobs_workers.process import Worker
 from gpujobs_workers.start import R, call_once
+from gpujobs_workers.telemetry import Telemetry
 
 _CONVERTERS = 2
 _CONVERSION_S = 600
@@ -38,14 +40,16 @@ class Supervisor:
         self.unavailable: list[Unavailable] = []
         self.protections: list[str] = []
         """Those that this host can put on users' code."""
+        self.telemetry = Telemetry(policy)
+        self._timers: list[asyncio.Task[None]] = []
         self._policy = policy
         self._builds = builds
         self._converters = [Lane("the converter", "converter", None, policy, Card()) for _ in range(_CONVERTERS)]
 
-    async def convert(self, request: Request, block: Block, expected: type[R]) -> tuple[R, Block]:
+    async def convert(self, request: Request, block: Block, expected: type[R], owner: str) -> tuple[R, Block]:
         """Do bulk work in Python, such as on large JSON. In a thread, it would stall the event loop."""
         lane = min(self._converters, key=lambda lane: lane.load)
-        result, answer = await lane.call(request, [block], expected, Budget(_CONVERSION_S))
+        result, answer = await lane.call(request, [block], expected, Budget(_CONVERSION_S, owner=owner))
         return result, answer.data
 
     async def start(self, wanted: Selector, number: Callable[[DeviceSpec], int]) -> None:
@@ -64,9 +68,25 @@ class Supervisor:
         self.protections = max((each.protections for each in found), key=len, default=[])
         for device in self.devices:
             device.builtin.start()
+            self._timers.append(asyncio.create_task(health.watch(device, self._policy.health_interval_s)))
+        self.telemetry.follow(device.spec for device in self.devices)
+        self._timers.append(asyncio.create_task(self._follow_cards()))
+
+    async def refresh(self, devices: Iterable[Device]) -> None:
+        """Bring their free memory and their telemetry up to date, as far as that takes only a moment."""
+        await asyncio.gather(self.telemetry.refresh(), *(device.refresh() for device in devices))
 
     async def close(self) -> None:
-        await asyncio.gather(*(lane.close() for lane in self._converters), *(each.close() for each in self.devices))
+        for timer in self._timers:
+            timer.cancel()
+        lanes = [*self._converters, self.telemetry.lane]
+        await asyncio.gather(*(lane.close() for lane in lanes), *(each.close() for each in self.devices))
+
+    async def _follow_cards(self) -> None:
+        """Xid errors are only heard of by a monitor that is running."""
+        while True:
+            await self.telemetry.refresh()
+            await asyncio.sleep(min(self._policy.health_interval_s, self._policy.idle_s / 2))
 
     async def _discover(self, backend: str) -> Discovered:
         # A broken driver can crash or hang whichever process asks it what it has.

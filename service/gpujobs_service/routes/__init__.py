@@ -10,9 +10,13 @@ from gpujobs._wire.answer import Media
 from gpujobs_service.keys import owner_of
 from gpujobs_service.problems import described
 from gpujobs_service.service import Service
+from gpujobs_service.spool import Spool
 from gpujobs_workers.buffers import Holdings
 
+BINARY = {"schema": {"type": "string", "format": "binary"}}
 BAD_BODY = described(
+    status_408="The body stopped arriving.",
+    status_429="Other requests hold the memory.",
     status_400="The body cannot be parsed.",
     status_413="It is past a limit.",
     status_415="The body's type is not one of these.",
@@ -21,6 +25,21 @@ BAD_BODY = described(
 
 def service_of(request: Request) -> Service:
     return cast(Service, request.app.state.service)
+
+
+def spool_of(request: Request) -> Spool:
+    return cast(Spool, request.app.state.spool)
+
+
+def tensor_responses() -> dict[int | str, dict[str, Any]]:
+    as_json = {"schema": {"type": "object", "description": "With `dtype`, `shape`, and `data` or `base64`."}}
+    content = {Media.NPY: BINARY, Media.JSON: as_json, Media.RAW: BINARY}
+    return {200: {"description": "The values. `Accept` chooses the format.", "content": content}} | described(
+        status_406=".npy lacks bfloat16.",
+        status_413="Too many for lists.",
+        status_422="No such encoding.",
+        status_429="Other requests hold the memory.",
+    )
 
 
 def json_body(schema: str, example: Any, **others: Any) -> dict[str, Any]:

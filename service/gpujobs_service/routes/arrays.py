@@ -10,13 +10,14 @@ from gpujobs._errors import InvalidJob, brief, suggest
 from gpujobs._records import Appended, ArrayList, ArrayRecord, Encoding, Output
 from gpujobs._schema import ID_PATTERN, ArrayPatch, validate
 from gpujobs._selector import parse_selector
-from gpujobs._wire.answer import FOR_ARRAYS, Chunk, Media, check_format, negotiate, write_npy
+from gpujobs._wire.answer import FOR_ARRAYS, Media, check_format, negotiate
 from gpujobs._wire.request import read_json
+from gpujobs_service.answers import write_tensor
 from gpujobs_service.bodies import ChunksResponse, receive_upload
 from gpujobs_service.problems import described
-from gpujobs_service.routes import BAD_BODY, Held, Owner, json_body, service_of
+from gpujobs_service.routes import BAD_BODY, BINARY, Held, Owner, json_body, service_of, tensor_responses
 from gpujobs_service.scheduler import Needs, candidates
-from gpujobs_service.store import Key
+from gpujobs_service.store.database import Key
 from gpujobs_workers.buffers import view_of
 
 router = APIRouter(tags=["arrays"])
@@ -41,14 +42,15 @@ async def _description(
 
 ArrayKey = Annotated[Key, Depends(_key)]
 
-_BINARY = {"schema": {"type": "string", "format": "binary"}}
 _ABSENT = described(status_404="There is no such array.")
-_NO_ROOM = described(status_507="The disk is full.", status_503="The device that holds the array is not working.")
+_NO_ROOM = described(
+    status_507="The disk or the key's quota is full.", status_503="The device that holds the array is not working."
+)
 _BAD_BODY = BAD_BODY | described(status_422="The tensor, the id or a parameter is not valid.")
 
 
 def _tensor_body(example: Any) -> dict[str, Any]:
-    return json_body("Tensor", example, **dict.fromkeys((Media.NPY, Media.RAW), _BINARY))
+    return json_body("Tensor", example, **dict.fromkeys((Media.NPY, Media.RAW), BINARY))
 
 
 @router.get("/arrays")
@@ -80,6 +82,7 @@ async def put_array(
     upload = await receive_upload(request.scope, request.receive, service.settings, holdings, is_json=False)
     tensor, values = await service.checker.check_array(upload, None, holdings)
     target = selector and candidates(await service.discovered(), selector, Needs(dtypes={tensor.dtype}))[0]
+    service.catalog.check_room(key[0], {key[1]: tensor})
     storage = await service.residency.create(tensor, values, on_disk=durable)
     holdings.defer(service.residency.release, storage)
     if target:
@@ -97,21 +100,7 @@ async def get_array(request: Request, key: ArrayKey) -> ArrayRecord:
 @router.get(
     "/arrays/{id}/data",
     response_class=Response,
-    responses={
-        200: {
-            "description": "The values. `Accept` chooses the format.",
-            "content": {
-                Media.NPY: _BINARY,
-                Media.JSON: {"schema": {"$ref": "#/components/schemas/TensorObject"}},
-                Media.RAW: _BINARY,
-            },
-        },
-        **_ABSENT,
-        **_NO_ROOM,
-        **described(
-            status_406=".npy lacks bfloat16.", status_413="Too many for lists.", status_422="No such encoding."
-        ),
-    },
+    responses=tensor_responses() | _ABSENT | _NO_ROOM,
 )
 async def get_array_data(request: Request, key: ArrayKey, holdings: Held, encoding: Encoding = "list") -> Response:
     service = service_of(request)
@@ -119,19 +108,14 @@ async def get_array_data(request: Request, key: ArrayKey, holdings: Held, encodi
     media = negotiate(request.headers.get("accept", ""), FOR_ARRAYS)
     check_format([tensor], media, encoding, service.settings)
     block = holdings.pin(await service.residency.on_host(storage)).block(0, tensor.nbytes)
-    chunks: list[Chunk]
-    if media is Media.JSON:
-        record = Output(dtype=tensor.dtype, shape=list(tensor.shape))  # type: ignore[typeddict-item]
-        chunks = [await service.render(record, [tensor], encoding, block, holdings)]
-    else:
-        chunks = write_npy([tensor], view_of(block)) if media is Media.NPY else [view_of(block)]
-    return ChunksResponse(chunks, media)
+    record = Output(dtype=tensor.dtype, shape=list(tensor.shape))  # type: ignore[typeddict-item]
+    return ChunksResponse(await write_tensor(service.supervisor, record, block, media, encoding, holdings), media)
 
 
 @router.post(
     "/arrays/{id}/append",
     dependencies=[Depends(_description)],
-    responses={**_ABSENT, **_BAD_BODY, **_NO_ROOM},
+    responses={**_ABSENT, **_BAD_BODY, **_NO_ROOM, **described(status_409="An unfinished job will keep it.")},
     openapi_extra=_tensor_body([[5, 6]]),
 )
 async def append_rows(request: Request, key: ArrayKey, holdings: Held) -> Appended:

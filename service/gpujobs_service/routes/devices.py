@@ -1,6 +1,5 @@
 """What there is to run on."""
 
-import asyncio
 import socket
 from typing import Annotated
 
@@ -9,10 +8,10 @@ from fastapi import APIRouter, Path, Query, Request
 from gpujobs._errors import NotFound, brief
 from gpujobs._records import DeviceList, DeviceRecord, Memory, WorkerRecord
 from gpujobs._selector import parse_selector
+from gpujobs_service.keys import owner_of
 from gpujobs_service.problems import described
 from gpujobs_service.routes import service_of
 from gpujobs_workers.device import Device
-from gpujobs_workers.supervisor import Supervisor
 
 router = APIRouter(tags=["devices"])
 
@@ -26,13 +25,14 @@ async def list_devices(
     """The devices in order of preference, and the backends that have none, with the reason."""
     wanted = parse_selector(selector, "selector")
     supervisor = await service_of(request).discovered()
-    devices = await asyncio.gather(*(_describe(each, supervisor) for each in wanted.select(supervisor.devices)))
-    return DeviceList(devices=devices, unavailable=supervisor.unavailable)
+    await supervisor.refresh(devices := wanted.select(supervisor.devices))
+    return DeviceList(devices=[_describe(each, request) for each in devices], unavailable=supervisor.unavailable)
 
 
 @router.get("/devices/{id}", responses=described(status_404="There is no such device."))
 async def get_device(request: Request, device_id: DeviceId) -> DeviceRecord:
-    return await _describe(await find_device(request, device_id), service_of(request).supervisor)
+    await service_of(request).supervisor.refresh([device := await find_device(request, device_id)])
+    return _describe(device, request)
 
 
 async def find_device(request: Request, device_id: str) -> Device:
@@ -42,9 +42,8 @@ async def find_device(request: Request, device_id: str) -> Device:
     return device
 
 
-async def _describe(device: Device, supervisor: Supervisor) -> DeviceRecord:
-    await device.refresh()
-    spec = device.spec
+def _describe(device: Device, request: Request) -> DeviceRecord:
+    spec, supervisor = device.spec, service_of(request).supervisor
     return DeviceRecord(
         id=device.id,
         backend=spec.backend,
@@ -61,8 +60,8 @@ async def _describe(device: Device, supervisor: Supervisor) -> DeviceRecord:
         protections=supervisor.protections if spec.languages else [],
         queued=device.queued,
         restarts=device.restarts,
-        last_fault=device.last_fault,
+        last_fault=device.last_fault(owner_of(request.scope)),
         properties=spec.properties,
-        telemetry={},
+        telemetry=supervisor.telemetry.of(spec),
         workers=[WorkerRecord(pid=each.pid, role=role, protections=each.protections) for role, each in device.workers],
     )

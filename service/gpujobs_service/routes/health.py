@@ -9,6 +9,7 @@ from gpujobs_service.problems import described
 from gpujobs_service.routes import service_of
 from gpujobs_service.routes.devices import DeviceId, find_device
 from gpujobs_service.service import Service
+from gpujobs_workers.health import is_at_work, probe
 
 router = APIRouter(tags=["health"])
 
@@ -34,10 +35,10 @@ async def _check(service: Service) -> Health:
     for device in service.default_selector.select(service.supervisor.devices):
         if device.builtin.state == "starting":  # The job would wait for it.
             raise DeviceUnavailable(f"{device.id} is starting")
-        if device.is_on_schedule:
+        if is_at_work(device):
             return _OK
         try:
-            await device.probe()
+            await probe(device)
         except DeviceUnavailable as error:
             reasons.append(error.reason)
         else:
@@ -58,5 +59,5 @@ async def live() -> Health:
 )
 async def device_health(request: Request, device_id: DeviceId) -> Health:
     """200 when the device got a sum of fresh random numbers right just now."""
-    await (await find_device(request, device_id)).probe()
+    await probe(await find_device(request, device_id))
     return _OK

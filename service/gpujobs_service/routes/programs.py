@@ -12,7 +12,7 @@ from gpujobs_service.connection import Exchange
 from gpujobs_service.problems import described
 from gpujobs_service.routes import BAD_BODY, Held, Owner, json_body, service_of
 from gpujobs_service.scheduler import Needs, candidates
-from gpujobs_service.store import Key
+from gpujobs_service.store.database import Key
 from gpujobs_workers.policy import Budget
 
 router = APIRouter(tags=["programs"])
@@ -46,12 +46,14 @@ async def create_program(request: Request, holdings: Held) -> ProgramRecord:
     """Build a program and store it. The same program gets the same id. A form with `source` as a file works too."""
     service = service_of(request)
     upload = await receive_upload(request.scope, request.receive, service.settings, holdings, is_json=True)
-    posted = await service.checker.check_program(upload)
+    posted = await service.checker.check_program(upload, holdings.owner)
     needs, refusals = Needs(languages={posted.program.language}), []
     with Exchange.of(request.scope).cancelled_by_hang_up():
         for device in candidates(await service.discovered(), service.selector(posted.device), needs):
             try:
-                return await service.programs.add(holdings.owner, posted, device, Budget(posted.timeout_s))
+                return await service.programs.add(
+                    holdings.owner, posted, device, Budget(posted.timeout_s, owner=holdings.owner)
+                )
             except DeviceUnavailable as refusal:
                 refusals.append(refusal)
     raise refusals[0]
@@ -59,7 +61,7 @@ async def create_program(request: Request, holdings: Held) -> ProgramRecord:
 
 @router.get("/programs")
 async def list_programs(request: Request, owner: Owner) -> ProgramList:
-    return ProgramList(programs=await service_of(request).store.program_summaries(owner))
+    return ProgramList(programs=await service_of(request).store.programs.summaries(owner))
 
 
 @router.get("/programs/{id}", responses=_ABSENT)

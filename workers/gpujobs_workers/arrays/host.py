@@ -14,6 +14,7 @@ from gpujobs._dtypes import Array
 from gpujobs._errors import StorageFull
 from gpujobs._graph import Type
 from gpujobs._wire.npy import MAGIC
+from gpujobs_workers import disk
 from gpujobs_workers.buffers import Block, Handle, Mapped, Window, new_memfd, seal_size
 from gpujobs_workers.messages import INLINE_BYTES
 
@@ -80,6 +81,7 @@ class OnDisk(Handle):
 
     def write(self, start: int, values: Array, whole: Type) -> None:
         """The header is only brought up to date once the rows are there."""
+        disk.require_space(self.path.parent, values.nbytes)
         with os.fdopen(os.open(self.path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
             file.seek(_HEADER_BYTES + start)
             file.write(np.ascontiguousarray(values).reshape(-1).view("u1").data)
@@ -88,19 +90,16 @@ class OnDisk(Handle):
             file.write(_header(whole))
 
     def sync(self) -> None:
-        for path in (self.path, self.path.parent):
-            fd = os.open(path, os.O_RDONLY)
-            try:
-                os.fsync(fd)
-            finally:
-                os.close(fd)
+        disk.sync(self.path, self.path.parent)
+
+    def holds(self, whole: Type) -> bool:
+        return self.path.exists() and self.path.stat().st_size >= _HEADER_BYTES + whole.nbytes
 
     def restore(self, whole: Type) -> bool:
         """Undo an append that a crash interrupted. False if the values are not all there."""
-        size = self.path.stat().st_size if self.path.exists() else 0
-        if size > _HEADER_BYTES + whole.nbytes:
+        if (is_whole := self.holds(whole)) and self.path.stat().st_size > _HEADER_BYTES + whole.nbytes:
             self.write(whole.nbytes, np.empty(0), whole)
-        return size >= _HEADER_BYTES + whole.nbytes
+        return is_whole
 
     def _rest(self) -> None:
         if self.fd is not None:
@@ -111,6 +110,13 @@ class OnDisk(Handle):
         super()._free()
         with contextlib.suppress(OSError):  # What is left over goes at the next start.
             self.path.unlink()
+
+
+class Linked(OnDisk):
+    """Another name for an array's file, which stays for as long as the job that made it needs it."""
+
+    def _free(self) -> None:
+        self._rest()
 
 
 HostCopy = Small | InMemory | OnDisk

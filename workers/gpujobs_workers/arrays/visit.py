@@ -54,7 +54,10 @@ class Visit:
             downloads = [tensor for (tensor, _), each in zip(self._kept, keeping, strict=True) if each.to_host]
             starts, nbytes = pack(plan.output_types + downloads)
             self._kept_starts = starts[len(plan.output_types) :]
-            buffer = self._holdings.take(nbytes) if nbytes > INLINE_BYTES else b""
+            buffer: Block = b""
+            if nbytes > INLINE_BYTES:
+                await self._holdings.admit(nbytes)
+                buffer = self._holdings.take(nbytes)
 
             run = Run(plan.graph, [ref for ref, _ in read], keeping, [each.ref for each in self._binaries])
             blocks = [buffer, body, literals, *[host for _, host in read], *[each.block for each in self._binaries]]

@@ -66,6 +66,8 @@ class Engine(abc.ABC):
         """Ask the front end to keep all other work off the card, or tell it that there is no more need."""
         self.give_up: Callable[[Error], None]
         """Fail the call from a thread that cannot return."""
+        self.ran: Ran | None = None
+        """The reports so far of the job that is under way."""
         self._prepared: LRUCache[object, _Prepared] = LRUCache(_CACHED_GRAPH_BYTES, lambda entry: entry.weight)
 
     def run(self, run: Run, blocks: Sequence[memoryview], outputs: memoryview | None) -> tuple[Job, bytearray]:
@@ -77,6 +79,7 @@ class Engine(abc.ABC):
         block = memoryview(inline) if outputs is None else outputs
         arrays = [tensor.array_at(block, start) for tensor, start in prepared.outputs]
         job = Job(blocks, arrays, run.arrays, run.builds, [each for each in run.keeping if each.copy is not None])
+        self.ran = job.ran
         try:
             prepared.routine(job)
         except Error as error:

@@ -18,7 +18,7 @@ def main() -> None:
 
     from gpujobs_workers.child.loop import serve
 
-    serve(socket.socket(fileno=start["channel"]), confinement)
+    serve(socket.socket(fileno=start["channel"]), start["role"], confinement)
 
 
 if __name__ == "__main__":

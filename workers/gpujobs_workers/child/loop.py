@@ -22,15 +22,20 @@ Handler = Callable[[Request, list[memoryview]], tuple[Any, ...]]
 """Returns the arguments of `Channel.reply`."""
 
 
-def serve(connection: socket.socket, confinement: Confinement | None) -> None:
+def serve(connection: socket.socket, role: str, confinement: Confinement | None) -> None:
     channel = Channel(connection)
     handle: Handler
+    engine = None
     match channel.receive():
         case messages.Discover(backend), _:
             channel.reply(msgspec.structs.replace(discover(backend), protections=available_protections()))
             return
         case messages.Open(DeviceSpec() as device), _:
-            handle = functools.partial(_compute, _start_engine(device, channel, confinement))
+            handle = functools.partial(_compute, engine := _start_engine(device, channel, confinement))
+        case messages.Open(), _ if role == "monitor":
+            from gpujobs_workers.child.monitor import Monitor
+
+            handle = Monitor()
         case messages.Open(), _:
             from gpujobs_workers.child.converter import convert
 
@@ -44,7 +49,8 @@ def serve(connection: socket.socket, confinement: Confinement | None) -> None:
         try:
             channel.reply(*handle(*call))
         except Error as error:
-            channel.reply(Failed.from_error(error, fatal=isinstance(error, KernelFault | WorkerLost)))
+            is_fatal = isinstance(error, KernelFault | WorkerLost)
+            channel.reply(Failed.from_error(error, fatal=is_fatal, ran=engine.ran if engine else None))
         except Exception as error:
             # Whatever this was, the state that it left behind cannot be trusted.
             channel.reply(
@@ -63,7 +69,7 @@ def _start_engine(device: DeviceSpec, channel: Channel, confinement: Confinement
 
     engine = open_engine(device)
     engine.descriptor, engine.hold_card = channel.descriptors.__getitem__, hold_card
-    engine.give_up = lambda error: channel.reply(Failed.from_error(error, fatal=True))
+    engine.give_up = lambda error: channel.reply(Failed.from_error(error, fatal=True, ran=engine.ran))
     channel.pin, channel.on_forget = engine.pin, engine.forget
     channel.is_eager = is_eager(device)
     if confinement:
@@ -78,6 +84,7 @@ def _start_engine(device: DeviceSpec, channel: Channel, confinement: Confinement
 
 
 def _compute(engine: Engine, request: Request, blocks: list[memoryview]) -> tuple[Any, ...]:
+    engine.ran = None
     match request:
         case messages.Run():
             job, inline = engine.run(request, blocks[1:], blocks[0] if len(blocks[0]) else None)

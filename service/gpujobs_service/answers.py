@@ -1,0 +1,52 @@
+"""A job's record and outputs, in the format that its caller asks for."""
+
+import os
+from collections.abc import Sequence
+
+from gpujobs._graph import Type, pack
+from gpujobs._records import Encoding, JobRecord, Output
+from gpujobs._wire.answer import Chunk, Media, list_values, output_types, write_json, write_multipart, write_npy
+from gpujobs_workers.buffers import Block, Holdings, view_of
+from gpujobs_workers.messages import INLINE_BYTES, Render, Rendered
+from gpujobs_workers.supervisor import Supervisor
+
+_LIST_VALUES_ON_LOOP = 8192
+_BYTES_A_LIST_VALUE = 20
+
+
+async def write_job(
+    supervisor: Supervisor, record: JobRecord, outputs: Block, media: Media, encoding: Encoding, holdings: Holdings
+) -> tuple[list[Chunk], str]:
+    """The body, and its Content-Type."""
+    if media is Media.MULTIPART:
+        boundary = os.urandom(16).hex()
+        return write_multipart(record, view_of(outputs), boundary), f"{Media.MULTIPART}; boundary={boundary}"
+    types = output_types(record["outputs"])
+    if media is Media.NPY:
+        return write_npy(types, view_of(outputs)), media
+    return [await _render(supervisor, record, types, encoding, outputs, holdings)], media
+
+
+async def write_tensor(
+    supervisor: Supervisor, described: Output, values: Block, media: Media, encoding: Encoding, holdings: Holdings
+) -> list[Chunk]:
+    types = output_types([described])
+    if media is Media.JSON:
+        return [await _render(supervisor, described, types, encoding, values, holdings)]
+    return write_npy(types, view_of(values)) if media is Media.NPY else [view_of(values)]
+
+
+async def _render(
+    supervisor: Supervisor,
+    record: JobRecord | Output,
+    types: Sequence[Type],
+    encoding: Encoding,
+    block: Block,
+    holdings: Holdings,
+) -> Chunk:
+    nbytes, values = pack(types)[1], list_values(types)
+    if nbytes <= INLINE_BYTES and values <= _LIST_VALUES_ON_LOOP:
+        return write_json(record, encoding, view_of(block))
+    await holdings.admit(values * _BYTES_A_LIST_VALUE if encoding == "list" else nbytes * 4 // 3)
+    _, text = await supervisor.convert(Render(record, encoding), block, Rendered, holdings.owner)
+    return view_of(holdings.adopt(text))

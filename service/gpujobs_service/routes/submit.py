@@ -1,0 +1,128 @@
+"""`POST /jobs`, as plain ASGI: the framework's layers would take longer than a small job does."""
+
+import re
+
+from starlette.requests import ClientDisconnect
+from starlette.responses import JSONResponse, Response
+from starlette.types import Receive, Scope, Send
+
+from gpujobs._errors import Cancelled, Error, NotFound, ShuttingDown
+from gpujobs._wire.answer import FOR_JOBS, Media, negotiate, write_npy
+from gpujobs_service.answers import write_job
+from gpujobs_service.bodies import Upload, receive_upload, send_chunks
+from gpujobs_service.connection import Exchange
+from gpujobs_service.idempotency import Deduplicator
+from gpujobs_service.job import Job
+from gpujobs_service.keys import owner_of
+from gpujobs_service.problems import problem_response, respond_with
+from gpujobs_service.routes.jobs import find_record, results_response
+from gpujobs_service.service import Service
+from gpujobs_service.spool import Spool
+from gpujobs_service.tickets import Ticket, as_error
+from gpujobs_workers.buffers import Holdings, view_of
+
+_RESPOND_ASYNC = re.compile(rb"(?:^|,)\s*respond-async\s*(?:[,;]|$)", re.IGNORECASE)
+
+
+class SubmitJob:
+    def __init__(self, service: Service, spool: Spool) -> None:
+        self._service = service
+        self._spool = spool
+        self._deduplicator = Deduplicator(spool, service.store.jobs)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        service, exchange, headers = self._service, Exchange.of(scope), dict(scope["headers"])
+        ticket, media = Ticket(owner_of(scope)), negotiate(headers.get(b"accept", b"").decode("latin-1"), FOR_JOBS)
+        is_async = b"prefer" in headers and any(_RESPOND_ASYNC.search(v) for n, v in scope["headers"] if n == b"prefer")
+        with Holdings(service.pool, ticket.owner) as holdings:
+            try:
+                # A .npy body needs its op in the query, so a body of no stated type without one is JSON.
+                upload = await receive_upload(
+                    scope, receive, service.settings, holdings, is_json=not scope["query_string"]
+                )
+                if (key := headers.get(b"idempotency-key")) is None and not is_async:
+                    await self._run(ticket, upload, holdings, media, exchange, send)
+                    return
+                job_id = await self._store(ticket, upload, holdings, None if is_async else media, key)
+                response = await (
+                    self._acknowledge(ticket.owner, job_id)
+                    if is_async
+                    else self._wait(job_id, holdings, media, exchange)
+                )
+            except ClientDisconnect:
+                exchange.abandon()
+                return
+            except Error as error:
+                response = problem_response(error, ticket.id)
+            await response(scope, receive, send)
+
+    async def _run(
+        self, ticket: Ticket, upload: Upload, holdings: Holdings, media: Media, exchange: Exchange, send: Send
+    ) -> None:
+        """The usual way, which touches no disk."""
+        service = self._service
+        job = Job(service, ticket, upload, holdings)
+        service.tickets.open(ticket)
+        try:
+            with exchange.cancelled_by_hang_up(), ticket.cancellable():
+                finished = await job.run(await job.accept(), media)
+            await job.conclude(finished)
+            ticket.settle(None)
+        except ClientDisconnect:
+            ticket.settle(Cancelled("its caller hung up"))
+            raise
+        except Exception as exception:
+            ticket.settle(error := as_error(exception))
+            raise error from None
+        finally:
+            service.tickets.close(ticket)
+        outputs, encoding = finished.outputs, finished.outline.encoding
+        if media is Media.NPY:  # Which needs no record.
+            chunks, content_type = write_npy(finished.plan.output_types, view_of(outputs)), str(media)
+        else:
+            chunks, content_type = await write_job(
+                service.supervisor, ticket.record(), outputs, media, encoding, holdings
+            )
+        headers = {b"content-type": content_type, b"gpujobs-job": ticket.id, b"gpujobs-device": ticket.device or ""}
+        await send_chunks(exchange, send, headers, chunks)
+
+    async def _store(
+        self, ticket: Ticket, upload: Upload, holdings: Holdings, media: Media | None, key: bytes | None
+    ) -> str:
+        try:
+            if key is not None:
+                return await self._deduplicator.submit(ticket, upload, holdings, media, key.decode("latin-1"))
+            await self._spool.submit(ticket, upload, holdings, media, None)
+        except Error as error:
+            ticket.settle(error)
+            self._service.tickets.open(ticket)
+            self._service.tickets.close(ticket)
+            raise
+        finally:
+            holdings.release()
+        return ticket.id
+
+    async def _acknowledge(self, owner: str, job_id: str) -> Response:
+        record, _ = await find_record(self._service, (owner, job_id))
+        headers = {"Location": f"/jobs/{job_id}", "Preference-Applied": "respond-async", "Gpujobs-Job": job_id}
+        return JSONResponse(record, 202, headers)
+
+    async def _wait(self, job_id: str, holdings: Holdings, media: Media, exchange: Exchange) -> Response:
+        if job := self._spool.unfinished.get(job_id):
+            job.callers += 1
+            try:
+                with exchange.cancelled_by_hang_up():
+                    await self._spool.wait(job.ticket)
+            finally:
+                job.callers -= 1
+                if not job.callers and not job.is_async:
+                    job.ticket.cancel()
+            if not job.ticket.is_over:
+                raise ShuttingDown("the service is stopping; the job goes on when it is back")
+        try:
+            record, encoding = await find_record(self._service, (holdings.owner, job_id))
+            if record["error"]:
+                return respond_with(record["error"])
+            return await results_response(self._service, record, media, encoding or "list", holdings)
+        except NotFound:
+            raise Cancelled("the job was deleted") from None

@@ -1,0 +1,260 @@
+"""Jobs that outlive their requests: async ones, and those with an `Idempotency-Key`.
+
+They are on disk before they are acknowledged, and run from there, the same way before a crash as after one.
+"""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections import defaultdict
+from dataclasses import dataclass
+
+from gpujobs._errors import (
+    Conflict,
+    DeviceBusy,
+    DeviceUnavailable,
+    Error,
+    QueueFull,
+    QueueTimeout,
+    RunFailed,
+    ShuttingDown,
+    StorageFull,
+    WorkerLost,
+)
+from gpujobs._graph import pack
+from gpujobs._wire.answer import Media
+from gpujobs_service.bodies import Upload
+from gpujobs_service.catalog import Snapshot
+from gpujobs_service.job import Job
+from gpujobs_service.service import Service
+from gpujobs_service.store.jobs import Idempotency, Request, Unfinished
+from gpujobs_service.tickets import Ticket, as_error
+from gpujobs_workers.arrays.host import Linked
+from gpujobs_workers.arrays.storage import Storage
+from gpujobs_workers.buffers import Block, Holdings, part_of
+
+log = logging.getLogger("gpujobs")
+
+_MOST_STARTS = 5
+_IN_A_LANE = 2
+"""Of one owner's. The rest wait on disk, and hold no memory."""
+_ROW_BYTES = 1024
+_RETRY_S = 1.0
+
+
+@dataclass
+class Spooled:
+    ticket: Ticket
+    request: Request
+    nbytes: int
+    arrays: Snapshot
+    claims: Holdings
+    starts: int = 0
+    is_async: bool = True
+    """If not, it is neither tried again nor run without a caller."""
+    callers: int = 0
+
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.ticket.owner, self.ticket.id
+
+
+class Spool:
+    def __init__(self, service: Service) -> None:
+        self.unfinished: dict[str, Spooled] = {}
+        self._is_stopping = False
+        self._drained = asyncio.Event()
+        self._service = service
+        self._table = service.store.jobs
+        self._gates: defaultdict[object, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(_IN_A_LANE))
+        self._tasks: set[asyncio.Task[None]] = set()
+        unfinished, stored_bytes = self._table.load()
+        service.quota.used.update(stored_bytes)
+        for each in unfinished:
+            self._resume(each)
+        self._expiry = asyncio.create_task(self._expire())
+
+    async def submit(
+        self, ticket: Ticket, upload: Upload, holdings: Holdings, media: Media | None, once: Idempotency | None
+    ) -> None:
+        """`media` is what a caller is waiting for. When this returns, the job is on disk."""
+        service, owner = self._service, ticket.owner
+        with contextlib.ExitStack() as undo:
+            claims = undo.enter_context(Holdings(service.pool, owner))
+            job = Job(service, ticket, upload, holdings)
+            outline, plan, _, [device, *_] = await job.accept(claims)
+            if plan:
+                job.check_results(outline, plan, media or Media.MULTIPART)
+            arrays = {array_id: value for array_id, value in (job.arrays or {}).items() if value}
+            for array_id in (job.arrays or {}).keys() - arrays.keys():
+                raise Conflict(f"an unfinished job will keep {array_id!r}; wait for it, then send this job again")
+            if (waiting := device.waiting(owner)) >= service.settings.max_queued_jobs:
+                raise QueueFull(f"{device.id} has {waiting} of your jobs waiting, which is the limit max_queued_jobs")
+            types = {array_id: tensor for array_id, (_, tensor) in arrays.items()}
+            request = Request(
+                *(upload.content_type, upload.query, types, outline.kept_ids, device.id, bool(outline.kernels)),
+                *(outline.label, outline.encoding, outline.queue_timeout_s),
+            )
+            nbytes = len(upload.body) + _ROW_BYTES
+            with device.expecting(owner), service.quota.reserving(owner, nbytes):
+                files = [await service.residency.persist(storage) for storage, _ in arrays.values()]
+                await self._table.add((owner, ticket.id), request, upload.body, files, once, nbytes)
+            undo.pop_all()
+        service.quota.used[owner] += nbytes
+        self._begin(Spooled(ticket, request, nbytes, dict(arrays), claims, is_async=media is None))
+
+    async def wait(self, ticket: Ticket, timeout_s: float | None = None) -> None:
+        """Until the job is over, or is left for the next start of the service."""
+        waits = [asyncio.create_task(each) for each in (ticket.wait(), self._drained.wait())]
+        try:
+            await asyncio.wait(waits, timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for each in waits:
+                each.cancel()
+
+    async def delete(self, key: tuple[str, str]) -> bool:
+        return self._give_back(await self._table.delete(key))
+
+    async def drain(self) -> None:
+        """Start no more, and wait for those that are running. The others stay on disk for the next start."""
+        self._is_stopping = True
+        self._expiry.cancel()
+        while self._tasks:
+            await asyncio.wait(self._tasks)
+        self._drained.set()
+
+    def _resume(self, saved: Unfinished) -> None:
+        (owner, job_id), request = saved.key, saved.request
+        ticket, claims = Ticket(owner, job_id), Holdings(self._service.pool, owner)
+        ticket.label = request.label
+        arrays: Snapshot = {}
+        for position, (array_id, tensor) in enumerate(request.arrays.items()):
+            if (file := Linked(self._table.array_file(job_id, position))).holds(tensor):
+                arrays[array_id] = claims.defer(self._service.residency.release, Storage(tensor, file)), tensor
+        self._service.catalog.renew_promise(request.kept_ids, claims)
+        self._begin(Spooled(ticket, request, saved.nbytes, arrays, claims, saved.starts))
+
+    def _begin(self, job: Spooled) -> None:
+        def count_start() -> None:
+            job.starts += 1
+            self._table.note_starts(job.key, job.starts)
+
+        job.ticket.is_spooled, job.ticket.on_start = True, count_start
+        self.unfinished[job.ticket.id] = job
+        self._service.tickets.open(job.ticket)
+        self._tasks.add(task := asyncio.create_task(self._see_through(job)))
+        task.add_done_callback(self._tasks.discard)
+
+    async def _see_through(self, job: Spooled) -> None:
+        try:
+            with job.claims:
+                await self._run_in_turn(job)
+        except Exception as exception:
+            if isinstance(exception, ShuttingDown) and job.is_async:
+                return
+            job.ticket.settle(as_error(exception))
+            if not await self._record(job, b""):
+                return
+        del self.unfinished[job.ticket.id]
+        self._service.tickets.close(job.ticket)
+
+    async def _run_in_turn(self, job: Spooled) -> None:
+        ticket, request = job.ticket, job.request
+        gate = self._gates[ticket.owner, request.device, request.has_kernels]
+        with ticket.cancellable(), contextlib.ExitStack() as waiting:
+            for device in (await self._service.discovered()).devices:
+                if device.id == request.device:
+                    waiting.enter_context(device.expecting(ticket.owner))
+            try:
+                async with asyncio.timeout(request.queue_timeout_s):
+                    await gate.acquire()
+            except TimeoutError:
+                ticket.budget.queued_s = time.monotonic() - ticket.since
+                raise _waited_too_long(request) from None
+        try:
+            await self._run_with_retries(job)
+        finally:
+            gate.release()
+
+    async def _run_with_retries(self, job: Spooled) -> None:
+        ticket, limit = job.ticket, job.request.queue_timeout_s
+        while True:
+            if self._is_stopping:
+                raise ShuttingDown("the service is stopping")
+            if job.starts >= _MOST_STARTS:
+                raise WorkerLost(
+                    f"the job was started {job.starts} times, and each time its worker or the service died"
+                )
+            try:
+                return await self._attempt(job)
+            except (WorkerLost, DeviceUnavailable, DeviceBusy, QueueFull) as error:
+                waited_s = time.monotonic() - ticket.since
+                if not job.is_async or waited_s > self._service.settings.result_keep_s:
+                    raise
+                if limit is not None and waited_s > limit and not isinstance(error, WorkerLost):
+                    raise _waited_too_long(job.request) from None
+                if isinstance(error, WorkerLost) and ticket.is_running:
+                    log.warning("a job lost its worker", extra={"fields": {"job": ticket.id, "starts": job.starts}})
+                    ticket.is_running = False
+                    continue
+                if ticket.is_running:  # The device refused it, which is no start.
+                    job.starts, ticket.is_running = job.starts - 1, False
+            with ticket.cancellable():
+                await asyncio.sleep(_RETRY_S)
+
+    async def _attempt(self, job: Spooled) -> None:
+        service, ticket, request = self._service, job.ticket, job.request
+        with Holdings(service.pool, ticket.owner) as holdings:
+            with ticket.cancellable():
+                if (body := await self._table.payload(job.key, holdings)) is None:
+                    raise RunFailed("the job's request is missing from the data directory")
+                attempt = Job(service, ticket, Upload(request.content_type, request.query, body), holdings, job.arrays)
+                waited_s = 0 if job.starts else time.monotonic() - ticket.since
+                finished = await attempt.run(await attempt.accept(), Media.MULTIPART, waited_s)
+            outputs = part_of(finished.outputs, 0, pack(finished.plan.output_types)[1])  # What it keeps comes after.
+            with service.quota.reserving(ticket.owner, len(outputs) + _ROW_BYTES - job.nbytes):
+                await self._table.save_outputs(job.key, outputs)
+                await attempt.conclude(finished)
+                ticket.settle(None)
+                if not await self._record(job, outputs):
+                    raise ShuttingDown("the service is stopping")
+
+    async def _record(self, job: Spooled, outputs: Block) -> bool:
+        """The job has happened, so this is tried until it works, or until the service stops."""
+        ticket, nbytes = job.ticket, len(outputs) + _ROW_BYTES
+        is_released = not job.is_async and (_is_worth_a_retry(ticket.error) or (ticket.error and not job.callers))
+        while True:
+            try:
+                record = ticket.record(is_final=True)
+                await self._table.finish(job.key, job.request, record, outputs, nbytes, is_released=bool(is_released))
+            except StorageFull:
+                if self._is_stopping:
+                    return False
+                await asyncio.sleep(_RETRY_S)
+            else:
+                self._service.quota.used[ticket.owner] += nbytes - job.nbytes
+                return True
+
+    async def _expire(self) -> None:
+        keep_s = self._service.settings.result_keep_s
+        while True:
+            with contextlib.suppress(StorageFull):
+                while self._give_back(await self._table.expire(time.time() - keep_s)):
+                    pass
+            await asyncio.sleep(min(keep_s / 10, 60))
+
+    def _give_back(self, deleted: list[tuple[str, int]]) -> bool:
+        for owner, nbytes in deleted:
+            self._service.quota.used[owner] -= nbytes
+        return bool(deleted)
+
+
+def _is_worth_a_retry(error: Error | None) -> bool:
+    return error is not None and error.status in (429, 503)
+
+
+def _waited_too_long(request: Request) -> QueueTimeout:
+    return QueueTimeout(
+        f"waited {request.queue_timeout_s:g} s for {request.device}, which is the job's queue_timeout_s"
+    )

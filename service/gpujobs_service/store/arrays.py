@@ -1,0 +1,42 @@
+"""Durable arrays: a row and a .npy file each."""
+
+import json
+import sqlite3
+from collections.abc import Mapping
+from pathlib import Path
+
+from gpujobs._graph import Type
+from gpujobs_service.store.database import Database, Key
+
+Stored = tuple[Type, Path]
+
+
+class ArrayTable:
+    def __init__(self, database: Database, folder: Path) -> None:
+        self.folder = folder
+        self._database = database
+
+    def load(self) -> dict[Key, Stored]:
+        """Any other file was a scratch array's, or never came to be an array, and is deleted."""
+        found = {
+            (owner, array_id): (Type(dtype, tuple(json.loads(shape))), self.folder / file)
+            for owner, array_id, dtype, shape, file in self._database.begin("SELECT * FROM arrays").result()
+        }
+        for stray in set(self.folder.glob("*.npy")) - {path for _, path in found.values()}:
+            stray.unlink()
+        return found
+
+    async def change(self, changes: Mapping[Key, Stored | None]) -> None:
+        """In one transaction. None makes an array no longer durable."""
+
+        def write(connection: sqlite3.Connection) -> None:
+            for key, stored in changes.items():
+                if stored is None:
+                    connection.execute("DELETE FROM arrays WHERE (owner, id) = (?, ?)", key)
+                else:
+                    tensor, path = stored
+                    row = (*key, tensor.dtype, json.dumps(tensor.shape), path.name)
+                    connection.execute("REPLACE INTO arrays VALUES (?, ?, ?, ?, ?)", row)
+
+        if changes:
+            await self._database.transact(write)

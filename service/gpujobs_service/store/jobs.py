@@ -1,0 +1,201 @@
+"""Jobs that have to survive a crash. A job's payload is its request's body, and once it has ended, its outputs.
+
+A small payload is in the job's row. A large one is a file, as is a hard link to each array that the job reads.
+"""
+
+import asyncio
+import contextlib
+import mmap
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+from msgspec import Struct
+
+from gpujobs._errors import StorageFull
+from gpujobs._graph import Type
+from gpujobs._records import Encoding, JobRecord, Status
+from gpujobs_service.store.database import Database, Key
+from gpujobs_workers import disk
+from gpujobs_workers.buffers import Block, Holdings, Mapped, Window, view_of
+from gpujobs_workers.messages import INLINE_BYTES
+
+_WHERE = "WHERE (owner, id) = (?, ?)"
+_EXPIRED_AT_ONCE = 500
+
+
+class Request(Struct, frozen=True):
+    """What it takes to run a job again, besides the body. It is stored as JSON, so a new field needs a default."""
+
+    content_type: str
+    query: str
+    arrays: dict[str, Type]
+    kept_ids: list[str]
+    device: str
+    """The one whose queue it waits in."""
+    has_kernels: bool
+    label: str | None
+    encoding: Encoding
+    queue_timeout_s: float | None
+
+
+class Idempotency(NamedTuple):
+    key: str
+    fingerprint: str
+
+
+class Unfinished(NamedTuple):
+    key: Key
+    request: Request
+    nbytes: int
+    starts: int
+
+
+class JobTable:
+    def __init__(self, database: Database, folder: Path) -> None:
+        self._database = database
+        self._folder = folder
+
+    def load(self) -> tuple[list[Unfinished], dict[str, int]]:
+        """The unfinished jobs, oldest first, and each owner's bytes. Files that no job needs are deleted."""
+        query = "SELECT owner, id, request, nbytes, starts FROM jobs WHERE ended_at IS NULL ORDER BY id"
+        unfinished = [
+            Unfinished((owner, job_id), msgspec.json.decode(request, type=Request), nbytes, starts)
+            for owner, job_id, request, nbytes, starts in self._database.begin(query).result()
+        ]
+        query = "SELECT id FROM jobs WHERE ended_at IS NOT NULL AND payload IS NULL"
+        needed = {self._outputs(job_id) for [job_id] in self._database.begin(query).result()}
+        needed.update(*(self._inputs(each.key[1], each.request) for each in unfinished))
+        _unlink(set(self._folder.iterdir()) - needed)
+        return unfinished, dict(self._database.begin("SELECT owner, SUM(nbytes) FROM jobs GROUP BY owner").result())
+
+    def array_file(self, job_id: str, position: int) -> Path:
+        return self._folder / f"{job_id}.{position}.npy"
+
+    async def add(
+        self, key: Key, request: Request, body: Block, arrays: Sequence[Path], once: Idempotency | None, nbytes: int
+    ) -> None:
+        files = file, *links = self._inputs(key[1], request)
+
+        def write() -> None:
+            disk.require_space(self._folder, nbytes)
+            for array, link in zip(arrays, links, strict=True):
+                link.hardlink_to(array)
+            if not self._write(file, body) and links:
+                disk.sync(self._folder)
+
+        with _undoing(lambda: _unlink(files)):
+            await asyncio.to_thread(write)
+            row = (*key, nbytes, *(once or (None, None)), msgspec.json.encode(request).decode(), _inline(body))
+            await self._database.execute("INSERT INTO jobs VALUES (?, ?, 'queued', NULL, 0, ?, ?, ?, ?, NULL, ?)", row)
+
+    def note_starts(self, key: Key, starts: int) -> None:
+        self._database.begin(f"UPDATE jobs SET starts = ? {_WHERE}", (starts, *key))
+
+    async def save_outputs(self, key: Key, outputs: Block) -> None:
+        """Ahead of `finish`, so that a job with no room for them keeps nothing either."""
+        if _inline(outputs) is None:
+            with _undoing(lambda: _unlink([self._outputs(key[1])])):
+                await asyncio.to_thread(self._write, self._outputs(key[1]), outputs)
+
+    async def finish(
+        self, key: Key, request: Request, record: JobRecord, outputs: Block, nbytes: int, *, is_released: bool
+    ) -> None:
+        """`is_released` frees its idempotency key."""
+        row = record["status"], time.time(), nbytes, msgspec.json.encode(record).decode(), _inline(outputs), is_released
+        await self._database.execute(
+            "UPDATE jobs SET status = ?, ended_at = ?, nbytes = ?, record = ?, payload = ?, "
+            f"idempotency_key = CASE WHEN ? THEN NULL ELSE idempotency_key END {_WHERE}",
+            (*row, *key),
+        )
+        unused = [] if _inline(outputs) is None else [self._outputs(key[1])]
+        await asyncio.to_thread(_unlink, [*self._inputs(key[1], request), *unused])
+
+    async def payload(self, key: Key, holdings: Holdings) -> Block | None:
+        """None if the job is gone."""
+        for payload, ended_at in await self._database.execute(f"SELECT payload, ended_at FROM jobs {_WHERE}", key):
+            if payload is not None:
+                return bytes(payload)
+            file = self._body(key[1]) if ended_at is None else self._outputs(key[1])
+            with contextlib.suppress(FileNotFoundError):
+                mapped = holdings.defer(Mapped.close, Mapped(os.open(file, os.O_RDONLY), mmap.ACCESS_READ))
+                return Window(mapped, 0, len(mapped.whole))
+        return None
+
+    async def record(self, key: Key) -> tuple[JobRecord, Encoding] | None:
+        """Of a job that has ended."""
+        query = f"SELECT record, request FROM jobs {_WHERE} AND ended_at IS NOT NULL"
+        for record, request in await self._database.execute(query, key):
+            return msgspec.json.decode(record), msgspec.json.decode(request, type=Request).encoding
+        return None
+
+    async def records(self, owner: str, status: Status | None, before: str, limit: int) -> list[JobRecord]:
+        query = (
+            "SELECT record FROM jobs WHERE owner = ? AND id < ? AND ended_at IS NOT NULL "
+            "AND status = COALESCE(?, status) ORDER BY id DESC LIMIT ?"
+        )
+        return [
+            msgspec.json.decode(each) for [each] in await self._database.execute(query, (owner, before, status, limit))
+        ]
+
+    async def find(self, owner: str, idempotency_key: str) -> tuple[str, str] | None:
+        """The id and the fingerprint of the job that has it."""
+        query = "SELECT id, fingerprint FROM jobs WHERE (owner, idempotency_key) = (?, ?)"
+        return next(iter(await self._database.execute(query, (owner, idempotency_key))), None)
+
+    async def delete(self, key: Key) -> list[tuple[str, int]]:
+        """The owner and the bytes of what was deleted. It has to have ended."""
+        return await self._delete("(owner, id) = (?, ?) AND ended_at IS NOT NULL", key)
+
+    async def expire(self, ended_before: float) -> list[tuple[str, int]]:
+        """Some of the jobs, so that others' turns at the database come between."""
+        return await self._delete(f"ended_at < ? LIMIT {_EXPIRED_AT_ONCE}", (ended_before,))
+
+    async def _delete(self, condition: str, values: Sequence[object]) -> list[tuple[str, int]]:
+        statement = (
+            f"DELETE FROM jobs WHERE rowid IN (SELECT rowid FROM jobs WHERE {condition}) RETURNING id, owner, nbytes"
+        )
+        rows = await self._database.execute(statement, values)
+        await asyncio.to_thread(_unlink, [self._outputs(job_id) for job_id, _, _ in rows])
+        return [(owner, nbytes) for _, owner, nbytes in rows]
+
+    def _write(self, file: Path, payload: Block) -> bool:
+        if is_large := _inline(payload) is None:
+            disk.require_space(self._folder, len(payload))
+            file.write_bytes(view_of(payload))
+            disk.sync(file, self._folder)
+        return is_large
+
+    def _body(self, job_id: str) -> Path:
+        return self._folder / f"{job_id}.request"
+
+    def _outputs(self, job_id: str) -> Path:
+        return self._folder / f"{job_id}.outputs"
+
+    def _inputs(self, job_id: str, request: Request) -> list[Path]:
+        return [self._body(job_id), *(self.array_file(job_id, position) for position in range(len(request.arrays)))]
+
+
+def _inline(payload: Block) -> bytes | None:
+    return bytes(view_of(payload)) if len(payload) <= INLINE_BYTES else None
+
+
+def _unlink(files: Sequence[Path] | set[Path]) -> None:
+    for file in files:
+        with contextlib.suppress(OSError):  # What is left over goes at the next start.
+            file.unlink()
+
+
+@contextlib.contextmanager
+def _undoing(undo: Callable[[], None]) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        undo()
+        raise StorageFull(f"the job could not be stored: {error.strerror}; delete what is not needed") from None
+    except StorageFull:
+        undo()
+        raise
