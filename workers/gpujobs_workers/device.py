@@ -100,7 +100,7 @@ class Device:
         if binary := await self._builds.find(key):
             return binary
         before_s = budget.worked_s
-        built, _ = await self._user_lane(owner).call(Build(await fetch(), names), [], Built, budget)
+        built, _ = await self._lane(owner).call(Build(await fetch(), names), [], Built, budget)
         budget.build_s += budget.worked_s - before_s
         return await self._builds.add(key, built)
 
@@ -108,10 +108,15 @@ class Device:
         self, owner: str | None, run: Run, blocks: Sequence[Block], copies: Sequence[Handle], budget: Budget
     ) -> tuple[Ran, Answer]:
         """Run in `owner`'s confined worker, or, for None, the built-in one."""
-        lane = self.builtin if owner is None else self._user_lane(owner)
-        ran, answer = await lane.call(run, blocks, Ran, budget, copies)
+        ran, answer = await self._lane(owner).call(run, blocks, Ran, budget, copies)
         budget.build_s += ran.build_s if 0 <= ran.build_s <= budget.worked_s - budget.build_s else 0
         return ran, answer
+
+    def distrust(self, owner: str | None, error: Error) -> Error:
+        """The worker's last reply was not its job's, which may yet come, and be taken for the next one's."""
+        if worker := self._lane(owner).worker:
+            worker.kill(error)
+        return error
 
     async def refresh(self) -> None:
         """Bring `free_bytes` up to date, if the worker can say at once."""
@@ -125,7 +130,9 @@ class Device:
             measured, _ = await self.builtin.call(Measure(), [], Measured, Budget(_MEASURE_S, _MEASURE_PATIENCE_S))
             self.free_bytes = measured.free_bytes
 
-    def _user_lane(self, owner: str) -> Lane:
+    def _lane(self, owner: str | None) -> Lane:
+        if owner is None:
+            return self.builtin
         if owner not in self._user_lanes:
             on_fault = functools.partial(self._record_fault, owner=owner)
             self._user_lanes[owner] = Lane(self.id, "user", self.spec, self._policy, self.card, on_fault, self._spare)

@@ -73,7 +73,7 @@ class Visit:
             copy.fd = fd
         self._outputs = buffer or answer.data
         if len(self._outputs) != nbytes:
-            raise WorkerLost("the worker's reply had the wrong size")
+            raise device.distrust(owner, WorkerLost("the worker's reply had the wrong size"))
         return ran, self._outputs
 
     async def collect(self, on_disk: Sequence[bool]) -> list[Storage]:
