@@ -1,6 +1,9 @@
 """Async jobs, and what is known of every job."""
 
+import contextlib
 import json
+import sqlite3
+import time
 
 import numpy as np
 import pytest
@@ -112,6 +115,20 @@ def test_a_job_that_is_waited_for_is_listed_and_can_be_cancelled(gpu, background
     refused(gpu.http.get(f"/jobs/{done['id']}/outputs/out0"), "not_found", "respond-async", status=404)
 
 
+def test_a_job_that_is_cancelled_and_hung_up_on_gives_nobody_else_its_result(gpu, background):
+    body = json.dumps({"op": "add", "inputs": [[100, 200], 0], "device": "numpy"}).encode()
+    with stopped(gpu.worker("numpy")):
+        with gpu.connect("POST /jobs", body, Content_Length=len(body)):
+            [first] = eventually(lambda: gpu.http.get("/jobs?status=running").json()["jobs"])
+            behind = background(gpu.data, ADD)
+            eventually(lambda: gpu.device("numpy")["queued"] == 1)
+            cancel = gpu.connect(f"POST /jobs/{first['id']}/cancel")
+            time.sleep(0.1)
+        time.sleep(0.1)
+    with cancel:
+        assert behind.result() == [4, 6]
+
+
 def test_a_job_that_keeps_losing_its_worker_is_given_up_on(gpu):
     url, killed = gpu.submit(ENDLESS), []
     while (record := gpu.record(url, wait=0.05))["status"] != "failed":
@@ -148,6 +165,9 @@ def test_a_503_or_a_hang_up_releases_an_idempotency_key_and_a_failure_does_not(g
     with gpu.connect("POST /jobs", body, Content_Length=len(body), Idempotency_Key="left"):
         eventually(lambda: gpu.http.get("/jobs?status=running").json()["jobs"])
         refused(send(ADD | {"queue_timeout_s": 0.05}, "late"), "queue_timeout", status=503)
+        url = gpu.submit(ADD | {"queue_timeout_s": 0.05}, headers={"Idempotency-Key": "async"})
+        assert gpu.record(url)["error"]["status"] == 503
+    succeeded(send(ADD, "async"))
     eventually(lambda: send(ADD, "left").status_code == 200)
     assert values(send(ADD, "late").json()) == [4, 6]
     singular = {"op": "solve", "inputs": [[[0.0]], [1.0]], "device": "numpy"}
@@ -186,6 +206,9 @@ def test_accepted_jobs_and_their_inputs_survive_the_service(tmp_path, stop):
             gpu.put("durable", 0 * x)
             getattr(gpu.process, stop)()
             gpu.process.wait(60)
+    with contextlib.closing(sqlite3.connect(gpu.data_dir / "gpujobs.sqlite")) as database:
+        [[starts]] = database.execute("SELECT MAX(starts) FROM jobs WHERE ended_at IS NULL")
+    assert starts == (stop == "kill")  # Only a crash counts against the job that was running.
     with Server(tmp_path, "--devices", "numpy") as gpu:
         assert gpu.record(f"/jobs/{done['id']}") == done
         assert gpu.submit(ADD, headers=once) == urls[0]
@@ -193,6 +216,17 @@ def test_accepted_jobs_and_their_inputs_survive_the_service(tmp_path, stop):
         assert gpu.record(urls[1])["kept"][0]["id"] == "sum"
         assert_same(gpu.fetch("sum"), 3 * x)
         assert [file.suffix for file in (gpu.data_dir / "jobs").iterdir()] == [".outputs"]
+
+
+def test_what_a_job_keeps_and_its_end_are_stored_together_or_not_at_all(tmp_path):
+    with Server(tmp_path, "--devices", "numpy") as gpu:
+        with contextlib.closing(sqlite3.connect(gpu.data_dir / "gpujobs.sqlite")) as database:
+            when = "BEFORE UPDATE ON jobs WHEN NEW.status = 'succeeded'"
+            database.execute(f"CREATE TRIGGER failing {when} BEGIN SELECT abs(-9223372036854775807 - 1); END")
+            record = gpu.record(gpu.submit(ADD, keep="half", durable=True))
+            assert (record["error"]["code"], record["kept"]) == ("storage_full", [])
+            assert database.execute("SELECT * FROM arrays").fetchall() == []
+        assert gpu.http.get("/arrays/half").status_code == 404
 
 
 def test_sigterm_lets_running_jobs_finish(tmp_path, background):

@@ -78,15 +78,19 @@ def test_a_key_stores_no_more_than_its_quota(team):
         three.http.put("/arrays/b", content=npy(half)),
         three.http.post("/arrays/a/append", content=npy(half)),
         three.post(making, keep="b"),
+        three.http.post("/jobs", json=making, headers={"Prefer": "respond-async"}),
         three.http.post("/jobs?op=sum", content=npy(half), headers={"Prefer": "respond-async"}),
         three.http.post("/programs", json=PROGRAM | {"source": " " * 600_000}),
     ):
         refused(response, "storage_full", "key_storage_bytes", status=507)
-    assert three.record(three.submit(making))["error"]["code"] == "storage_full"
     succeeded(three.post(making))
     team.put("others", half)
 
-    three.http.delete("/arrays/a")
+    with stopped(team.worker("numpy")):
+        reader = three.submit(op="sum", inputs=[{"array": "a"}], device="numpy")
+        three.http.delete("/arrays/a")
+        assert three.http.put("/arrays/b", content=npy(half)).status_code == 507
+    assert three.record(reader)["status"] == "succeeded"
     url = three.submit(making)
     assert three.record(url)["status"] == "succeeded"
     assert three.http.put("/arrays/b", content=npy(half)).status_code == 507

@@ -1,5 +1,6 @@
 """What whoever runs the machine relies on: bounds on memory and disk, health, metrics and the log."""
 
+import select
 import subprocess
 import sys
 import time
@@ -59,9 +60,31 @@ def test_large_requests_wait_for_memory_or_get_429_while_small_ones_go_on(small,
     refused(
         small.post(op="zeros", shape=MiB, encoding="base64", device="onnx"), "queue_full", "request_memory", status=429
     )
+    refused(
+        small.post(op="zeros", shape=MiB, encoding="base64", device="onnx", queue_timeout_s=0.1),
+        "queue_timeout",
+        status=503,
+    )
+    steps = [{"op": "zeros", "shape": 16_000, "dtype": "int8"}]  # Only its JSON is large.
+    refused(small.post(steps=steps, device="onnx", keep="x", outputs=["out0"]), "queue_full", status=429)
+    assert small.http.get("/arrays/x").status_code == 404
     small.http.delete(blocker)
     assert holder.result().status_code == 200
     eventually(lambda: metric(small, "request_memory_bytes") == 0)
+
+
+def test_memory_that_is_only_announced_keeps_nobody_out(small):
+    blocker = running(small, small.submit(ENDLESS))
+    queued = small.submit(op="zeros", shape=5 * MiB, device="numpy")
+    with small.connect(
+        "POST /jobs?op=sum", bytes(100), Content_Length=50 * MiB, Content_Type="application/x-npy"
+    ) as slow:
+        slow.sendall(bytes(100))
+        eventually(lambda: small.device("numpy")["queued"] == 1)
+        small.put("large", np.zeros(2 * MiB), durable=False)
+        assert not select.select([slow], [], [], 0)[0]  # It has not had to time out first.
+    for url in (queued, blocker):
+        small.http.delete(url)
 
 
 @pytest.mark.parametrize("length", [1000, 500_000])

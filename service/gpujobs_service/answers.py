@@ -14,6 +14,16 @@ _LIST_VALUES_ON_LOOP = 8192
 _BYTES_A_LIST_VALUE = 20
 
 
+def rendering_bytes(types: Sequence[Type], media: Media, encoding: Encoding) -> int:
+    """About how much memory the answer takes besides its tensors, which is to be admitted before it is written."""
+    if media is not Media.JSON:
+        return 0
+    nbytes, values = pack(types)[1], list_values(types)
+    if nbytes <= INLINE_BYTES and values <= _LIST_VALUES_ON_LOOP:
+        return 0
+    return values * _BYTES_A_LIST_VALUE if encoding == "list" else nbytes * 4 // 3 + INLINE_BYTES
+
+
 async def write_job(
     supervisor: Supervisor, record: JobRecord, outputs: Block, media: Media, encoding: Encoding, holdings: Holdings
 ) -> tuple[list[Chunk], str]:
@@ -32,6 +42,7 @@ async def write_tensor(
 ) -> list[Chunk]:
     types = output_types([described])
     if media is Media.JSON:
+        await holdings.account.admit(rendering_bytes(types, media, encoding))
         return [await _render(supervisor, described, types, encoding, values, holdings)]
     return write_npy(types, view_of(values)) if media is Media.NPY else [view_of(values)]
 
@@ -44,9 +55,7 @@ async def _render(
     block: Block,
     holdings: Holdings,
 ) -> Chunk:
-    nbytes, values = pack(types)[1], list_values(types)
-    if nbytes <= INLINE_BYTES and values <= _LIST_VALUES_ON_LOOP:
+    if not rendering_bytes(types, Media.JSON, encoding):
         return write_json(record, encoding, view_of(block))
-    await holdings.admit(values * _BYTES_A_LIST_VALUE if encoding == "list" else nbytes * 4 // 3)
     _, text = await supervisor.convert(Render(record, encoding), block, Rendered, holdings.owner)
     return view_of(holdings.adopt(text))

@@ -45,7 +45,7 @@ async def receive_upload(
     try:
         if length > INLINE_BYTES and scope["scheme"] == "http":
             body = holdings.take(length)
-            await exchange.receive_into(body.view, Patience(silence_s), holdings)
+            await exchange.receive_into(body.view, Patience(silence_s), holdings.account)
         elif body is None:
             body = holdings.adopt(await _receive_stream(receive, check_size, Patience(silence_s), holdings))
     except TimeoutError:
@@ -70,7 +70,7 @@ async def _receive_stream(
             check_size(size := size + len(message["body"]))
             patience.reward(len(message["body"]))
             if size > INLINE_BYTES:
-                await holdings.admit(len(pending))
+                await holdings.account.admit(len(pending))
                 file = file or stack.enter_context(os.fdopen(new_memfd("body"), "wb"))
                 file.write(pending)
                 pending = b""

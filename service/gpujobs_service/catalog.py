@@ -2,11 +2,12 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import time
 import weakref
 from collections import Counter
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
@@ -17,7 +18,7 @@ from gpujobs._records import ArrayRecord
 from gpujobs_service.quota import Quota
 from gpujobs_service.settings import Settings
 from gpujobs_service.store.arrays import ArrayTable, Stored
-from gpujobs_service.store.database import Key
+from gpujobs_service.store.database import Key, Work
 from gpujobs_workers.arrays.host import OnDisk
 from gpujobs_workers.arrays.residency import Residency
 from gpujobs_workers.arrays.storage import Storage
@@ -70,7 +71,9 @@ class Catalog:
         return self.is_durable(key) if asked is None else asked
 
     def describe(self, key: Key) -> ArrayRecord:
-        entry = self.find(key)
+        return self._describe(key, self.find(key))
+
+    def _describe(self, key: Key, entry: Entry) -> ArrayRecord:
         tensor, expiry = entry.storage.type, entry.used_at + self._settings.array_idle_s
         return ArrayRecord(
             id=key[1],
@@ -118,10 +121,15 @@ class Catalog:
         self._quota.check(owner, more := sum(each.nbytes for each in types.values()) - sum(each.nbytes for each in old))
         return more
 
-    async def bind(self, storages: Mapping[Key, Storage], durable: bool | None) -> bool:
+    async def bind(
+        self,
+        storages: Mapping[Key, Storage],
+        durable: bool | None,
+        on_ready: Callable[[list[ArrayRecord]], Work | None] = lambda _: None,
+    ) -> bool:
         """All the ids get their new values, or none does. For None, each stays as durable as it is.
 
-        Returns whether any had a value before.
+        `on_ready` is told what they will be, and can add to the transaction. Returns whether any had a value before.
         """
         async with self._changing(storages):
             [owner] = {key[0] for key in storages}
@@ -131,12 +139,13 @@ class Catalog:
             with self._quota.reserving(owner, more_bytes):
                 for key in filter(wanted.get, storages):
                     changes[key] = storages[key].type, await self._residency.persist(storages[key])
-                await self._table.change(changes)
+                entries = {key: Entry(storage, wanted[key], time.time()) for key, storage in storages.items()}
+                await self._table.change(changes, on_ready([self._describe(*each) for each in entries.items()]))
             is_replacing = any(key in self._entries for key in storages)
-            for key, storage in storages.items():
-                storage.holders += 1
+            for key, entry in entries.items():
+                entry.storage.holders += 1
                 self._remove(key)
-                self._add(key, Entry(storage, wanted[key], time.time()))
+                self._add(key, entry)
             return is_replacing
 
     async def append(self, key: Key, storage: Storage, rows: Array) -> int | None:
@@ -198,7 +207,8 @@ class Catalog:
     def _remove(self, key: Key) -> None:
         if entry := self._entries.pop(key, None):
             self._counts[key[0]] -= 1
-            self._quota.used[key[0]] -= entry.storage.type.nbytes
+            # Jobs that have it keep it stored.
+            entry.storage.on_free = functools.partial(self._quota.used.subtract, {key[0]: entry.storage.type.nbytes})
             self._residency.release(entry.storage)
 
     @contextlib.asynccontextmanager

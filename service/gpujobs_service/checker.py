@@ -39,7 +39,7 @@ class Checker:
                 request = messages.Check(content_type, query, self._limit_values, signatures, stored)
                 result, literals = await self._supervisor.convert(request, body, messages.Checked, holdings.owner)
                 if result.outline:
-                    holdings.charge(len(literals))
+                    holdings.account.charge(len(literals))
                     return result.outline, result.plan, holdings.adopt(literals)
                 stored = look_up(result.array_ids)
 
@@ -67,7 +67,7 @@ class Checker:
             request = messages.CheckArray(content_type, query, self._limit_values, extending)
             result, literals = await self._supervisor.convert(request, body, messages.CheckedArray, holdings.owner)
             tensor, sent, source = result.stored, result.sent, result.source
-            holdings.charge(len(holdings.adopt(literals)))
+            holdings.account.charge(len(holdings.adopt(literals)))
         else:
             tensor, sent, source, literals = check_array(content_type, query, view_of(body), self._limits, extending)
         block = view_of((body, literals)[source.block])

@@ -19,7 +19,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Scope
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
-from gpujobs_workers.buffers import Holdings
+from gpujobs_workers.admission import Account
 
 _KEY = "gpujobs.exchange"
 _PATIENCE_MS = 5
@@ -110,7 +110,7 @@ class Exchange:
         self._cycle.disconnected = True
         self._connection.transport.abort()
 
-    async def receive_into(self, body: memoryview, patience: Patience, holdings: Holdings) -> None:
+    async def receive_into(self, body: memoryview, patience: Patience, account: Account) -> None:
         """Fill `body`, which is as long as the Content-Length. Not for TLS. Raises `TimeoutError` on a stall."""
         connection, cycle = self._connection, self._cycle
         if cycle.disconnected or connection.transport.is_closing():
@@ -132,9 +132,9 @@ class Exchange:
                 # A slow sender waits here, where it holds no thread.
                 async with patience.waiting():
                     await _readable(peer)
-                await holdings.admit(len(turn := body[filled : filled + _TURN_BYTES]))
+                await account.admit(len(turn := body[filled : filled + _TURN_BYTES]))
                 count = await loop.run_in_executor(_readers, _read_burst, peer, turn)
-                holdings.charge(count - len(turn))  # Memory is only taken as it is filled.
+                account.refund(len(turn) - count)  # Memory is only taken as it is filled.
                 patience.reward(count)
                 filled += count
         if cycle.disconnected:

@@ -1,19 +1,20 @@
 """A job's way: bytes, a checked plan, a device, a worker, bytes."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from gpujobs._check.plan import Outline, Plan
 from gpujobs._errors import DeviceUnavailable, Error, KernelFault, OutOfMemory, Timeout, Unsupported
 from gpujobs._graph import Type
 from gpujobs._programs import Signature, Wanted
-from gpujobs._records import Kept
+from gpujobs._records import ArrayRecord, Kept
 from gpujobs._wire.answer import Media, check_answer
 from gpujobs_service.bodies import Upload
 from gpujobs_service.catalog import Snapshot
 from gpujobs_service.scheduler import Needs, candidates
 from gpujobs_service.service import Service
+from gpujobs_service.store.database import Work
 from gpujobs_service.tickets import Ticket
 from gpujobs_workers.arrays.visit import Visit
 from gpujobs_workers.buffers import Block, Holdings
@@ -90,16 +91,22 @@ class Job:
                 self._ticket.owner, dict(zip(outline.kept_ids, plan.kept_types, strict=True))
             )
 
-    async def conclude(self, finished: Finished) -> None:
-        """Store what the job keeps, and let go of everything but its outputs."""
-        outline, plan = finished.outline, finished.plan
+    async def conclude(self, finished: Finished, recording: Callable[[], Work] | None = None) -> None:
+        """Store what the job keeps, and let go of everything but its outputs.
+
+        If it keeps anything, `recording` is called once the ticket is complete, for work to do in the same transaction.
+        """
+        outline, plan, ticket = finished.outline, finished.plan, self._ticket
+        ticket.outputs = plan.output_names, plan.output_types
+
+        def on_ready(described: list[ArrayRecord]) -> Work | None:
+            ticket.kept = [Kept(name=name, **each) for name, each in zip(plan.kept_names, described, strict=True)]
+            return recording() if recording else None
+
         if outline.kept_ids:
-            catalog, keys = self._service.catalog, [(self._ticket.owner, array_id) for array_id in outline.kept_ids]
+            catalog, keys = self._service.catalog, [(ticket.owner, array_id) for array_id in outline.kept_ids]
             storages = await finished.visit.collect([catalog.will_be_durable(key, outline.durable) for key in keys])
-            await catalog.bind(dict(zip(keys, storages, strict=True)), outline.durable)
-            described = map(catalog.describe, keys)
-            self._ticket.kept = [Kept(name=name, **each) for name, each in zip(plan.kept_names, described, strict=True)]
-        self._ticket.outputs = plan.output_names, plan.output_types
+            await catalog.bind(dict(zip(keys, storages, strict=True)), outline.durable, on_ready)
         self._holdings.release(but=finished.outputs)
 
     def _look_up(self, ids: Iterable[str]) -> dict[str, Type | None]:

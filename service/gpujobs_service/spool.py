@@ -28,11 +28,12 @@ from gpujobs_service.bodies import Upload
 from gpujobs_service.catalog import Snapshot
 from gpujobs_service.job import Job
 from gpujobs_service.service import Service
+from gpujobs_service.store.database import Work
 from gpujobs_service.store.jobs import Idempotency, Request, Unfinished
 from gpujobs_service.tickets import Ticket, as_error
 from gpujobs_workers.arrays.host import Linked
 from gpujobs_workers.arrays.storage import Storage
-from gpujobs_workers.buffers import Block, Holdings, part_of
+from gpujobs_workers.buffers import Holdings, part_of
 
 log = logging.getLogger("gpujobs")
 
@@ -86,6 +87,7 @@ class Spool:
             outline, plan, _, [device, *_] = await job.accept(claims)
             if plan:
                 job.check_results(outline, plan, media or Media.MULTIPART)
+                service.quota.check(owner, pack(plan.output_types)[1])
             arrays = {array_id: value for array_id, value in (job.arrays or {}).items() if value}
             for array_id in (job.arrays or {}).keys() - arrays.keys():
                 raise Conflict(f"an unfinished job will keep {array_id!r}; wait for it, then send this job again")
@@ -147,17 +149,20 @@ class Spool:
         task.add_done_callback(self._tasks.discard)
 
     async def _see_through(self, job: Spooled) -> None:
+        ticket = job.ticket
         try:
             with job.claims:
                 await self._run_in_turn(job)
         except Exception as exception:
             if isinstance(exception, ShuttingDown) and job.is_async:
+                await self._withdraw_start(job)
                 return
-            job.ticket.settle(as_error(exception))
-            if not await self._record(job, b""):
+            ticket.settle(as_error(exception))
+            if not await self._record_failure(job):
                 return
-        del self.unfinished[job.ticket.id]
-        self._service.tickets.close(job.ticket)
+        await self._table.clean_up(ticket.id, job.request, has_failed=ticket.error is not None)
+        del self.unfinished[ticket.id]
+        self._service.tickets.close(ticket)
 
     async def _run_in_turn(self, job: Spooled) -> None:
         ticket, request = job.ticket, job.request
@@ -198,8 +203,7 @@ class Spool:
                     log.warning("a job lost its worker", extra={"fields": {"job": ticket.id, "starts": job.starts}})
                     ticket.is_running = False
                     continue
-                if ticket.is_running:  # The device refused it, which is no start.
-                    job.starts, ticket.is_running = job.starts - 1, False
+            await self._withdraw_start(job)
             with ticket.cancellable():
                 await asyncio.sleep(_RETRY_S)
 
@@ -213,28 +217,38 @@ class Spool:
                 waited_s = 0 if job.starts else time.monotonic() - ticket.since
                 finished = await attempt.run(await attempt.accept(), Media.MULTIPART, waited_s)
             outputs = part_of(finished.outputs, 0, pack(finished.plan.output_types)[1])  # What it keeps comes after.
-            with service.quota.reserving(ticket.owner, len(outputs) + _ROW_BYTES - job.nbytes):
-                await self._table.save_outputs(job.key, outputs)
-                await attempt.conclude(finished)
-                ticket.settle(None)
-                if not await self._record(job, outputs):
-                    raise ShuttingDown("the service is stopping")
+            nbytes = len(outputs) + _ROW_BYTES
 
-    async def _record(self, job: Spooled, outputs: Block) -> bool:
-        """The job has happened, so this is tried until it works, or until the service stops."""
-        ticket, nbytes = job.ticket, len(outputs) + _ROW_BYTES
-        is_released = not job.is_async and (_is_worth_a_retry(ticket.error) or (ticket.error and not job.callers))
+            def recording() -> Work:
+                ticket.settle(None)
+                return self._table.ending(job.key, ticket.record(is_final=True), outputs, nbytes, is_released=False)
+
+            with service.quota.reserving(ticket.owner, nbytes - job.nbytes):
+                await self._table.save_outputs(job.key, outputs)
+                await attempt.conclude(finished, recording)
+                if not request.kept_ids:
+                    await self._table.commit(recording())
+            service.quota.used[ticket.owner] += nbytes - job.nbytes
+
+    async def _record_failure(self, job: Spooled) -> bool:
+        """This is tried until it works, or until the service stops."""
+        ticket = job.ticket
+        is_released = _is_worth_a_retry(ticket.error) or not (job.is_async or job.callers)
+        work = self._table.ending(job.key, ticket.record(is_final=True), b"", _ROW_BYTES, is_released=is_released)
         while True:
-            try:
-                record = ticket.record(is_final=True)
-                await self._table.finish(job.key, job.request, record, outputs, nbytes, is_released=bool(is_released))
-            except StorageFull:
-                if self._is_stopping:
-                    return False
-                await asyncio.sleep(_RETRY_S)
-            else:
-                self._service.quota.used[ticket.owner] += nbytes - job.nbytes
+            with contextlib.suppress(StorageFull):
+                await self._table.commit(work)
+                self._service.quota.used[ticket.owner] += _ROW_BYTES - job.nbytes
                 return True
+            if self._is_stopping:
+                return False
+            await asyncio.sleep(_RETRY_S)
+
+    async def _withdraw_start(self, job: Spooled) -> None:
+        """The device refused it, or the service is stopping in good order. Neither counts against the job."""
+        if job.ticket.is_running:
+            job.starts, job.ticket.is_running = job.starts - 1, False
+            await asyncio.wait([asyncio.wrap_future(self._table.note_starts(job.key, job.starts))])
 
     async def _expire(self) -> None:
         keep_s = self._service.settings.result_keep_s

@@ -63,7 +63,7 @@ class Ticket:
         if error:
             # A copy, since a traceback would keep the job's buffers.
             self.error = type(error)(error.reason, field=error.field, step=error.step, phase=error.phase, log=error.log)
-            self.outputs, self.ran = ((), ()), self.budget.ran
+            self.outputs, self.kept, self.ran = ((), ()), [], self.ran or self.budget.ran
 
     def end(self) -> None:
         self.is_over = True

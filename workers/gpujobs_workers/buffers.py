@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
 from gpujobs._errors import QueueFull
-from gpujobs_workers.admission import Admission
+from gpujobs_workers.admission import Account, Admission
 
 _IDLE_S = 30
 _F_SEAL_FUTURE_WRITE = 0x10
@@ -220,7 +220,7 @@ class Holdings:
         # An array on its way to being stored must not lie where a kernel has been.
         self._kind = owner if is_for_jobs else f"{owner} transfers"
         self._pool = pool
-        self._charged_bytes = 0
+        self.account = Account(pool.admission, owner)
         self._held: list[tuple[Callable[[Any], object], Any]] = []
 
     def __enter__(self) -> Self:
@@ -228,15 +228,6 @@ class Holdings:
 
     def __exit__(self, *_: object) -> None:
         self.release()
-
-    async def admit(self, nbytes: int) -> None:
-        """Wait until the request may fill this much more memory."""
-        await self._pool.admission.wait_for_room(self, nbytes)
-        self.charge(nbytes)
-
-    def charge(self, nbytes: int) -> None:
-        self._charged_bytes += nbytes
-        self._pool.admission.used_bytes += nbytes
 
     def take(self, size: int) -> Buffer:
         return self.defer(Buffer.release, self._pool.take(self._kind, size))
@@ -257,9 +248,8 @@ class Holdings:
         for let_go, held in entries:
             if held is not but:
                 let_go(held)
-        if but is None and (self._charged_bytes or self._pool.admission.is_overdrawn_by(self)):
-            self._pool.admission.leave(self, self._charged_bytes)
-            self._charged_bytes = 0
+        if but is None:
+            self.account.refund()
 
 
 def _capacity(size: int) -> int:

@@ -105,10 +105,16 @@ class Device:
         return await self._builds.add(key, built)
 
     async def run(
-        self, owner: str | None, run: Run, blocks: Sequence[Block], copies: Sequence[Handle], budget: Budget
+        self,
+        owner: str | None,
+        run: Run,
+        blocks: Sequence[Block],
+        copies: Sequence[Handle],
+        budget: Budget,
+        on_turn: Callable[[], None] | None = None,
     ) -> tuple[Ran, Answer]:
         """Run in `owner`'s confined worker, or, for None, the built-in one."""
-        ran, answer = await self._lane(owner).call(run, blocks, Ran, budget, copies)
+        ran, answer = await self._lane(owner).call(run, blocks, Ran, budget, copies, on_turn)
         budget.build_s += ran.build_s if 0 <= ran.build_s <= budget.worked_s - budget.build_s else 0
         return ran, answer
 

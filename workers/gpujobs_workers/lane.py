@@ -117,12 +117,16 @@ class Lane:
         expected: type[R],
         budget: Budget,
         handles: Sequence[Handle] = (),
+        on_turn: Callable[[], None] | None = None,
     ) -> tuple[R, Answer]:
+        """`on_turn` can give the turn up, by raising."""
         if (waiting := self.queued_by[budget.owner]) >= self._policy.max_queued:
             raise QueueFull(f"{self.name} has {waiting} of your jobs waiting, which is the limit max_queued_jobs")
         self.start()
         await self._wait(budget, for_turn=True)
         try:
+            if on_turn:
+                on_turn()
             for attempt in range(_DELIVERIES):
                 if attempt:
                     await self._wait(budget, for_turn=False)

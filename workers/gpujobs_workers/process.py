@@ -134,7 +134,11 @@ class Worker:
             while isinstance(answer.result, Holding) and grant:
                 answer = await self._exchange(await grant(answer.result), (), ())
         except asyncio.CancelledError:
-            await self._abandon()
+            # Not even a second cancellation may end the call while the worker is in it.
+            abandoning = asyncio.create_task(self._abandon())
+            while not abandoning.done():
+                with contextlib.suppress(asyncio.CancelledError):
+                    await asyncio.shield(abandoning)
             raise
         self._answer = None
         return answer

@@ -4,7 +4,7 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 
-from gpujobs._errors import Error
+from gpujobs._errors import Error, WorkerLost
 from gpujobs._records import Unavailable
 from gpujobs._selector import BACKENDS, TYPES, Selector
 from gpujobs_workers import health
@@ -49,7 +49,10 @@ class Supervisor:
     async def convert(self, request: Request, block: Block, expected: type[R], owner: str) -> tuple[R, Block]:
         """Do bulk work in Python, such as on large JSON. In a thread, it would stall the event loop."""
         lane = min(self._converters, key=lambda lane: lane.load)
-        result, answer = await lane.call(request, [block], expected, Budget(_CONVERSION_S, owner=owner))
+        try:
+            result, answer = await lane.call(request, [block], expected, Budget(_CONVERSION_S, owner=owner))
+        except WorkerLost:  # The job may have happened already, so it is not for the caller to try again.
+            result, answer = await lane.call(request, [block], expected, Budget(_CONVERSION_S, owner=owner))
         return result, answer.data
 
     async def start(self, wanted: Selector, number: Callable[[DeviceSpec], int]) -> None:

@@ -10,7 +10,7 @@ from gpujobs._errors import Conflict, NotFound, TooLarge, brief, suggest
 from gpujobs._graph import pack
 from gpujobs._records import Encoding, JobList, JobRecord, Status
 from gpujobs._wire.answer import FOR_JOBS, FOR_OUTPUTS, Media, check_format, negotiate, output_types
-from gpujobs_service.answers import write_job, write_tensor
+from gpujobs_service.answers import rendering_bytes, write_job, write_tensor
 from gpujobs_service.bodies import ChunksResponse
 from gpujobs_service.connection import Exchange
 from gpujobs_service.problems import described
@@ -136,7 +136,8 @@ async def find_record(service: Service, key: Key) -> tuple[JobRecord, Encoding |
 async def results_response(
     service: Service, record: JobRecord, media: Media, encoding: Encoding, holdings: Holdings
 ) -> Response:
-    check_format(output_types(record["outputs"]), media, encoding, service.settings)
+    check_format(types := output_types(record["outputs"]), media, encoding, service.settings)
+    await holdings.account.admit(rendering_bytes(types, media, encoding))
     outputs = await _outputs(service, (holdings.owner, record["id"]), holdings)
     chunks, content_type = await write_job(service.supervisor, record, outputs, media, encoding, holdings)
     return ChunksResponse(

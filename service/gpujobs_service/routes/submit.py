@@ -8,7 +8,7 @@ from starlette.types import Receive, Scope, Send
 
 from gpujobs._errors import Cancelled, Error, NotFound, ShuttingDown
 from gpujobs._wire.answer import FOR_JOBS, Media, negotiate, write_npy
-from gpujobs_service.answers import write_job
+from gpujobs_service.answers import rendering_bytes, write_job
 from gpujobs_service.bodies import Upload, receive_upload, send_chunks
 from gpujobs_service.connection import Exchange
 from gpujobs_service.idempotency import Deduplicator
@@ -66,6 +66,9 @@ class SubmitJob:
         try:
             with exchange.cancelled_by_hang_up(), ticket.cancellable():
                 finished = await job.run(await job.accept(), media)
+                types, encoding = finished.plan.output_types, finished.outline.encoding
+                if nbytes := rendering_bytes(types, media, encoding):  # A 429 has to come before anything is kept.
+                    await holdings.account.admit(nbytes)
             await job.conclude(finished)
             ticket.settle(None)
         except ClientDisconnect:
@@ -76,9 +79,9 @@ class SubmitJob:
             raise error from None
         finally:
             service.tickets.close(ticket)
-        outputs, encoding = finished.outputs, finished.outline.encoding
+        outputs = finished.outputs
         if media is Media.NPY:  # Which needs no record.
-            chunks, content_type = write_npy(finished.plan.output_types, view_of(outputs)), str(media)
+            chunks, content_type = write_npy(types, view_of(outputs)), str(media)
         else:
             chunks, content_type = await write_job(
                 service.supervisor, ticket.record(), outputs, media, encoding, holdings

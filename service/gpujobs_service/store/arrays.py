@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from gpujobs._graph import Type
-from gpujobs_service.store.database import Database, Key
+from gpujobs_service.store.database import Database, Key, Work
 
 Stored = tuple[Type, Path]
 
@@ -26,8 +26,8 @@ class ArrayTable:
             stray.unlink()
         return found
 
-    async def change(self, changes: Mapping[Key, Stored | None]) -> None:
-        """In one transaction. None makes an array no longer durable."""
+    async def change(self, changes: Mapping[Key, Stored | None], along: Work | None = None) -> None:
+        """In one transaction, with `along`. None makes an array no longer durable."""
 
         def write(connection: sqlite3.Connection) -> None:
             for key, stored in changes.items():
@@ -37,6 +37,8 @@ class ArrayTable:
                     tensor, path = stored
                     row = (*key, tensor.dtype, json.dumps(tensor.shape), path.name)
                     connection.execute("REPLACE INTO arrays VALUES (?, ?, ?, ?, ?)", row)
+            if along:
+                along(connection)
 
-        if changes:
+        if changes or along:
             await self._database.transact(write)

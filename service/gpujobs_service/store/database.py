@@ -13,6 +13,8 @@ T = TypeVar("T")
 
 Key = tuple[str, str]
 """An owner, and one of its ids."""
+Work = Callable[[sqlite3.Connection], object]
+"""Part of a transaction."""
 
 # Each entry takes the database one version further. Released entries never change.
 MIGRATIONS = (

@@ -9,8 +9,9 @@ import mmap
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import Struct
@@ -18,7 +19,7 @@ from msgspec import Struct
 from gpujobs._errors import StorageFull
 from gpujobs._graph import Type
 from gpujobs._records import Encoding, JobRecord, Status
-from gpujobs_service.store.database import Database, Key
+from gpujobs_service.store.database import Database, Key, Work
 from gpujobs_workers import disk
 from gpujobs_workers.buffers import Block, Holdings, Mapped, Window, view_of
 from gpujobs_workers.messages import INLINE_BYTES
@@ -92,27 +93,29 @@ class JobTable:
             row = (*key, nbytes, *(once or (None, None)), msgspec.json.encode(request).decode(), _inline(body))
             await self._database.execute("INSERT INTO jobs VALUES (?, ?, 'queued', NULL, 0, ?, ?, ?, ?, NULL, ?)", row)
 
-    def note_starts(self, key: Key, starts: int) -> None:
-        self._database.begin(f"UPDATE jobs SET starts = ? {_WHERE}", (starts, *key))
+    def note_starts(self, key: Key, starts: int) -> Future[list[Any]]:
+        return self._database.begin(f"UPDATE jobs SET starts = ? {_WHERE}", (starts, *key))
 
     async def save_outputs(self, key: Key, outputs: Block) -> None:
-        """Ahead of `finish`, so that a job with no room for them keeps nothing either."""
+        """Ahead of its end, so that a job with no room for them keeps nothing either."""
         if _inline(outputs) is None:
             with _undoing(lambda: _unlink([self._outputs(key[1])])):
                 await asyncio.to_thread(self._write, self._outputs(key[1]), outputs)
 
-    async def finish(
-        self, key: Key, request: Request, record: JobRecord, outputs: Block, nbytes: int, *, is_released: bool
-    ) -> None:
-        """`is_released` frees its idempotency key."""
+    def ending(self, key: Key, record: JobRecord, outputs: Block, nbytes: int, *, is_released: bool) -> Work:
+        """For `commit`, or for the transaction of what the job keeps. `is_released` frees its idempotency key."""
         row = record["status"], time.time(), nbytes, msgspec.json.encode(record).decode(), _inline(outputs), is_released
-        await self._database.execute(
+        statement = (
             "UPDATE jobs SET status = ?, ended_at = ?, nbytes = ?, record = ?, payload = ?, "
-            f"idempotency_key = CASE WHEN ? THEN NULL ELSE idempotency_key END {_WHERE}",
-            (*row, *key),
+            f"idempotency_key = CASE WHEN ? THEN NULL ELSE idempotency_key END {_WHERE}"
         )
-        unused = [] if _inline(outputs) is None else [self._outputs(key[1])]
-        await asyncio.to_thread(_unlink, [*self._inputs(key[1], request), *unused])
+        return lambda connection: connection.execute(statement, (*row, *key)).rowcount
+
+    async def commit(self, work: Work) -> None:
+        await self._database.transact(work)
+
+    async def clean_up(self, job_id: str, request: Request, *, has_failed: bool) -> None:
+        await asyncio.to_thread(_unlink, self._inputs(job_id, request) + [self._outputs(job_id)] * has_failed)
 
     async def payload(self, key: Key, holdings: Holdings) -> Block | None:
         """None if the job is gone."""

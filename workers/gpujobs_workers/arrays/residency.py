@@ -56,6 +56,8 @@ class Residency:
     def release(self, storage: Storage) -> None:
         storage.holders -= 1
         if not storage.holders:
+            if storage.on_free:
+                storage.on_free()
             self._in_memory.strike(storage)
             if storage.host:
                 storage.host.close()

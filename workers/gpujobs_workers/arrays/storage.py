@@ -1,6 +1,7 @@
 """One array's values, wherever they are."""
 
 import asyncio
+from collections.abc import Callable
 
 from gpujobs._graph import Type
 from gpujobs_workers.arrays.host import HostCopy
@@ -31,5 +32,6 @@ class Storage:
         self.host = host
         self.copies: dict[Device, DeviceCopy] = {}
         self.holders = 1
+        self.on_free: Callable[[], None] | None = None
         self.moving = asyncio.Lock()
         """Held while its bytes are moved or added to."""

@@ -23,6 +23,10 @@ _SHORTEST_WAIT_S = 0.01
 _moves: set[asyncio.Task[Any]] = set()
 
 
+class _NoRoom(Exception):
+    pass
+
+
 class Visit:
     def __init__(
         self, residency: Residency, device: Device, holdings: Holdings, budget: Budget, binaries: Sequence[Binary]
@@ -39,6 +43,7 @@ class Visit:
         self._kept: list[tuple[Type, DeviceCopy | None]] = []
         self._kept_starts: list[int] = []
         self._outputs: Block = b""
+        self._unadmitted_bytes = 0
 
     async def run(
         self, plan: Plan, body: Block, literals: Block, arrays: Sequence[tuple[Storage, Type]]
@@ -54,18 +59,18 @@ class Visit:
             downloads = [tensor for (tensor, _), each in zip(self._kept, keeping, strict=True) if each.to_host]
             starts, nbytes = pack(plan.output_types + downloads)
             self._kept_starts = starts[len(plan.output_types) :]
-            buffer: Block = b""
-            if nbytes > INLINE_BYTES:
-                await self._holdings.admit(nbytes)
-                buffer = self._holdings.take(nbytes)
+            buffer = self._holdings.take(nbytes) if nbytes > INLINE_BYTES else b""
+            self._unadmitted_bytes = len(buffer)
 
             run = Run(plan.graph, [ref for ref, _ in read], keeping, [each.ref for each in self._binaries])
             blocks = [buffer, body, literals, *[host for _, host in read], *[each.block for each in self._binaries]]
             owner = self._holdings.owner if self._binaries else None
             while True:
                 try:
-                    ran, answer = await device.run(owner, run, blocks, self._handles, self._budget)
+                    ran, answer = await device.run(owner, run, blocks, self._handles, self._budget, self._admit)
                     break
+                except _NoRoom:
+                    await self._wait_for(self._holdings.account.wait_for_room(nbytes))
                 except DeviceBusy:
                     if not await self._wait_for(self._residency.relieve(device)):
                         raise
@@ -98,6 +103,12 @@ class Visit:
             if copy and not copy.storage:
                 self._residency.drop(copy)
         self._kept = []
+
+    def _admit(self) -> None:
+        """The outputs take no memory until the job's turn has come."""
+        if self._unadmitted_bytes and not self._holdings.account.try_to_admit(self._unadmitted_bytes):
+            raise _NoRoom
+        self._unadmitted_bytes = 0
 
     async def _read(self, storage: Storage, tensor: Type, pins: contextlib.ExitStack) -> tuple[ArrayRef, Block]:
         device = self._device
@@ -145,7 +156,9 @@ class Visit:
             async with asyncio.timeout(None if limit is None else max(limit - budget.queued_s, _SHORTEST_WAIT_S)):
                 return await asyncio.shield(task)
         except TimeoutError:
-            raise QueueTimeout(f"waited {limit:g} s, the job's queue_timeout_s, for its arrays to be moved") from None
+            raise QueueTimeout(
+                f"waited its queue_timeout_s, {limit:g} s, for memory or for its arrays to be moved"
+            ) from None
         finally:
             budget.queued_s += time.monotonic() - since
 

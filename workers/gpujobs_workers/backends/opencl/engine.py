@@ -32,8 +32,8 @@ class OpenclEngine(ScheduledEngine[Any, Any]):
         )
         super().__init__(device, target, found.max_mem_alloc_size)
         self._device = found
-        self.context = cl.Context([found])
-        self._queue = cl.CommandQueue(self.context, properties=cl.command_queue_properties.PROFILING_ENABLE)
+        self._context = cl.Context([found])
+        self._queue = cl.CommandQueue(self._context, properties=cl.command_queue_properties.PROFILING_ENABLE)
         self._pool = MemoryPool(ImmediateAllocator(self._queue))
         self._events: list[Any] = []
         self._timed: list[Any] | None = None
@@ -72,7 +72,7 @@ class OpenclEngine(ScheduledEngine[Any, Any]):
     def attach(self, array: ArrayRef, host: memoryview) -> Any:
         if self.target.is_cpu and isinstance(host.obj, mmap):  # It is used in place, and a write to it faults.
             flags = cl.mem_flags.READ_ONLY | cl.mem_flags.USE_HOST_PTR
-            return cl.Buffer(self.context, flags, hostbuf=np.frombuffer(host, np.uint8))
+            return cl.Buffer(self._context, flags, hostbuf=np.frombuffer(host, np.uint8))
         return super().attach(array, host)
 
     def start_clock(self) -> None:
@@ -85,7 +85,7 @@ class OpenclEngine(ScheduledEngine[Any, Any]):
     def allocate(self, nbytes: int) -> Any:
         # The pool rounds sizes up, which must not take a buffer past the device's limit.
         if nbytes > self._device.max_mem_alloc_size // 2:
-            return cl.Buffer(self.context, cl.mem_flags.READ_WRITE, nbytes)
+            return cl.Buffer(self._context, cl.mem_flags.READ_WRITE, nbytes)
         return self._pool.allocate(nbytes)
 
     def upload(self, memory: Any, host: Array) -> None:
@@ -95,23 +95,23 @@ class OpenclEngine(ScheduledEngine[Any, Any]):
         self._events.append(cl.enqueue_copy(self._queue, host.reshape(-1).view("u1"), memory, is_blocking=False))
 
     def compile(self, source: str) -> Any:
-        return cl.Kernel(compiler.build(self.context, source, self._options)[0], "run")
+        return cl.Kernel(compiler.build(self._context, source, self._options)[0], "run")
 
     def launch(self, kernel: Any, launch: Launch, buffers: Sequence[Any]) -> None:
         numbers = [number.to_bytes(8, "little", signed=True) for number in launch.numbers]
         for index, argument in enumerate((*buffers, *numbers)):
             kernel.set_arg(index, argument)
-        self.enqueue(kernel, (launch.groups * launch.threads,), (launch.threads,))
+        self._enqueue(kernel, (launch.groups * launch.threads,), (launch.threads,))
         if len(self._events) > _MOST_QUEUED:
             self.wait()
 
-    def enqueue(self, kernel: Any, size: Shape, group: Shape | None, offset: Shape | None = None) -> None:
+    def _enqueue(self, kernel: Any, size: Shape, group: Shape | None, offset: Shape | None = None) -> None:
         self._events.append(event := cl.enqueue_nd_range_kernel(self._queue, kernel, size, group, offset))
         if self._timed is not None:
             self._timed[1:] = [event]
 
     def new_launcher(self) -> OpenclLauncher:
-        return OpenclLauncher(self)
+        return OpenclLauncher(self, self._context, self._enqueue)
 
     def wait(self) -> None:
         # On the events themselves: PoCL reports a failure nowhere else.

@@ -4,8 +4,8 @@ import contextlib
 import functools
 import math
 import mmap
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -20,24 +20,25 @@ from gpujobs_workers.backends.guards import Buffer, Regions, suspects, trespass
 from gpujobs_workers.backends.launcher import Clock, Launcher, attributed
 from gpujobs_workers.backends.opencl import compiler
 from gpujobs_workers.backends.opencl.traps import trapping
+from gpujobs_workers.backends.primitives import Primitives
 from gpujobs_workers.backends.programs import check_sizes, in_three
 from gpujobs_workers.messages import Built
 from gpujobs_workers.pages import VOID_BYTES, isolated_memory, set_writable
 
-if TYPE_CHECKING:
-    from gpujobs_workers.backends.opencl.engine import OpenclEngine
+Enqueue = Callable[[Any, Shape, Shape | None, Shape | None], None]
 
 _MOST_WORK_ITEMS = 2**40
 _MOST_GROUPS = 2**32 - 1
 
 
 class _Regions(Regions[Any]):
-    def __init__(self, engine: "OpenclEngine") -> None:
-        self._engine = engine
+    def __init__(self, context: Any, *, is_cpu: bool) -> None:
+        self._context = context
+        self._is_cpu = is_cpu
 
     def allocate(self, nbytes: int) -> Any:
-        context, flags = self._engine.context, cl.mem_flags.READ_WRITE
-        if self._engine.target.is_cpu:
+        context, flags = self._context, cl.mem_flags.READ_WRITE
+        if self._is_cpu:
             pages = np.frombuffer(isolated_memory(nbytes), np.uint8)
             return cl.Buffer(context, flags | cl.mem_flags.USE_HOST_PTR, hostbuf=pages)
         return cl.Buffer(context, flags, nbytes)
@@ -60,17 +61,19 @@ class _Module(dict[str, Any]):
 
 
 class OpenclLauncher(Launcher[Any, _Module]):
-    def __init__(self, engine: "OpenclEngine") -> None:
-        super().__init__(engine, _Regions(engine))
+    def __init__(self, engine: Primitives[Any, Any], context: Any, enqueue: Enqueue) -> None:
+        super().__init__(engine, _Regions(context, is_cpu=engine.target.is_cpu))
+        self._context = context
+        self._enqueue = enqueue
         self._engine = engine
-        self._device = engine.context.devices[0]
+        self._device = context.devices[0]
         # PoCL compiles a kernel for its launch's sizes, whatever it is given. Asking it for a binary only adds a
         # slower compilation for any size, which can crash version 5. So there, the program stands in for one.
         self._has_binaries = "Portable Computing Language" not in self._device.platform.name
         self._latest: tuple[bytes, Any] = b"", None
 
     def compile(self, program: Program, names: Sequence[str]) -> Built:
-        built, contents = compiler.build_and_read(self._engine.context, program)
+        built, contents = compiler.build_and_read(self._context, program)
         if self._has_binaries and contents.kernels:
             options = tuple(each for each in program.options if each.startswith("-cl-"))  # Some apply at the load.
             program = Program(program.language, built.get_info(cl.program_info.BINARIES)[0], options)
@@ -80,7 +83,7 @@ class OpenclLauncher(Launcher[Any, _Module]):
     def load(self, binary: memoryview) -> _Module:
         if binary == self._latest[0]:
             return _Module(self._latest[1])
-        context, program = self._engine.context, msgspec.msgpack.decode(binary, type=Program)
+        context, program = self._context, msgspec.msgpack.decode(binary, type=Program)
         if not self._has_binaries:
             return _Module(compiler.build_program(context, program)[0])
         try:
@@ -116,7 +119,7 @@ class OpenclLauncher(Launcher[Any, _Module]):
         group = self._checked_group(kernel, step)
         with clock():
             try:
-                self._engine.enqueue(kernel, sizes.outer, group, sizes.offset)
+                self._enqueue(kernel, sizes.outer, group, sizes.offset)
             except cl.Error as error:
                 raise InvalidLaunch(f"the driver refused the launch: {_code(error)}") from None
         if self._engine.target.is_cpu:
