@@ -83,6 +83,7 @@ def fairness(port: int, pool: ThreadPoolExecutor) -> Iterator[tuple[str, str]]:
         each.result()
     run_ms, own_ms = (statistics.median(each[name] for each in runs) for name in ("run_ms", "queue_ms"))
     flooding = f"{FLOODERS} connections of one key send {run_ms:.1f} ms jobs, which wait {own_ms:.0f} ms"
+    flooding += f" (the longest ran {max(each['run_ms'] for each in runs):.1f} ms)"
     yield flooding, f"another key's job waits {statistics.median(waits):.1f} ms, and at most {max(waits):.1f} ms"
 
 
