@@ -48,8 +48,10 @@ def test_a_crash_fails_its_own_job_and_none_behind_it(gpu, dialect, background):
 
 def test_the_spare_takes_over_after_a_crash_and_another_takes_its_place(gpu, dialect):
     assert gpu.data(dialect.good()) == [43]
-    gpu.worker(dialect.device, "spare").kill()
-    spare = eventually(lambda: not is_gone(found := gpu.worker(dialect.device, "spare")) and found)
+    killed = gpu.worker(dialect.device, "spare")
+    killed.kill()
+    eventually(lambda: killed.pid not in [each["pid"] for each in gpu.device(dialect.device)["workers"]])
+    spare = gpu.worker(dialect.device, "spare")
     refused(gpu.post(dialect.crash()), "kernel_fault")
     assert succeeded(gpu.post(dialect.good()))["timing"]["build_ms"] == 0
     assert gpu.worker(dialect.device, "user") == spare
