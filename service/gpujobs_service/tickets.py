@@ -32,7 +32,7 @@ class Ticket:
         self.device: str | None = None
         self.budget = Budget(0)
         self.is_running = False
-        self.is_spooled = job_id is not None
+        self.is_spooled = False
         self.outputs: tuple[Sequence[str], Sequence[Type]] = (), ()
         self.kept: list[Kept] = []
         self.ran: Ran | None = None

@@ -11,12 +11,15 @@ _ASSURED_SHARE = 1 / 64
 
 class Admission:
     def __init__(self, most_bytes: int, patience_s: float) -> None:
-        self.used_bytes = 0
         self.most_bytes = most_bytes
         self.patience_s = patience_s
         self.used_by: Counter[str] = Counter()
         self.overdrawn: Account | None = None
         self.freed = asyncio.Event()
+
+    @property
+    def used_bytes(self) -> int:
+        return self.used_by.total()
 
 
 class Account:
@@ -52,7 +55,6 @@ class Account:
     def charge(self, nbytes: int) -> None:
         """For memory that is taken already."""
         self._nbytes += nbytes
-        self._admission.used_bytes += nbytes
         self._admission.used_by[self._owner] += nbytes
 
     def refund(self, nbytes: int | None = None) -> None:
@@ -60,8 +62,8 @@ class Account:
         admission = self._admission
         if nbytes := self._nbytes if nbytes is None else nbytes:
             self.charge(-nbytes)
-            if not self._nbytes or admission.used_bytes <= admission.most_bytes:
-                admission.overdrawn = None if admission.overdrawn is self else admission.overdrawn
+            if admission.overdrawn is self and (not self._nbytes or admission.used_bytes <= admission.most_bytes):
+                admission.overdrawn = None
             admission.freed.set()
             admission.freed = asyncio.Event()
 
