@@ -13,7 +13,7 @@ RUN apt-get update \
 # Empty, cuda13 or cuda12. The host brings NVIDIA's OpenCL library, but not the file that names it.
 ARG CUDA=
 RUN --mount=type=bind,target=/source --mount=type=cache,target=/root/.cache/pip \
-    /opt/gpujobs/bin/pip install --constraint /source/constraints.txt "/source[pocl,onnx${CUDA:+,$CUDA}]" \
+    /opt/gpujobs/bin/pip install --constraint /source/constraints.txt "/source[pocl,onnx${CUDA:+-$CUDA}]" \
     && if [ -n "$CUDA" ]; then \
         mkdir -p /etc/OpenCL/vendors && echo libnvidia-opencl.so.1 >/etc/OpenCL/vendors/nvidia.icd; \
     fi

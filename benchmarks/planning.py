@@ -6,6 +6,7 @@ import timeit
 import msgspec
 
 from gpujobs._check.job import check_job
+from gpujobs._check.plan import Known
 from gpujobs._graph import Graph
 from gpujobs._limits import Limits
 from gpujobs._wire.request import read_submission
@@ -26,7 +27,7 @@ def seconds_to_plan(steps: int) -> float:
     body, limits = memoryview(json.dumps(job).encode()), Limits()
 
     def plan() -> None:
-        checked = check_job(read_submission("application/json", "", body, limits), limits, {}, {})
+        checked = check_job(read_submission("application/json", "", body, limits), limits, Known(), {})
         lower(msgspec.msgpack.decode(checked.plan.graph, type=Graph), Target("cuda", has_blas=True))
 
     return min(timeit.repeat(plan, setup="gc.enable()", number=1, repeat=5))

@@ -115,6 +115,10 @@ class ProgramNotFound(Error, status=422):
     """No program has this id"""
 
 
+class ModelNotFound(Error, status=422):
+    """No model has this id"""
+
+
 class KernelNotFound(Error, status=422):
     """The program has no such kernel"""
 
@@ -124,7 +128,7 @@ class Unsupported(Error, status=422):
 
 
 class BuildFailed(Error, status=422):
-    """The program did not build"""
+    """The program did not build, or the model did not load"""
 
 
 class InvalidLaunch(Error, status=422):
@@ -191,6 +195,7 @@ def brief(value: object) -> str:
 def suggest(name: object, known: Iterable[str]) -> str:
     """The second half of an "unknown name" message: the nearest known name, or else all of them."""
     names = sorted(set(known))
-    if nearest := difflib.get_close_matches(str(name)[:128].lower(), names, n=1):
-        return f"did you mean {nearest[0]!r}?"
+    lowered = {each.lower(): each for each in names}
+    if nearest := difflib.get_close_matches(str(name)[:128].lower(), lowered, n=1):
+        return f"did you mean {lowered[nearest[0]]!r}?"
     return f"known: {', '.join(names[:100])}" if names else "none is defined"

@@ -113,6 +113,24 @@ class KernelStep(Struct, frozen=True, array_like=True, tag=1):
         return tuple(argument.result for argument in self.arguments if argument.result is not None)
 
 
+class ModelStep(Struct, frozen=True, array_like=True, tag=4):
+    """If the outputs turn out to have other shapes, the run ends there and says which, and the job is planned anew.
+
+    Without `outputs`, finding that out is all that it is for.
+    """
+
+    index: int
+    path: str
+    """Tells it from the job's other steps, in every plan."""
+    model: int
+    """Its position among the job's models."""
+    names: tuple[str, ...]
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    is_repeatable: bool
+    """Whether the steps before it would give it the same inputs again."""
+
+
 class Carried(Struct, frozen=True, array_like=True):
     """`state` is `initial` in the first pass, and the pass before's `following` in the others."""
 
@@ -143,19 +161,19 @@ class TimedStep(Struct, frozen=True, array_like=True, tag=3):
     results: tuple[int, ...]
 
 
-Step = OpStep | KernelStep | RepeatStep | TimedStep
+Step = OpStep | KernelStep | ModelStep | RepeatStep | TimedStep
 
 
 def reads(step: Step) -> set[int]:
     """The values from before a step that it uses."""
-    if isinstance(step, OpStep | KernelStep):
+    if isinstance(step, OpStep | KernelStep | ModelStep):
         return set(step.inputs)
     initial = [each.initial for each in step.carried] if isinstance(step, RepeatStep) else []
     return {*initial, *step.results}.union(*map(reads, step.body)) - writes(step)
 
 
 def writes(step: Step) -> set[int]:
-    if isinstance(step, OpStep | KernelStep):
+    if isinstance(step, OpStep | KernelStep | ModelStep):
         return set(step.outputs)
     state = {each.state for each in step.carried} if isinstance(step, RepeatStep) else set()
     return state.union(*map(writes, step.body))

@@ -61,12 +61,20 @@ class Timings(TypedDict):
     alone: bool
 
 
+class BatchReport(TypedDict):
+    """The batch that the job ran in."""
+
+    jobs: int
+    rows: int
+
+
 class Report(TypedDict):
     """What a step had to say besides its results."""
 
     step: int
     stdout: NotRequired[str]
     benchmark: NotRequired[Timings]
+    batch: NotRequired[BatchReport]
 
 
 class Timing(TypedDict):
@@ -157,6 +165,30 @@ class ProgramRecord(ProgramSummary):
 
 class ProgramList(TypedDict):
     programs: list[ProgramSummary]
+
+
+class PortRecord(TypedDict):
+    """An open size is a name or null. `shape` itself is null if even the number of axes is open."""
+
+    name: str
+    dtype: str
+    shape: list[int | str | None] | None
+    optional: NotRequired[bool]
+
+
+class ModelRecord(TypedDict):
+    """`max_batch` and `max_wait_ms` are null unless its jobs are batched."""
+
+    id: str
+    nbytes: int
+    inputs: list[PortRecord]
+    outputs: list[PortRecord]
+    max_batch: int | None
+    max_wait_ms: float | None
+
+
+class ModelList(TypedDict):
+    models: list[ModelRecord]
 
 
 class Memory(TypedDict):

@@ -28,7 +28,7 @@ Integer = Annotated[int, Field(ge=-LARGEST_INDEX, le=LARGEST_INDEX)]
 Integers = Annotated[tuple[Integer, ...], BeforeValidator(_listed, json_schema_input_type=Integer | list[Integer])]
 Finite = Annotated[float, Field(allow_inf_nan=False)]
 Seconds = Annotated[Finite, Field(gt=0)]
-ArrayId = Annotated[str, Field(pattern=f"^{ID_PATTERN}$")]
+Id = Annotated[str, Field(pattern=f"^{ID_PATTERN}$")]
 Number = bool | int | float | Literal["NaN", "Infinity", "-Infinity"]
 Values = TypeAliasType("Values", "Number | list[Values]")
 
@@ -47,7 +47,7 @@ class TensorObject(Model):
     """Little-endian bytes in C order. Needs `dtype`."""
     part: Name | None = None
     """An uploaded part: raw bytes if `dtype` is given, or else a .npy file."""
-    array: ArrayId | None = None
+    array: Id | None = None
     """A stored array."""
     dtype: DType | None = None
     shape: Sizes | None = None
@@ -193,6 +193,15 @@ class Kernel(Step, ProgramFields):
     """OpenCL: the first work-item's id."""
 
 
+class Onnx(Step):
+    """Run a stored ONNX model. Its results have the model's own names, unless `outputs` gives others."""
+
+    op: Literal["onnx"]
+    model: Id
+    inputs: list[Tensor | None] | dict[str, Tensor | None] = Field(default_factory=list)
+    """In the model's order, or by its names."""
+
+
 class JobFields(Model):
     """What a job of one step may carry beside that step's own fields."""
 
@@ -200,7 +209,7 @@ class JobFields(Model):
     """A selector, such as `gpu`, `cuda:1` or `opencl:cpu`."""
     tensors: dict[Name, Tensor] = Field(default_factory=dict)
     """Named inputs."""
-    keep: ArrayId | dict[Name, ArrayId] = Field(default_factory=dict)
+    keep: Id | dict[Name, Id] = Field(default_factory=dict)
     """Names, and the ids of the arrays to store them as. An id alone keeps the last step's first result."""
     durable: bool | None = None
     """Whether kept arrays go to disk before the answer. By default only ids that are durable already do."""

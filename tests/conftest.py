@@ -73,3 +73,13 @@ def cpu(gpu):
 def background():
     with ThreadPoolExecutor(16) as pool:
         yield pool.submit
+
+
+@pytest.fixture(scope="session", params=["cuda", "onnx", "numpy"])
+def runner(request, gpu):
+    """A device that runs models."""
+    device = gpu.device(_present(gpu, request.param))
+    if "onnxruntime-gpu is not installed" in device["properties"].get("no_models", ""):
+        pytest.skip("no onnxruntime-gpu")
+    assert "onnx" in device["ops"], device["properties"]
+    return device["id"]

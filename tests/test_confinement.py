@@ -239,7 +239,9 @@ def test_owners_share_no_worker_and_no_build(tmp_path):
 
     async def user_workers():
         (tmp_path / "builds").mkdir()
-        supervisor = Supervisor(Policy(Site(tmp_path), 8, 120, 600, 1 << 32, 10), Builds(tmp_path / "builds", 1 << 30))
+        supervisor = Supervisor(
+            Policy(Site(tmp_path), 8, 120, 600, 1 << 32, 1 << 30, 10), Builds(tmp_path / "builds", 1 << 30)
+        )
         numbers = iter(range(99))
         await supervisor.start(parse_selector("opencl:cpu:0"), lambda _: next(numbers))
         [device] = supervisor.devices

@@ -8,6 +8,7 @@ import msgspec
 import pytest
 
 from gpujobs._check.job import check_job
+from gpujobs._check.plan import Known
 from gpujobs._elementwise import ELEMENTWISE
 from gpujobs._errors import InvalidJob
 from gpujobs._graph import Graph
@@ -28,7 +29,7 @@ CUDA = Target("cuda")
 
 def generated(job):
     submission = read_submission("application/json", "", memoryview(json.dumps(job).encode()), Limits())
-    graph = msgspec.msgpack.decode(check_job(submission, Limits(), {}, {}).plan.graph, type=Graph)
+    graph = msgspec.msgpack.decode(check_job(submission, Limits(), Known(), {}).plan.graph, type=Graph)
     return {stage.instruction.source for stage in lower(graph, CUDA).stages if isinstance(stage.instruction, Launch)}
 
 

@@ -6,6 +6,7 @@ import msgspec
 import pytest
 
 from gpujobs._check.job import check_job
+from gpujobs._check.plan import Known
 from gpujobs._graph import Graph, Type
 from gpujobs._limits import Limits
 from gpujobs._wire.request import read_submission
@@ -25,7 +26,7 @@ def schedule(steps, shape=(512, 512), dtype="float32", **fields):
     steps = [step(each) if isinstance(each, str) else each for each in steps]
     job = {"tensors": {name: {"array": name} for name in "ab"}, "steps": steps, **fields}
     submission = read_submission("application/json", "", memoryview(json.dumps(job).encode()), Limits())
-    plan = check_job(submission, Limits(), {}, dict.fromkeys("ab", Type(dtype, shape))).plan
+    plan = check_job(submission, Limits(), Known(), dict.fromkeys("ab", Type(dtype, shape))).plan
     return lower(msgspec.msgpack.decode(plan.graph, type=Graph), Target("cuda", has_blas=True))
 
 

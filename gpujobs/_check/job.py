@@ -5,36 +5,54 @@ from typing import NamedTuple
 
 import msgspec
 
-from gpujobs._check.outline import read_outline
-from gpujobs._check.plan import Outline, Plan
-from gpujobs._check.steps import StepChecker
+from gpujobs import _schema as schema
+from gpujobs._check.outline import Written, read_outline
+from gpujobs._check.plan import Known, Lone, Outline, Plan
+from gpujobs._check.steps import StepChecker, Unshaped
 from gpujobs._check.tensors import Scope, StoredTypes
-from gpujobs._check.values import Values
-from gpujobs._errors import Error, InvalidJob
-from gpujobs._graph import Graph
+from gpujobs._check.values import AnyTensor, Values
+from gpujobs._errors import Error, InvalidJob, InvalidTensor, TooLarge
+from gpujobs._graph import Graph, ModelStep, Step
 from gpujobs._limits import Limits
-from gpujobs._programs import Signature, Wanted
 from gpujobs._wire.request import Submission
 
 
 class Checked(NamedTuple):
     outline: Outline
     plan: Plan | None
-    """None until the signatures of the outline's kernels are known: arguments take their types from them."""
+    """None until the outline's kernels and models are known: what is given to them takes its types from them."""
     literals: bytes | bytearray
     decoded: Mapping[str, list[slice]] = {}
     """Where in the literals each piece of base64 went."""
 
 
-def check_job(
-    submission: Submission, limits: Limits, signatures: Mapping[Wanted, Signature], stored: StoredTypes
-) -> Checked:
+def check_job(submission: Submission, limits: Limits, known: Known, stored: StoredTypes) -> Checked:
     job, written, outline = read_outline(submission, limits)
-    if outline.kernels and not signatures:
+    if (outline.kernels and not known.signatures) or (outline.models and not known.interfaces):
         return Checked(outline, None, b"")
+    if outline.models:
+        _name_models_outputs(written, outline, known)
 
-    values = Values(limits)
-    scope = Scope(submission, values, stored)
+    scope = Scope(submission, Values(limits), stored)
+    checker = StepChecker(scope, outline, known, trusts_models=True)
+    try:
+        plan = _plan(job, written, scope, checker)
+    except (InvalidJob, InvalidTensor, TooLarge):
+        if not checker.has_trusted:
+            raise
+        # Exporters often declare wrong shapes, so a job is only refused for those that have been seen.
+        scope = Scope(submission, Values(limits), stored)
+        plan = _plan(job, written, scope, StepChecker(scope, outline, known, trusts_models=False))
+    return Checked(outline, plan, scope.values.literals, scope.decoded)
+
+
+def _name_models_outputs(written: list[Written], outline: Outline, known: Known) -> None:
+    interfaces = dict(zip(outline.models, known.interfaces, strict=True))
+    for fields in (each.fields for step in written for each in step.walk() if each.fields.op == "onnx"):
+        fields.outputs += [port.name for port in interfaces[fields.model].outputs[len(fields.outputs) :]]
+
+
+def _plan(job: schema.Job, written: list[Written], scope: Scope, checker: StepChecker) -> Plan:
     for name, raw in job.tensors.items():
         try:
             tensor = scope.read(raw)
@@ -42,24 +60,18 @@ def check_job(
             raise error.within(f"tensors.{name}") from None
         scope.bind(name, tensor, field="tensors")
 
-    checker = StepChecker(scope, signatures)
-    steps, results = checker.check(written)
-    last = written[-1]
-    inherited = last.body[-1].fields.outputs if last.body else []
-    last_names = [*last.fields.outputs, *inherited[len(last.fields.outputs) :]]
-    last_names += [f"out{position}" for position in range(len(last_names), len(results))]
+    names: list[str] = []
+    kept_names: list[str] = []
     try:
-        checker.bind(last_names, results)
-    except Error as error:
-        raise last.locate(error) from None
-
-    if isinstance(job.keep, str) and not last_names:
-        raise InvalidJob("the last step has no result to keep", field="keep")
-    kept_names = last_names[:1] if isinstance(job.keep, str) else list(job.keep)
-    names = [name for name in last_names if name not in kept_names] if job.outputs is None else job.outputs
+        steps, results = checker.check(written)
+        names, kept_names = _choose(job, _name_results(written[-1], results, checker))
+        is_partial = False
+    except Unshaped as unshaped:
+        steps, is_partial = unshaped.steps, True
+    values = scope.values
     outputs = [_value_of(name, scope, f"outputs[{position}]") for position, name in enumerate(names)]
     kept = [_value_of(name, scope, "keep") for name in kept_names]
-    plan = Plan(
+    return Plan(
         graph=msgspec.msgpack.encode(Graph(values.types, values.inputs, steps, outputs, kept)),
         array_ids=scope.array_ids,
         output_names=names,
@@ -67,8 +79,39 @@ def check_job(
         kept_names=kept_names,
         kept_types=[values.types[value] for value in kept],
         dtypes=frozenset(values.dtypes),
+        lone=_lone(job, written, steps[0], scope) if steps else None,
+        is_partial=is_partial,
     )
-    return Checked(outline, plan, values.literals, scope.decoded)
+
+
+def _name_results(last: Written, results: list[AnyTensor], checker: StepChecker) -> list[str]:
+    inherited = last.body[-1].fields.outputs if last.body else []
+    names = [*last.fields.outputs, *inherited[len(last.fields.outputs) :]]
+    names += [f"out{position}" for position in range(len(names), len(results))]
+    try:
+        checker.bind(names, results)
+    except Error as error:
+        raise last.locate(error) from None
+    return names
+
+
+def _choose(job: schema.Job, last_names: list[str]) -> tuple[list[str], list[str]]:
+    """The names to send back, and those to keep."""
+    if isinstance(job.keep, str) and not last_names:
+        raise InvalidJob("the last step has no result to keep", field="keep")
+    kept = last_names[:1] if isinstance(job.keep, str) else list(job.keep)
+    return [name for name in last_names if name not in kept] if job.outputs is None else job.outputs, kept
+
+
+def _lone(job: schema.Job, written: list[Written], step: Step, scope: Scope) -> Lone | None:
+    fields, values = written[0].fields, scope.values
+    if not isinstance(step, ModelStep) or len(written) > 1 or fields.op != "onnx" or fields.benchmark:
+        return None
+    if job.keep or job.outputs is not None or scope.array_ids:
+        return None
+    sources = {each.value: each for each in values.inputs}
+    inputs = [(name, values.types[each], sources[each]) for name, each in zip(step.names, step.inputs, strict=True)]
+    return Lone(inputs, fields.outputs)
 
 
 def _value_of(name: str, scope: Scope, field: str) -> int:

@@ -15,6 +15,7 @@ from gpujobs._wire.request import Submission
 
 _JOB_FIELDS = frozenset(schema.JobFields.model_fields)
 _DEEPEST_REPEAT = 4
+SPECIAL_STEPS: dict[str, type[schema.Step]] = {"kernel": schema.Kernel, "onnx": schema.Onnx, "repeat": schema.Repeat}
 
 
 class Written(NamedTuple):
@@ -51,6 +52,7 @@ def read_outline(submission: Submission, limits: Limits) -> tuple[schema.Job, li
     kept = [job.keep] if isinstance(job.keep, str) else list(job.keep.values())
     if len(set(kept)) < len(kept):
         raise InvalidJob("two values would be kept under the same id", field="keep")
+    inferring = [step for step in every if step.fields.op == "onnx"]
     outline = Outline(
         device=job.device,
         label=job.label,
@@ -60,6 +62,8 @@ def read_outline(submission: Submission, limits: Limits) -> tuple[schema.Job, li
         ops=frozenset([step.fields.op for step in every]),
         kernels={step.kernel: step.index for step in reversed(every) if step.kernel},
         programs={step.kernel.program_id: step.program for step in every if step.kernel and step.program},
+        models={step.fields.model: step.index for step in reversed(inferring)},
+        model_steps=len(inferring),
         kept_ids=kept,
         durable=job.durable,
     )
@@ -80,7 +84,7 @@ def _read_job(submission: Submission) -> tuple[schema.Job, bool]:
     first = job.steps[0]
     if submission.files and isinstance(first, dict) and "inputs" not in first:
         op = OPS.get(str(first.get("op")))
-        if op is not None and (op.inputs or one_step):
+        if first.get("op") == "onnx" or (op is not None and (op.inputs or one_step)):
             job.steps[0] = {**first, "inputs": submission.files}
     return job, one_step
 
@@ -89,8 +93,7 @@ def _read_step(raw: object, index: int, path: str, limits: Limits, depth: int) -
     try:
         if not isinstance(raw, dict) or "op" not in raw:
             raise InvalidJob(f'got {brief(raw)}, but a step is an object with "op"')
-        name = raw["op"]
-        model = schema.Kernel if name == "kernel" else schema.Repeat if name == "repeat" else find_op(name).schema
+        model = SPECIAL_STEPS.get(str(raw["op"])) or find_op(raw["op"]).schema
         fields = schema.validate(model, raw, InvalidJob, also=schema.Model if path else schema.JobFields)
         if fields.benchmark and depth:
             raise InvalidJob("a step inside repeat cannot be timed; put benchmark on the repeat", field="benchmark")

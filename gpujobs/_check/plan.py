@@ -2,13 +2,14 @@
 
 from msgspec import Struct
 
-from gpujobs._graph import Type
-from gpujobs._programs import Program, Wanted
+from gpujobs._graph import Input, Type
+from gpujobs._models import Interface, Shapes
+from gpujobs._programs import Program, Signature, Wanted
 from gpujobs._records import Encoding
 
 
 class Outline(Struct, frozen=True, array_like=True):
-    """What is known of a job before its kernels are built."""
+    """What is known of a job before its kernels are built and its models looked up."""
 
     device: str | None
     label: str | None
@@ -20,8 +21,28 @@ class Outline(Struct, frozen=True, array_like=True):
     """With the first step that launches each."""
     programs: dict[str, Program]
     """By id, those that came with the job. Any other has to be a stored one."""
+    models: dict[str, int]
+    """By id, with the first step that runs each."""
+    model_steps: int
     kept_ids: list[str]
     durable: bool | None
+
+
+class Known(Struct, frozen=True, array_like=True):
+    """What a job's types depend on, besides its request and its arrays."""
+
+    signatures: tuple[tuple[Wanted, Signature], ...] = ()
+    interfaces: tuple[Interface, ...] = ()
+    """Of the outline's models."""
+    shapes: tuple[tuple[str, Shapes], ...] = ()
+    """Those that models' outputs have been seen to have, by the step's path."""
+
+
+class Lone(Struct, frozen=True, array_like=True):
+    """A job that only runs one model on what it sent, and wants every output back. Such jobs can be joined."""
+
+    inputs: list[tuple[str, Type, Input]]
+    output_names: list[str]
 
 
 class Plan(Struct, frozen=True, array_like=True):
@@ -34,6 +55,9 @@ class Plan(Struct, frozen=True, array_like=True):
     kept_names: list[str]
     kept_types: list[Type]
     dtypes: frozenset[str]
+    lone: Lone | None = None
+    is_partial: bool = False
+    """Whether it only goes as far as a model whose outputs' shapes have to be seen."""
 
 
 class Posted(Struct, frozen=True, array_like=True):

@@ -4,20 +4,34 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gpujobs._check.kernels import check_kernel
+from gpujobs._check.models import declared_shapes, read_inputs
 from gpujobs._check.outline import Written
+from gpujobs._check.plan import Known, Outline
 from gpujobs._check.tensors import Scope
 from gpujobs._check.values import AnyTensor, Value
 from gpujobs._errors import Error, InvalidJob, brief
-from gpujobs._graph import Carried, OpStep, RepeatStep, Step, TimedStep, Type
+from gpujobs._graph import Carried, ModelStep, OpStep, RepeatStep, Step, TimedStep, Type
 from gpujobs._ops import OPS
-from gpujobs._programs import Signature, Wanted
+
+
+class Unshaped(Exception):
+    """Nothing after a model can be checked until it has run. These are the steps that lead up to it, and itself."""
+
+    def __init__(self, step: ModelStep) -> None:
+        self.steps: list[Step] = [step]
 
 
 class StepChecker:
-    def __init__(self, scope: Scope, signatures: Mapping[Wanted, Signature]) -> None:
+    def __init__(self, scope: Scope, outline: Outline, known: Known, *, trusts_models: bool) -> None:
+        self.has_trusted = False
+        """Whether the shapes that a model declares have been taken on trust."""
         self._scope = scope
         self._values = scope.values
-        self._signatures = signatures
+        self._signatures = dict(known.signatures)
+        self._models = dict(zip(outline.models, enumerate(known.interfaces), strict=True))
+        self._shapes = dict(known.shapes)
+        self._trusts_models = trusts_models
+        self._is_repeatable = True
 
     def check(self, steps: Sequence[Written]) -> tuple[list[Step], list[AnyTensor]]:
         """The checked steps, and the last one's results."""
@@ -28,17 +42,18 @@ class StepChecker:
                 nodes, results = self._step(step)
                 if timing := step.fields.benchmark:
                     nodes = [TimedStep(step.index, nodes, timing.repeat, timing.cold_cache, self._ids(results))]
+                self._is_repeatable &= not (timing or step.body)  # A model in either has run more than once.
                 checked += nodes
                 self.bind(step.fields.outputs, results)
             except Error as error:
                 raise step.locate(error) from None
+            except Unshaped as unshaped:
+                unshaped.steps[:0] = checked
+                raise
         return checked, list(results)
 
     def bind(self, names: list[str], results: Sequence[AnyTensor]) -> None:
-        if len(names) > len(results):
-            raise InvalidJob(f"got {len(names)} names, but the step has {len(results)} to name", field="outputs")
-        if len(set(names)) < len(names):
-            raise InvalidJob(f"{brief(names)} gives two results the same name", field="outputs")
+        _check_names(names, len(results))
         for name, result in zip(names, results, strict=False):
             self._scope.bind(name, result, field="outputs")
 
@@ -48,10 +63,30 @@ class StepChecker:
     def _step(self, step: Written) -> tuple[list[Step], Sequence[AnyTensor]]:
         if step.body:
             return self._repeat(step)
+        if step.fields.op == "onnx":
+            return self._model(step)
+        if step.kernel or getattr(step.fields, "seed", 0) is None:
+            self._is_repeatable = False
         if step.kernel:
             node, results = check_kernel(step.fields, step.index, self._signatures[step.kernel], self._scope)
             return [node], results
         return self._op(step.fields, step.index)
+
+    def _model(self, step: Written) -> tuple[list[Step], list[Value]]:
+        position, interface = self._models[step.fields.model]
+        inputs = read_inputs(step.fields.inputs, interface, self._scope)
+        shapes = self._shapes.get(step.path)
+        if shapes is None and self._trusts_models:
+            shapes = declared_shapes(interface, {name: self._values.types[each].shape for name, each in inputs.items()})
+            self.has_trusted |= shapes is not None
+        pairs = zip(interface.outputs, shapes or (), strict=False)
+        results = [self._values.new(Type(port.dtype, shape)) for port, shape in pairs]
+        given, made = tuple(inputs.values()), self._ids(results)
+        node = ModelStep(step.index, step.path, position, tuple(inputs), given, made, self._is_repeatable)
+        if len(results) < len(interface.outputs):
+            _check_names(step.fields.outputs, len(interface.outputs))
+            raise Unshaped(node)
+        return [node], results
 
     def _op(self, fields: Any, index: int) -> tuple[list[Step], list[Value]]:
         op = OPS[fields.op]
@@ -104,7 +139,13 @@ class StepChecker:
         once = step.fields.count == 1
         state = starts if once else {name: self._values.new(self._values.types[v]).id for name, v in starts.items()}
         bind_state(state)
-        body, results = self.check(step.body)
+        try:
+            body, results = self.check(step.body)
+        except Unshaped as unshaped:
+            if not once:
+                unchanged = [Carried(start, state[name], state[name]) for name, start in starts.items()]
+                unshaped.steps = [RepeatStep(step.index, unshaped.steps, 1, unchanged)]
+            raise
         carried = []
         for name, start in starts.items():
             [following] = self._ids([scope.look_up(name)])
@@ -115,6 +156,13 @@ class StepChecker:
                 )
             carried.append(Carried(start, state[name], following))
         return body if once else [RepeatStep(step.index, body, step.fields.count, carried)], results
+
+
+def _check_names(names: list[str], results: int) -> None:
+    if len(names) > results:
+        raise InvalidJob(f"got {len(names)} names, but the step has {results} to name", field="outputs")
+    if len(set(names)) < len(names):
+        raise InvalidJob(f"{brief(names)} gives two results the same name", field="outputs")
 
 
 def _describe(tensor: Type) -> str:

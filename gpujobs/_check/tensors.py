@@ -11,6 +11,7 @@ from gpujobs._dtypes import ITEMSIZE, KIND, Shape, component
 from gpujobs._errors import ArrayNotFound, Conflict, InvalidJob, InvalidTensor, brief, suggest
 from gpujobs._graph import BODY, FIRST_ARRAY, Type, c_strides
 from gpujobs._literals import NON_FINITE, Literal, parse_literal
+from gpujobs._models import Laid
 from gpujobs._schema import TensorObject, validate
 from gpujobs._wire.npy import MAGIC, read_npy
 from gpujobs._wire.request import File, Submission
@@ -67,6 +68,8 @@ class Scope:
                 return self.look_up(raw)
             case dict():
                 return self._object(raw)
+            case Laid():
+                return self._dense(raw.type.dtype, raw.type.shape, (raw.block, raw.start))
             case _:
                 return self._bare(parse_literal(raw))
 

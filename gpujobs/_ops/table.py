@@ -95,4 +95,4 @@ def op(rule: R) -> R:
 def find_op(name: object) -> Op:
     if isinstance(name, str) and name in OPS:
         return OPS[name]
-    raise InvalidJob(f"{brief(name)} is not an op; {suggest(name, [*OPS, 'kernel', 'repeat'])}", field="op")
+    raise InvalidJob(f"{brief(name)} is not an op; {suggest(name, [*OPS, 'kernel', 'onnx', 'repeat'])}", field="op")

@@ -27,6 +27,7 @@ _TEXT_FIELDS = frozenset(
         "options",
         "subscripts",
         "program",
+        "model",
         "base64",
     }
 )

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from gpujobs._graph import Graph, KernelStep, OpStep, Step, reads, writes
+from gpujobs._graph import Graph, KernelStep, ModelStep, OpStep, Step, reads, writes
 from gpujobs_kernels.ops.dispatch import ABSORBING, CREATING, PASSING_THROUGH
 
 _MEMORY = -1
@@ -28,7 +28,7 @@ def fused_values(graph: Graph) -> set[int]:
                     use(step.inputs, homes.get(result, result))
                 else:
                     use(step.inputs, result if step.op in PASSING_THROUGH or step.op in ABSORBING else _MEMORY)
-            elif isinstance(step, KernelStep):
+            elif isinstance(step, KernelStep | ModelStep):
                 use(step.inputs, _MEMORY)
             else:  # Nothing is fused into a block or out of it.
                 use([value for value in writes(step) if value in homes], _MEMORY)

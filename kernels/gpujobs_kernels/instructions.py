@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from gpujobs._graph import Input, KernelStep, Type
+from gpujobs._graph import Input, KernelStep, ModelStep, Type
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,6 +100,15 @@ class UserLaunch(Instruction):
     buffers: tuple[Passed, ...]
     constants: tuple[int, ...]
     is_timed: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Infer(Instruction):
+    """Run a model. The slots are its inputs and then its outputs, all in C order."""
+
+    step: ModelStep
+    inputs: tuple[Type, ...]
+    outputs: tuple[Type, ...]
 
 
 @dataclass(frozen=True, slots=True)

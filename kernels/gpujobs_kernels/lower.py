@@ -3,13 +3,24 @@
 from collections.abc import Sequence
 
 from gpujobs._dtypes import ITEMSIZE
-from gpujobs._graph import FIRST_ARRAY, Graph, KernelStep, OpStep, RepeatStep, Step, TimedStep, Type, c_strides
+from gpujobs._graph import (
+    FIRST_ARRAY,
+    Graph,
+    KernelStep,
+    ModelStep,
+    OpStep,
+    RepeatStep,
+    Step,
+    TimedStep,
+    Type,
+    c_strides,
+)
 from gpujobs_kernels.arithmetic import convert
 from gpujobs_kernels.expression import Apply, Tensor, View, walk
 from gpujobs_kernels.fusion import fused_values
 from gpujobs_kernels.guard import region_bytes
-from gpujobs_kernels.instructions import Attach, Download, Keep, Loop, Passed, Timed, Upload, UserLaunch
-from gpujobs_kernels.memory import as_buffer, copy, dense, in_memory, is_dense
+from gpujobs_kernels.instructions import Attach, Download, Infer, Keep, Loop, Passed, Timed, Upload, UserLaunch
+from gpujobs_kernels.memory import allocate, as_buffer, copy, dense, in_memory, is_dense
 from gpujobs_kernels.ops.dispatch import BROADCASTING, lower_op
 from gpujobs_kernels.schedule import Builder, Schedule, Target
 
@@ -67,6 +78,8 @@ class _Lowering:
                     self._op(step)
                 case KernelStep():
                     self._kernel(step, is_timed=False)
+                case ModelStep():
+                    self._model(step)
                 case RepeatStep():
                     swapped |= self._repeat(step)
                 case TimedStep():
@@ -103,6 +116,15 @@ class _Lowering:
         constants = tuple(as_buffer(builder, self._tensors[each.source]) for each in step.constants)
         slots = [slot for each in buffers for slot in (each.source, each.guarded) if slot is not None]
         builder.emit(UserLaunch((*slots, *constants), step, tuple(buffers), constants, is_timed))
+
+    def _model(self, step: ModelStep) -> None:
+        builder, types = self._builder, self._graph.types
+        slots = [as_buffer(builder, self._tensors[value]) for value in step.inputs]
+        for value in step.outputs:
+            self._tensors[value], slot = allocate(builder, types[value].dtype, types[value].shape)
+            slots.append(slot)
+        inputs, outputs = (tuple(types[value] for value in values) for values in (step.inputs, step.outputs))
+        builder.emit(Infer(tuple(slots), step, inputs, outputs))
 
     def _repeat(self, step: RepeatStep) -> set[int]:
         builder = self._builder

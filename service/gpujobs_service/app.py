@@ -8,10 +8,11 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 import gpujobs
 from gpujobs_service import openapi
+from gpujobs_service.attend import Attendant
 from gpujobs_service.guard import SameOrigin
 from gpujobs_service.keys import RequireKey
 from gpujobs_service.problems import handle_errors
-from gpujobs_service.routes import arrays, devices, health, jobs, metrics, ops, programs
+from gpujobs_service.routes import arrays, devices, health, infer, jobs, metrics, models, ops, programs, v2
 from gpujobs_service.routes.submit import SubmitJob
 from gpujobs_service.service import Service
 from gpujobs_service.spool import Spool
@@ -28,15 +29,21 @@ def create_app(service: Service, spool: Spool) -> ASGIApp:
         telemetry={"tracing": False, "metrics": False, "logs": False},
     )
     app.state.service, app.state.spool = service, spool
-    run_job = SubmitJob(service, spool)
-    app.router.routes.append(Route("/jobs", run_job, methods=["POST"]))  # So that other methods get a 405.
-    for module in (jobs, ops, arrays, programs, devices, health, metrics):
+    attendant = Attendant(service)
+    run_job, run_model = SubmitJob(service, spool, attendant), infer.Infer(service, attendant)
+    app.router.routes += [  # So that other methods get a 405.
+        Route("/jobs", run_job, methods=["POST"]),
+        Route("/v2/models/{id}/infer", run_model, methods=["POST"]),
+        Route("/v2/models/{id}/versions/{version}/infer", run_model, methods=["POST"]),
+    ]
+    for module in (jobs, ops, arrays, programs, models, v2, devices, health, metrics):
         app.include_router(module.router)
     app.openapi = functools.cache(lambda: openapi.describe(app, has_keys=bool(service.keys)))  # type: ignore[method-assign]
     handle_errors(app)
 
     async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
-        await (run_job if scope["path"] == "/jobs" and scope["method"] == "POST" else app)(scope, receive, send)
+        path = scope["path"] if scope["method"] == "POST" else ""
+        await (run_job if path == "/jobs" else run_model if infer.PATH.match(path) else app)(scope, receive, send)
 
     if service.keys:
         return RequireKey(dispatch, service.keys)

@@ -28,18 +28,37 @@ async def receive_upload(
     scope: Scope, receive: Receive, settings: Settings, holdings: Holdings, *, is_json: bool
 ) -> Upload:
     """`is_json` says which limit applies to a body of no stated type."""
-    headers: dict[bytes, bytes] = dict(scope["headers"])
-    if (encoding := headers.get(b"content-encoding", b"identity").decode("latin-1")).lower() != "identity":
-        raise UnsupportedMediaType(f"the Content-Encoding is {brief(encoding)}; send the body uncompressed")
-    content_type = headers.get(b"content-type", b"").decode("latin-1")
+    refuse_compressed(scope)
+    content_type = dict(scope["headers"]).get(b"content-type", b"").decode("latin-1")
     stated = body_format(content_type)
 
     def check_size(size: int) -> None:
         if stated is Format.JSON or (stated is Format.UNSTATED and is_json):
             settings.check("max_json_bytes", size, "bytes of JSON", advice="send large tensors as .npy")
+
+    body = await receive_body(scope, receive, settings, holdings, check_size)
+    return Upload(content_type, str(scope["query_string"], "utf-8", "replace"), body)
+
+
+def content_encoding(scope: Scope) -> str:
+    return str(dict(scope["headers"]).get(b"content-encoding", b"identity"), "latin-1").strip().lower()
+
+
+def refuse_compressed(scope: Scope) -> None:
+    if (encoding := content_encoding(scope)) != "identity":
+        raise UnsupportedMediaType(f"the Content-Encoding is {brief(encoding)}; send the body uncompressed")
+
+
+async def receive_body(
+    scope: Scope, receive: Receive, settings: Settings, holdings: Holdings, own_limit: Callable[[int], None]
+) -> Block:
+    """`own_limit` may refuse a size that `max_body_bytes` would allow."""
+
+    def check_size(size: int) -> None:
+        own_limit(size)
         settings.check("max_body_bytes", size, "bytes in the body")
 
-    check_size(length := int(headers.get(b"content-length", 0)))
+    check_size(length := int(dict(scope["headers"]).get(b"content-length", 0)))
     exchange, silence_s = Exchange.of(scope), settings.body_timeout_s
     body: Block | None = exchange.take_whole_body() if 0 < length <= INLINE_BYTES else None
     try:
@@ -50,7 +69,7 @@ async def receive_upload(
             body = holdings.adopt(await _receive_stream(receive, check_size, Patience(silence_s), holdings))
     except TimeoutError:
         raise RequestTimeout(f"too little of the body came for {silence_s:g} s, the limit body_timeout_s") from None
-    return Upload(content_type, str(scope["query_string"], "utf-8", "replace"), body)
+    return body
 
 
 async def _receive_stream(

@@ -1,17 +1,19 @@
 """Where a request is checked: from memory, on the event loop, or in a converter."""
 
 import asyncio
-from typing import Any
+import functools
+from typing import Any, NamedTuple
 
 from gpujobs._check.array import check_array, is_json
 from gpujobs._check.job import check_job
-from gpujobs._check.plan import Outline, Plan, Posted
+from gpujobs._check.plan import Known, Outline, Plan, Posted
 from gpujobs._check.programs import check_program
 from gpujobs._dtypes import Array
 from gpujobs._graph import Type
 from gpujobs._limits import Limits
-from gpujobs._programs import Signature, Wanted
-from gpujobs._wire.request import body_format, is_npy, read_submission
+from gpujobs._models import Asked, Inference
+from gpujobs._wire.inference import read_inference
+from gpujobs._wire.request import Submission, body_format, is_npy, read_submission
 from gpujobs_service.bodies import Upload
 from gpujobs_service.memo import LookUp, Memo, split
 from gpujobs_workers import messages
@@ -20,37 +22,59 @@ from gpujobs_workers.messages import INLINE_BYTES
 from gpujobs_workers.supervisor import Supervisor
 
 
+class Composed(NamedTuple):
+    """A job that the service has written itself, and the blocks that its tensors are in."""
+
+    inference: Inference
+    body: Block
+    literals: Block
+
+
 class Checker:
     def __init__(self, limits: Limits, supervisor: Supervisor) -> None:
         self._limits = limits
         self._limit_values: dict[str, Any] = limits.model_dump(include=set(Limits.model_fields))
         self._supervisor = supervisor
         self._memo = Memo()
+        self._check_composed = functools.lru_cache(1024)(functools.partial(_check_composed, limits))
 
     async def check(
-        self, upload: Upload, signatures: dict[Wanted, Signature], look_up: LookUp, holdings: Holdings
+        self, request: Upload | Composed, known: Known, look_up: LookUp, holdings: Holdings
     ) -> tuple[Outline, Plan | None, Block]:
         """The last is the literals."""
-        content_type, query, body = upload
+        if isinstance(request, Composed):
+            return *self._check_composed(request.inference, known), request.literals
+        content_type, query, body = request
         # Of .npy files only the headers are read, so their size does not matter.
         if len(body) > INLINE_BYTES and not is_npy(body_format(content_type), view_of(body)):
             stored = None
             while True:
-                request = messages.Check(content_type, query, self._limit_values, signatures, stored)
-                result, literals = await self._supervisor.convert(request, body, messages.Checked, holdings.owner)
+                call = messages.Check(content_type, query, self._limit_values, known, stored)
+                result, literals = await self._supervisor.convert(call, body, messages.Checked, holdings.owner)
                 if result.outline:
                     holdings.account.charge(len(literals))
                     return result.outline, result.plan, holdings.adopt(literals)
                 stored = look_up(result.array_ids)
 
-        pieces = split(upload, self._limits, tuple(signatures.items()))
+        pieces = split(request, self._limits, known)
         if not (checked := pieces and self._memo.recall(pieces, look_up)):
             submission = read_submission(content_type, query, view_of(body), self._limits)
             stored = look_up(submission.array_ids)
-            checked = check_job(submission, self._limits, signatures, stored)
+            checked = check_job(submission, self._limits, known, stored)
             if pieces:
                 self._memo.remember(pieces, submission.array_ids, stored, checked)
         return checked.outline, checked.plan, checked.literals
+
+    async def check_inference(
+        self, model: str, body: Block, json_bytes: int, holdings: Holdings
+    ) -> tuple[Asked, Block]:
+        """The second is the literals."""
+        if json_bytes <= INLINE_BYTES:
+            return read_inference(model, view_of(body), json_bytes, self._limits)
+        call = messages.CheckInference(model, json_bytes, self._limit_values)
+        result, literals = await self._supervisor.convert(call, body, messages.CheckedInference, holdings.owner)
+        holdings.account.charge(len(literals))
+        return result.asked, holdings.adopt(literals)
 
     async def check_program(self, upload: Upload, owner: str) -> Posted:
         content_type, query, body = upload
@@ -74,3 +98,7 @@ class Checker:
         if source.big_endian or sent != tensor:  # Either may take a copy.
             return tensor, await asyncio.to_thread(lambda: source.array(block, sent).reshape(tensor.shape))
         return tensor, source.array(block, sent)
+
+
+def _check_composed(limits: Limits, inference: Inference, known: Known) -> tuple[Outline, Plan | None]:
+    return check_job(Submission(inference.as_job(), [], memoryview(b""), frozenset()), limits, known, {})[:2]

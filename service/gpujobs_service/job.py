@@ -1,26 +1,34 @@
 """A job's way: bytes, a checked plan, a device, a worker, bytes."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from gpujobs._check.plan import Outline, Plan
-from gpujobs._errors import DeviceUnavailable, Error, KernelFault, OutOfMemory, Timeout, Unsupported
+from msgspec.structs import replace
+
+from gpujobs._check.plan import Known, Outline, Plan
+from gpujobs._errors import DeviceUnavailable, Error, KernelFault, OutOfMemory, RunFailed, Timeout, Unsupported
 from gpujobs._graph import Type
 from gpujobs._programs import Signature, Wanted
 from gpujobs._records import ArrayRecord, Kept
 from gpujobs._wire.answer import Media, check_answer
 from gpujobs_service.bodies import Upload
 from gpujobs_service.catalog import Snapshot
+from gpujobs_service.checker import Composed
+from gpujobs_service.models import Stored
 from gpujobs_service.scheduler import Needs, candidates
 from gpujobs_service.service import Service
 from gpujobs_service.store.database import Work
 from gpujobs_service.tickets import Ticket
-from gpujobs_workers.arrays.visit import Visit
+from gpujobs_workers.arrays.visit import Code, Visit
 from gpujobs_workers.buffers import Block, Holdings
 from gpujobs_workers.builds import Binary
 from gpujobs_workers.device import Device
 from gpujobs_workers.policy import Budget
+
+_NOTHING = Known()
+_PLANS_A_MODEL_STEP = 2
+"""Its shapes are right after one, unless what it is given is random."""
 
 
 class Accepted(NamedTuple):
@@ -34,28 +42,43 @@ class Accepted(NamedTuple):
 class Finished(NamedTuple):
     outline: Outline
     plan: Plan
-    visit: Visit
+    visit: Visit | None
+    """None for a job that ran in a batch, which keeps nothing."""
     outputs: Block
 
 
 class Job:
-    """One attempt. A later one is given the `arrays` that the first was accepted with."""
+    """One attempt. A later one is given the `arrays` and `models` that the first was accepted with."""
 
     def __init__(
-        self, service: Service, ticket: Ticket, upload: Upload, holdings: Holdings, arrays: Snapshot | None = None
+        self,
+        service: Service,
+        ticket: Ticket,
+        request: Upload | Composed,
+        holdings: Holdings,
+        arrays: Snapshot | None = None,
+        models: Mapping[str, Stored] = {},
     ) -> None:
+        self.ticket = ticket
+        self.body = request.body
+        self.holdings = self._claims = holdings
         self.arrays = arrays
+        self.models = models
         self._service = service
-        self._ticket = ticket
-        self._upload = upload
-        self._holdings = self._claims = holdings
+        self._request = request
+        self._known = _NOTHING
 
     async def accept(self, claims: Holdings | None = None) -> Accepted:
-        """Refuse what can be refused. `claims` then holds the arrays that it reads, and the ids that it will keep."""
-        service, is_first = self._service, self.arrays is None
-        self._claims = claims or self._holdings
-        outline, plan, literals = await service.checker.check(self._upload, {}, self._look_up, self._holdings)
-        self._ticket.label, self._ticket.op = outline.label, _summary(outline)
+        """Refuse what can be refused. `claims` then holds what it reads, and the ids that it will keep."""
+        service, ticket, is_first = self._service, self.ticket, self.arrays is None
+        self._claims = claims or self.holdings
+        outline, plan, literals = await self._check(_NOTHING)
+        ticket.label, ticket.op = ticket.label or outline.label, _summary(outline)
+        if outline.models:
+            self.models = {model_id: self._hold(model_id, step) for model_id, step in outline.models.items()}
+            self._known = Known(interfaces=tuple([each.model.interface for each in self.models.values()]))
+            if not outline.kernels:
+                _, plan, literals = await self._check(self._known)
         if outline.kept_ids and is_first:
             service.catalog.promise(outline.kept_ids, self.arrays or {}, self._claims)
         needs = Needs(outline.ops, self._languages(outline), plan.dtypes if plan else set())
@@ -65,30 +88,23 @@ class Job:
 
     async def run(self, accepted: Accepted, media: Media, waited_s: float = 0) -> Finished:
         """This can be cancelled, and changes nothing."""
-        (outline, plan, literals, devices), ticket = accepted, self._ticket
+        outline, ticket = accepted.outline, self.ticket
         ticket.budget = Budget(outline.timeout_s, outline.queue_timeout_s, ticket.owner, ticket.start, waited_s)
         refusals = []
-        for device in devices:
+        for device in accepted.devices:
             ticket.device = device.id
             try:
-                binaries: set[Binary] = set()
-                if outline.kernels:
-                    signatures, binaries = await self._build(device, outline)
-                    check = self._service.checker.check
-                    _, plan, literals = await check(self._upload, signatures, self._look_up, self._holdings)
-                assert plan is not None
-                self.check_results(outline, plan, media)
-                return await self._run_on(device, outline, plan, literals, list(binaries))
+                return await self._run_on(device, accepted, media)
             except (DeviceUnavailable, OutOfMemory, Unsupported) as refusal:
-                refusals.append(refusal)  # The job has not begun, so the next device may have it.
+                refusals.append(refusal)  # The job has changed nothing, so the next device may have it.
         raise refusals[0]
 
     def check_results(self, outline: Outline, plan: Plan, media: Media) -> None:
         """Before the work is done: that its outputs can be sent, and that there is room for what it keeps."""
         check_answer(plan.output_types, media, outline.encoding, self._service.settings)
-        if outline.kept_ids:
+        if outline.kept_ids and not plan.is_partial:
             self._service.catalog.check_room(
-                self._ticket.owner, dict(zip(outline.kept_ids, plan.kept_types, strict=True))
+                self.ticket.owner, dict(zip(outline.kept_ids, plan.kept_types, strict=True))
             )
 
     async def conclude(self, finished: Finished, recording: Callable[[], Work] | None = None) -> None:
@@ -96,18 +112,25 @@ class Job:
 
         If it keeps anything, `recording` is called once the ticket is complete, for work to do in the same transaction.
         """
-        outline, plan, ticket = finished.outline, finished.plan, self._ticket
+        outline, plan, ticket = finished.outline, finished.plan, self.ticket
         ticket.outputs = plan.output_names, plan.output_types
 
         def on_ready(described: list[ArrayRecord]) -> Work | None:
             ticket.kept = [Kept(name=name, **each) for name, each in zip(plan.kept_names, described, strict=True)]
             return recording() if recording else None
 
-        if outline.kept_ids:
+        if outline.kept_ids and finished.visit:
             catalog, keys = self._service.catalog, [(ticket.owner, array_id) for array_id in outline.kept_ids]
             storages = await finished.visit.collect([catalog.will_be_durable(key, outline.durable) for key in keys])
             await catalog.bind(dict(zip(keys, storages, strict=True)), outline.durable, on_ready)
-        self._holdings.release(but=finished.outputs)
+        self.holdings.release(but=finished.outputs)
+
+    async def _check(self, known: Known) -> tuple[Outline, Plan | None, Block]:
+        return await self._service.checker.check(self._request, known, self._look_up, self.holdings)
+
+    def _hold(self, model_id: str, step: int) -> Stored:
+        with _at(step):
+            return self.models.get(model_id) or self._service.models.hold(model_id, self._claims)
 
     def _look_up(self, ids: Iterable[str]) -> dict[str, Type | None]:
         if self.arrays is None:
@@ -118,39 +141,61 @@ class Job:
         languages: set[str] = set()
         for wanted, step in outline.kernels.items():
             with _at(step):
-                key = self._ticket.owner, wanted.program_id
+                key = self.ticket.owner, wanted.program_id
                 languages.add(self._service.programs.language(key, outline.programs))
         return languages
 
     async def _build(self, device: Device, outline: Outline) -> tuple[dict[Wanted, Signature], set[Binary]]:
-        find_kernel, budget = self._service.programs.find_kernel, self._ticket.budget
+        find_kernel, budget = self._service.programs.find_kernel, self.ticket.budget
         signatures, binaries = {}, set()
         for wanted, step in sorted(outline.kernels.items(), key=lambda pair: pair[1]):
             with _at(step):
-                signatures[wanted], binary = await find_kernel(wanted, outline.programs, device, budget, self._holdings)
+                signatures[wanted], binary = await find_kernel(wanted, outline.programs, device, budget, self.holdings)
             binaries.add(binary)
         return signatures, binaries
 
-    async def _run_on(
-        self, device: Device, outline: Outline, plan: Plan, literals: Block, binaries: list[Binary]
-    ) -> Finished:
+    async def _run_on(self, device: Device, accepted: Accepted, media: Media) -> Finished:
+        (outline, plan, literals, _), known, binaries = accepted, self._known, set[Binary]()
+        if outline.kernels:
+            signatures, binaries = await self._build(device, outline)
+            _, plan, literals = await self._check(known := replace(known, signatures=tuple(signatures.items())))
+        code = Code(self.ticket.id, list(binaries), [each.block() for each in self.models.values()])
+        plans_left = _PLANS_A_MODEL_STEP * outline.model_steps
+        while True:
+            assert plan is not None
+            self.check_results(outline, plan, media)
+            try:
+                return await self._visit(device, outline, plan, literals, code)
+            except RunFailed:
+                ran = self.ticket.budget.ran
+                if not (ran and ran.reshaped and plans_left):
+                    raise
+            plans_left -= 1
+            known = replace(known, shapes=tuple(dict([*known.shapes, ran.reshaped]).items()))
+            _, plan, literals = await self._check(known)
+
+    async def _visit(self, device: Device, outline: Outline, plan: Plan, literals: Block, code: Code) -> Finished:
         if reason := Needs(dtypes=plan.dtypes).unmet_by(device):
             raise Unsupported(reason)
         arrays = [value for array_id in plan.array_ids if self.arrays and (value := self.arrays[array_id])]
-        visit = Visit(self._service.residency, device, self._holdings, self._ticket.budget, binaries)
-        self._holdings.defer(Visit.close, visit)
+        visit = Visit(self._service.residency, device, self.holdings, self.ticket.budget, code)
+        self.holdings.defer(Visit.close, visit)
         try:
-            self._ticket.ran, outputs = await visit.run(plan, self._upload.body, literals, arrays)
-        except (KernelFault, Timeout) as error:
-            if error.step is None and len(outline.kernels) == 1:  # Between the launches of a loop, say.
-                [error.step] = outline.kernels.values()
+            self.ticket.ran, outputs = await visit.run(plan, self.body, literals, arrays)
+        except Error as error:
+            visit.close()
+            suspects = [*outline.kernels.values(), *outline.models.values()]
+            if isinstance(error, KernelFault | Timeout) and error.step is None and len(suspects) == 1:
+                [error.step] = suspects  # Between the launches of a loop, say.
             raise
         return Finished(outline, plan, visit, outputs)
 
 
 def _summary(outline: Outline) -> str:
     """What to count it as."""
-    return "kernel" if outline.kernels else next(iter(outline.ops)) if len(outline.ops) == 1 else "several"
+    if outline.kernels or outline.models:
+        return "kernel" if outline.kernels else "onnx"
+    return next(iter(outline.ops)) if len(outline.ops) == 1 else "several"
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ SOLE_OWNER = "default"
 """Without keys, everything is this one's. So is a key of this name."""
 
 _OWNER = "gpujobs.owner"
-PUBLIC = ("/health", "/health/live", "/docs", "/openapi.json")
+PUBLIC = ("/health", "/health/live", "/v2/health/live", "/v2/health/ready", "/docs", "/openapi.json")
 _PUBLIC_FOLDER = "/static-offline-docs/"
 
 

@@ -1,4 +1,4 @@
-"""The OpenAPI document. FastAPI describes the small routes; `POST /jobs` is described here, from the job's schema."""
+"""The OpenAPI document. FastAPI describes the small routes; those that run jobs are described here."""
 
 import json
 from importlib import resources
@@ -9,17 +9,16 @@ from fastapi.openapi.utils import get_openapi
 from pydantic import TypeAdapter
 
 from gpujobs import _schema as schema
+from gpujobs._check.outline import SPECIAL_STEPS
 from gpujobs._errors import ERRORS
 from gpujobs._ops import OPS
 from gpujobs._records import JobRecord
 from gpujobs._wire.answer import Media
+from gpujobs._wire.inference import InferenceRequest
 from gpujobs_service.keys import PUBLIC
-from gpujobs_service.problems import described
+from gpujobs_service.problems import described, is_v2, v2_status
 
-STEP_SCHEMAS: dict[str, type[schema.Step]] = {name: op.schema for name, op in OPS.items()} | {
-    "kernel": schema.Kernel,
-    "repeat": schema.Repeat,
-}
+STEP_SCHEMAS: dict[str, type[schema.Step]] = {name: op.schema for name, op in OPS.items()} | SPECIAL_STEPS
 
 _PREFIX = "#/components/schemas/"
 _BINARY = {"type": "string", "format": "binary"}
@@ -30,6 +29,7 @@ def describe(app: FastAPI, *, has_keys: bool) -> dict[str, Any]:
     schemas = document["components"]["schemas"]
     forbidden = described(status_403="The request came from another origin, or under an unknown Host.")
     document["paths"]["/jobs"] = {"post": _post_jobs(), **document["paths"]["/jobs"]}
+    document["paths"]["/v2/models/{id}/infer"] = {"post": _post_infer()}
     if has_keys:
         document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
     for route, path in document["paths"].items():
@@ -42,6 +42,8 @@ def describe(app: FastAPI, *, has_keys: bool) -> dict[str, Any]:
             elif route not in PUBLIC:
                 operation["security"] = [{"key": []}]
                 operation["responses"] |= described(status_401="The key is missing or unknown.")
+            if is_v2(route):
+                operation["responses"] = _with_v2_errors(operation["responses"])
     for unused in ("HTTPValidationError", "ValidationError"):
         schemas.pop(unused, None)
     schemas |= _job_schemas()
@@ -53,7 +55,8 @@ def _ref(name: str) -> dict[str, str]:
 
 
 def _job_schemas() -> dict[str, Any]:
-    types = [schema.Job, schema.JobFields, schema.ArrayPatch, schema.NewProgram, JobRecord, *STEP_SCHEMAS.values()]
+    types = [schema.Job, schema.JobFields, schema.ArrayPatch, schema.NewProgram, InferenceRequest, JobRecord]
+    types += STEP_SCHEMAS.values()
     _, generated = TypeAdapter.json_schemas(
         [(each, "validation", TypeAdapter(each)) for each in types], ref_template=_PREFIX + "{model}"
     )
@@ -63,7 +66,11 @@ def _job_schemas() -> dict[str, Any]:
     # Swagger UI expands every reference, and freezes on a whole schema for each op. So what all steps have is said
     # once, and ops that take the same parameters share one alternative.
     shared = {name: schemas["AddStep"]["properties"][name] for name in ("outputs", "benchmark")}
-    shared["inputs"] = {"type": "array", "items": {"anyOf": [_ref("Tensor"), {"type": "null"}]}}
+    shared["inputs"] = {
+        "description": "A list. An `onnx` step's can also be an object, with the model's names.",
+        "type": ["array", "object"],
+        "items": {"anyOf": [_ref("Tensor"), {"type": "null"}]},
+    }
     alternatives: dict[str, dict[str, Any]] = {}
     for name, model in STEP_SCHEMAS.items():
         step = schemas.pop(model.__name__)
@@ -100,10 +107,6 @@ def _post_jobs() -> dict[str, Any]:
             "b": _BINARY,
         },
     }
-    statuses: dict[str, list[str]] = {}
-    for code, error in ERRORS.items():
-        if error.status not in (401, 403, 404, 405):
-            statuses.setdefault(f"status_{error.status}", []).append(f"`{code}`")
     return {
         "operationId": "run_job",
         "tags": ["jobs"],
@@ -152,6 +155,54 @@ def _post_jobs() -> dict[str, Any]:
                 "headers": {"Location": {"description": "Where its record is.", "schema": {"type": "string"}}},
                 "content": {Media.JSON: {"schema": _ref("JobRecord")}},
             },
-            **described(**{status: ", ".join(codes) for status, codes in statuses.items()}),
+            **_job_errors(),
         },
+    }
+
+
+def _post_infer() -> dict[str, Any]:
+    length = {"description": "With binary tensors: the size of the JSON before them.", "schema": {"type": "integer"}}
+    example = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 2], "data": [1, 2]}]}
+    answer = {"type": "object", "required": ["model_name", "outputs"]}
+    return {
+        "operationId": "infer",
+        "tags": ["Open Inference Protocol"],
+        "summary": "Run a model",
+        "parameters": [
+            {"name": "id", "in": "path", "required": True, "schema": {"type": "string"}},
+            {"name": "Inference-Header-Content-Length", "in": "header", **length},
+        ],
+        "requestBody": {
+            "required": True,
+            "content": {
+                Media.JSON: {"schema": _ref("InferenceRequest"), "example": example},
+                Media.RAW: {"schema": _BINARY},
+            },
+        },
+        "responses": {
+            "200": {
+                "description": "The outputs.",
+                "headers": {"Inference-Header-Content-Length": length},
+                "content": {Media.JSON: {"schema": answer}, Media.RAW: {"schema": _BINARY}},
+            },
+            **described(status_404="There is no such model."),
+            **_job_errors(),
+        },
+    }
+
+
+def _job_errors() -> dict[int | str, dict[str, Any]]:
+    statuses: dict[str, list[str]] = {}
+    for code, error in ERRORS.items():
+        if error.status not in (401, 403, 404, 405):
+            statuses.setdefault(f"status_{error.status}", []).append(f"`{code}`")
+    return described(**{status: ", ".join(codes) for status, codes in statuses.items()})
+
+
+def _with_v2_errors(responses: dict[str, Any]) -> dict[str, Any]:
+    text = {"type": "string"}
+    error = {"type": "object", "properties": {"error": text, "code": text}, "required": ["error", "code"]}
+    return {
+        str(v2_status(int(status))): each if status == "200" else each | {"content": {Media.JSON: {"schema": error}}}
+        for status, each in responses.items()
     }

@@ -1,4 +1,4 @@
-"""Every error, as `application/problem+json`."""
+"""Every error, as `application/problem+json`; or under `/v2`, as that protocol has it."""
 
 import json
 from typing import Any
@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Match
-from starlette.types import Scope
+from starlette.types import Receive, Scope, Send
 
 from gpujobs._errors import Error, InvalidJob, MethodNotAllowed, NotFound, brief
 from gpujobs._records import Problem, problem
@@ -31,7 +31,28 @@ def problem_response(error: Error, job: str | None = None) -> Response:
 
 
 def respond_with(found: Problem) -> Response:
-    return Response(json.dumps(found), found["status"], _HEADERS.get(found["status"]), MEDIA_TYPE)
+    return _ProblemResponse(found)
+
+
+def is_v2(path: str) -> bool:
+    return f"{path}/".startswith("/v2/")
+
+
+def v2_status(status: int) -> int:
+    return 400 if status == 422 else status
+
+
+class _ProblemResponse(Response):
+    def __init__(self, found: Problem) -> None:
+        super().__init__(json.dumps(found), found["status"], _HEADERS.get(found["status"]), MEDIA_TYPE)
+        self._found = found
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if is_v2(scope["path"]):
+            self.body = json.dumps({"error": self._found["detail"], "code": self._found["code"]}).encode()
+            self.status_code = v2_status(self.status_code)
+            self.headers.update({"content-type": "application/json", "content-length": str(len(self.body))})
+        await super().__call__(scope, receive, send)
 
 
 def described(**descriptions: str) -> dict[int | str, dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""How much each key stores: arrays, programs, and async jobs' requests and outputs."""
+"""How much each key stores: arrays, programs, models, and async jobs' requests and outputs."""
 
 import contextlib
 from collections import Counter
@@ -16,7 +16,7 @@ class Quota:
         if self._most_bytes is not None and more_bytes > 0 and self.used[owner] + more_bytes > self._most_bytes:
             raise StorageFull(
                 f"this key stores {self.used[owner]:,} bytes and would add {more_bytes:,}, but the limit "
-                f"key_storage_bytes is {self._most_bytes:,}; delete arrays, programs or jobs that are not needed"
+                f"key_storage_bytes is {self._most_bytes:,}; delete arrays, programs, models or jobs"
             )
 
     @contextlib.contextmanager

@@ -21,7 +21,8 @@ class Needs(NamedTuple):
         if missing := self.languages - spec.languages:
             return f"{device.id} runs no {' or '.join(sorted(missing))} kernels"
         if missing := self.ops - spec.ops:
-            return f"{device.id} lacks the op {', '.join(sorted(missing))}"
+            why = f" ({spec.no_models})" if "onnx" in missing and spec.no_models else ""
+            return f"{device.id} lacks the op {', '.join(sorted(missing))}{why}"
         if missing := self.dtypes - spec.dtypes:
             return f"{device.id} lacks the dtype {', '.join(sorted(missing))}"
         return None

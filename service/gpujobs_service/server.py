@@ -87,7 +87,7 @@ async def _announce(service: Service, url: str) -> None:
         trouble = f"  FAILED: {device.builtin.failure}" if device.builtin.state == "failed" else ""
         lines.append(f"  {device.id:<10}{spec.type:<5}{spec.total_bytes / 2**30:6.1f} GiB  {spec.name}{trouble}")
     lines += [f"  {each['backend']:<10}unavailable: {each['reason']}" for each in supervisor.unavailable]
-    if any(device.spec.languages for device in supervisor.devices):
+    if any(device.spec.runs_users_code for device in supervisor.devices):
         lines += [f"WARNING: {text}" for name, text in _EXPOSED.items() if name not in supervisor.protections]
     example = """{"op": "add", "inputs": [[1, 2], [3, 4]]}"""
     key = " -H 'Authorization: Bearer KEY'" if service.keys else ""

@@ -8,6 +8,7 @@ from gpujobs_service.catalog import Catalog
 from gpujobs_service.checker import Checker
 from gpujobs_service.keys import load_keys
 from gpujobs_service.metrics import Metrics
+from gpujobs_service.models import Models
 from gpujobs_service.programs import Programs
 from gpujobs_service.quota import Quota
 from gpujobs_service.settings import Settings
@@ -41,6 +42,7 @@ class Service:
             start_timeout_s=settings.start_timeout_s,
             idle_s=settings.worker_idle_s,
             build_memory_bytes=settings.build_memory_bytes,
+            model_cache_bytes=settings.model_cache_bytes,
             health_interval_s=settings.health_interval_s,
         )
         self.supervisor = Supervisor(policy, Builds(store.builds, settings.build_cache_bytes))
@@ -50,6 +52,7 @@ class Service:
         )
         self.catalog = Catalog(settings, store.arrays, self.residency, self.quota)
         self.programs = Programs(store.programs, settings.max_programs, self.quota)
+        self.models = Models(store.models, settings.max_models, self.quota)
         self.metrics = Metrics(self.supervisor, admission)
         self.tickets = Tickets(self.metrics.note)
         self._expiry = asyncio.create_task(self.catalog.expire())

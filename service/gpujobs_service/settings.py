@@ -90,7 +90,7 @@ class Settings(Limits, BaseSettings):
     request_wait_s: PositiveFloat = Field(30, description="How long a request waits for that memory, before a 429.")
     key_storage_bytes: PositiveInt | None = Field(
         default_factory=lambda: None,
-        description="One key's arrays, programs and async jobs. By default 256 GiB, or without keys no limit.",
+        description="One key's arrays, programs, models and async jobs. By default 256 GiB, or without keys no limit.",
     )
     result_keep_s: float = Field(86_400, gt=0, le=1e9, description="How long an async job is kept after its end.")
     device_memory_bytes: NonNegativeInt | None = Field(
@@ -103,8 +103,14 @@ class Settings(Limits, BaseSettings):
     max_arrays: PositiveInt = Field(100_000, description="One key's stored arrays.")
     array_idle_s: float = Field(86_400, gt=0, le=1e9, description="How long an unused scratch array is kept.")
     max_programs: PositiveInt = Field(10_000, description="One key's stored programs.")
+    max_models: PositiveInt = Field(1000, description="One key's stored models.")
+    model_cache_bytes: PositiveInt = Field(
+        4 * GiB, description="Models that one worker keeps loaded, by the size of their files. At most 64 are."
+    )
     build_cache_bytes: NonNegativeInt = Field(GiB, description="Built programs kept on disk.")
-    build_memory_bytes: PositiveInt = Field(4 * GiB, description="Memory that compiling one program may take.")
+    build_memory_bytes: PositiveInt = Field(
+        4 * GiB, description="Memory that compiling a program, or loading a model, may take."
+    )
     buffer_pool_bytes: NonNegativeInt = Field(2 * GiB, description="Idle shared buffers kept for reuse, for 30 s.")
     body_timeout_s: PositiveFloat = Field(
         30, description="The longest silence in a body, either way. An upload also has to keep up 4 KiB/s."

@@ -8,6 +8,7 @@ import contextlib
 import logging
 import time
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from gpujobs._errors import (
@@ -27,11 +28,12 @@ from gpujobs._wire.answer import Media
 from gpujobs_service.bodies import Upload
 from gpujobs_service.catalog import Snapshot
 from gpujobs_service.job import Job
+from gpujobs_service.models import Stored
 from gpujobs_service.service import Service
 from gpujobs_service.store.database import Work
 from gpujobs_service.store.jobs import Idempotency, Request, Unfinished
 from gpujobs_service.tickets import Ticket, as_error
-from gpujobs_workers.arrays.host import Linked
+from gpujobs_workers.arrays.host import OnDisk
 from gpujobs_workers.arrays.storage import Storage
 from gpujobs_workers.buffers import Holdings, part_of
 
@@ -50,6 +52,7 @@ class Spooled:
     request: Request
     nbytes: int
     arrays: Snapshot
+    models: Mapping[str, Stored]
     claims: Holdings
     starts: int = 0
     is_async: bool = True
@@ -91,20 +94,21 @@ class Spool:
             arrays = {array_id: value for array_id, value in (job.arrays or {}).items() if value}
             for array_id in (job.arrays or {}).keys() - arrays.keys():
                 raise Conflict(f"an unfinished job will keep {array_id!r}; wait for it, then send this job again")
-            if (waiting := device.waiting(owner)) >= service.settings.max_queued_jobs:
-                raise QueueFull(f"{device.id} has {waiting} of your jobs waiting, which is the limit max_queued_jobs")
+            device.check_queue(owner)
             types = {array_id: tensor for array_id, (_, tensor) in arrays.items()}
             request = Request(
-                *(upload.content_type, upload.query, types, outline.kept_ids, device.id, bool(outline.kernels)),
-                *(outline.label, outline.encoding, outline.queue_timeout_s),
+                *(upload.content_type, upload.query, types, outline.kept_ids, device.id),
+                *(bool(outline.kernels or outline.models), outline.label, outline.encoding, outline.queue_timeout_s),
+                {model_id: each.model for model_id, each in job.models.items()},
             )
             nbytes = len(upload.body) + _ROW_BYTES
             with device.expecting(owner), service.quota.reserving(owner, nbytes):
                 files = [await service.residency.persist(storage) for storage, _ in arrays.values()]
+                files += [each.file.path for each in job.models.values()]
                 await self._table.add((owner, ticket.id), request, upload.body, files, once, nbytes)
             undo.pop_all()
         service.quota.used[owner] += nbytes
-        self._begin(Spooled(ticket, request, nbytes, dict(arrays), claims, is_async=media is None))
+        self._begin(Spooled(ticket, request, nbytes, dict(arrays), job.models, claims, is_async=media is None))
 
     async def wait(self, ticket: Ticket, timeout_s: float | None = None) -> None:
         """Until the job is over, or is left for the next start of the service."""
@@ -132,10 +136,14 @@ class Spool:
         ticket.label = request.label
         arrays: Snapshot = {}
         for position, (array_id, tensor) in enumerate(request.arrays.items()):
-            if (file := Linked(self._table.array_file(job_id, position))).holds(tensor):
+            if (file := OnDisk(self._table.array_file(job_id, position), is_link=True)).holds(tensor):
                 arrays[array_id] = claims.defer(self._service.residency.release, Storage(tensor, file)), tensor
+        models = {}
+        for position, (model_id, model) in enumerate(request.models.items()):
+            if stored := self._service.models.resume(model_id, model, self._table.model_file(job_id, position), claims):
+                models[model_id] = stored
         self._service.catalog.renew_promise(request.kept_ids, claims)
-        self._begin(Spooled(ticket, request, saved.nbytes, arrays, claims, saved.starts))
+        self._begin(Spooled(ticket, request, saved.nbytes, arrays, models, claims, saved.starts))
 
     def _begin(self, job: Spooled) -> None:
         def count_start() -> None:
@@ -213,7 +221,10 @@ class Spool:
             with ticket.cancellable():
                 if (body := await self._table.payload(job.key, holdings)) is None:
                     raise RunFailed("the job's request is missing from the data directory")
-                attempt = Job(service, ticket, Upload(request.content_type, request.query, body), holdings, job.arrays)
+                if len(job.models) < len(request.models):
+                    raise RunFailed("the job's model is missing from the data directory")
+                upload = Upload(request.content_type, request.query, body)
+                attempt = Job(service, ticket, upload, holdings, job.arrays, job.models)
                 waited_s = 0 if job.starts else time.monotonic() - ticket.since
                 finished = await attempt.run(await attempt.accept(), Media.MULTIPART, waited_s)
             outputs = part_of(finished.outputs, 0, pack(finished.plan.output_types)[1])  # What it keeps comes after.

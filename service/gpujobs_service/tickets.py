@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import logging
 import os
 import time
@@ -10,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from gpujobs._errors import Cancelled, Error, RunFailed
 from gpujobs._graph import Type
-from gpujobs._records import JobRecord, Kept, Output, Report, Status, Timing, Timings, problem
+from gpujobs._records import BatchReport, JobRecord, Kept, Output, Report, Status, Timing, Timings, problem
 from gpujobs_workers.messages import Ran
 from gpujobs_workers.policy import Budget
 
@@ -36,6 +37,7 @@ class Ticket:
         self.outputs: tuple[Sequence[str], Sequence[Type]] = (), ()
         self.kept: list[Kept] = []
         self.ran: Ran | None = None
+        self.batch: BatchReport | None = None
         self.error: Error | None = None
         self.total_s: float | None = None
         self.on_start: Callable[[], object] | None = None
@@ -56,6 +58,12 @@ class Ticket:
         if not self.is_running and self.on_start:
             self.on_start()
         self.is_running = True
+
+    def take_part(self, batch: "Ticket", waited_s: float) -> None:
+        """The job ran as part of another, which it waited so long to join."""
+        if not self.is_over:
+            self.device = batch.device
+            self.budget = dataclasses.replace(batch.budget, queued_s=batch.budget.queued_s + waited_s, on_work=None)
 
     def settle(self, error: Error | None) -> None:
         """Fix the outcome, which is not shown until the job is over."""
@@ -107,7 +115,7 @@ class Ticket:
             label=self.label,
             outputs=[Output(name=name, dtype=each.dtype, shape=list(each.shape)) for name, each in outputs],
             kept=self.kept if is_final else [],
-            reports=_reports(self.ran) if is_final and self.ran else [],
+            reports=_reports(self.ran, self.batch) if is_final else [],
             timing=Timing(
                 queue_ms=_ms(budget.queued_s if is_final or self.is_running else total_s),
                 build_ms=_ms(budget.build_s),
@@ -155,7 +163,9 @@ def as_error(exception: Exception) -> Error:
     return RunFailed(f"the service met an unexpected {type(exception).__name__}, which its log describes")
 
 
-def _reports(ran: Ran) -> list[Report]:
+def _reports(ran: Ran | None, batch: BatchReport | None) -> list[Report]:
+    if ran is None:
+        return [Report(step=0, batch=batch)] if batch else []
     reports = {each.step: Report(step=each.step, stdout=each.text) for each in ran.printed}
     for each in ran.timed:
         reports.setdefault(each.step, Report(step=each.step))["benchmark"] = Timings(

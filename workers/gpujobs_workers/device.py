@@ -9,13 +9,14 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from datetime import UTC, datetime
 
 from gpujobs._errors import Error
+from gpujobs._models import Interface
 from gpujobs._programs import Program
 from gpujobs._records import Fault, Role
-from gpujobs_workers.buffers import Block, Handle
+from gpujobs_workers.buffers import Block, Handle, Window
 from gpujobs_workers.builds import Binary, Builds, build_key, toolchain
 from gpujobs_workers.card import Card
-from gpujobs_workers.lane import Lane
-from gpujobs_workers.messages import Build, Built, DeviceSpec, Measure, Measured, Ran, Run
+from gpujobs_workers.lane import Lane, queue_full
+from gpujobs_workers.messages import Build, Built, DeviceSpec, Load, Loaded, Measure, Measured, Ran, Run
 from gpujobs_workers.policy import Budget, Policy
 from gpujobs_workers.process import Answer, Worker
 from gpujobs_workers.start import Spare
@@ -63,8 +64,13 @@ class Device:
         found = [(lane.worker.role, lane.worker) for lane in self.lanes if lane.worker and lane.worker.alive]
         return [*found, ("spare", spare)] if (spare := self._spare.ready) else found
 
-    def waiting(self, owner: str) -> int:
+    def _waiting(self, owner: str) -> int:
         return self._expected[owner] + sum(lane.queued_by[owner] for lane in self.lanes)
+
+    def check_queue(self, owner: str) -> None:
+        """For a job that is to wait outside its lanes."""
+        if (waiting := self._waiting(owner)) >= self._policy.max_queued:
+            raise queue_full(self.id, waiting)
 
     @contextlib.contextmanager
     def expecting(self, owner: str) -> Iterator[None]:
@@ -104,6 +110,11 @@ class Device:
         budget.build_s += budget.worked_s - before_s
         return await self._builds.add(key, built)
 
+    async def load_model(self, owner: str, model: Window, budget: Budget) -> Interface:
+        """Check a model by loading it. It is then ready for its first job."""
+        loaded, _ = await self._lane(owner).call(Load(model.handle.id), [model], Loaded, budget)
+        return loaded.interface
+
     async def run(
         self,
         owner: str | None,
@@ -114,8 +125,13 @@ class Device:
         on_turn: Callable[[], None] | None = None,
     ) -> tuple[Ran, Answer]:
         """Run in `owner`'s confined worker, or, for None, the built-in one."""
-        ran, answer = await self._lane(owner).call(run, blocks, Ran, budget, copies, on_turn)
-        budget.build_s += ran.build_s if 0 <= ran.build_s <= budget.worked_s - budget.build_s else 0
+        budget.ran = None
+        try:
+            ran, answer = await self._lane(owner).call(run, blocks, Ran, budget, copies, on_turn)
+        except Error:
+            budget.count_building(budget.ran)
+            raise
+        budget.count_building(ran)
         return ran, answer
 
     def distrust(self, owner: str | None, error: Error) -> Error:

@@ -7,11 +7,8 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from gpujobs._errors import (
-    BuildFailed,
     DeviceUnavailable,
     Error,
-    KernelFault,
-    Phase,
     QueueFull,
     QueueTimeout,
     ShuttingDown,
@@ -26,22 +23,26 @@ from gpujobs_workers.messages import (
     DeviceSpec,
     Failed,
     Holding,
+    Load,
     Proceed,
     Request,
     Result,
-    Run,
 )
 from gpujobs_workers.policy import Budget, Policy
 from gpujobs_workers.process import Answer, Exit, Worker
 from gpujobs_workers.start import R, Spare, start_worker
 from gpujobs_workers.turns import Turns
-from gpujobs_workers.watchdog import limit_compiler, limit_time
+from gpujobs_workers.watchdog import blame, limit_memory, limit_time, phase_of
 
 log = logging.getLogger("gpujobs")
 
 _FAILED_AFTER_STARTS = 3
 _FIRST_BACKOFF_S, _LAST_BACKOFF_S = 0.2, 10.0
 _DELIVERIES = 3
+
+
+def queue_full(name: str, waiting: int) -> QueueFull:
+    return QueueFull(f"{name} has {waiting} of your jobs waiting, which is the limit max_queued_jobs")
 
 
 class Lane:
@@ -121,7 +122,7 @@ class Lane:
     ) -> tuple[R, Answer]:
         """`on_turn` can give the turn up, by raising."""
         if (waiting := self.queued_by[budget.owner]) >= self._policy.max_queued:
-            raise QueueFull(f"{self.name} has {waiting} of your jobs waiting, which is the limit max_queued_jobs")
+            raise queue_full(self.name, waiting)
         self.start()
         await self._wait(budget, for_turn=True)
         try:
@@ -188,8 +189,10 @@ class Lane:
             budget.on_work()
         since = time.monotonic()
         loop = asyncio.get_running_loop()
-        deadline = limit_time(worker, budget, _phase(request))
-        cap = isinstance(request, Build) and loop.create_task(limit_compiler(worker, self._policy.build_memory_bytes))
+        deadline = limit_time(worker, budget, phase_of(request))
+        cap = None
+        if isinstance(request, Build | Load):
+            cap = loop.create_task(limit_memory(worker, request, blocks, self._policy.build_memory_bytes))
         if is_eager(self._device):
             stay_awake(loop)
         try:
@@ -223,20 +226,11 @@ class Lane:
         raise error
 
     def _lose(self, end: Exit) -> None:
-        end.cause = end.cause or self._blame(end, None if end.call_unread else _phase(self.running))
+        end.cause = end.cause or blame(end, None if end.call_unread else self.running, is_users=self._role == "user")
         fields = {"device": self.name, "role": self._role, "code": end.cause.code, "detail": end.cause.reason}
         log.warning("replacing a worker", extra={"fields": fields})
         self._enter("restarting")
         self._on_fault(end.cause)
-
-    def _blame(self, end: Exit, phase: Phase | None) -> Error:
-        """The error for a worker that ended by itself. Only users' code is ever the job's own fault."""
-        output = end.transcript or None
-        if self._role != "user" or not end.crashed or phase is None:
-            return WorkerLost(f"{end}; a new one takes its place, so try again", phase=phase)
-        if phase == "build":
-            return BuildFailed(f"the compiler crashed on this source: {end}", phase=phase, log=output)
-        return KernelFault(f"the kernel crashed: {end}{end.last_words}", phase=phase, log=output)
 
     async def _keep(self) -> None:
         failures = 0
@@ -288,7 +282,3 @@ class Lane:
     def _enter(self, state: DeviceState) -> None:
         self.state = state
         self.wake()
-
-
-def _phase(request: Request | None) -> Phase | None:
-    return "build" if isinstance(request, Build) else "run" if isinstance(request, Run) else None

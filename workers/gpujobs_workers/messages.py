@@ -10,10 +10,11 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from gpujobs._check.plan import Outline, Plan, Posted
+from gpujobs._check.plan import Known, Outline, Plan, Posted
 from gpujobs._errors import ERRORS, Error, Phase
 from gpujobs._graph import Input, Type
-from gpujobs._programs import Contents, Program, Signature, Wanted
+from gpujobs._models import Answered, Asked, Interface, Shapes, Text
+from gpujobs._programs import Contents, Program
 from gpujobs._records import Encoding, Unavailable
 
 LENGTH = struct.Struct("<Q")
@@ -42,9 +43,15 @@ class DeviceSpec(Struct, frozen=True, kw_only=True):
     ops: frozenset[str]
     dtypes: frozenset[str]
     languages: frozenset[str] = frozenset()
+    no_models: str | None = None
+    """Why it lacks the op `onnx`, if its backend can have that."""
     shares_memory: bool = False
     """Whether its memory can be passed between processes as a descriptor."""
     properties: dict[str, Any] = {}
+
+    @property
+    def runs_users_code(self) -> bool:
+        return bool(self.languages) or "onnx" in self.ops
 
     @property
     def is_nvidia(self) -> bool:
@@ -70,6 +77,7 @@ class Open(Message):
     """The first call to a worker. A converter or a monitor has no device."""
 
     device: DeviceSpec | None
+    model_cache_bytes: int
 
 
 class Opened(Message):
@@ -103,6 +111,16 @@ class Built(Message):
     binary: bytes
 
 
+class Load(Message):
+    """Block: a model, whose handle this is."""
+
+    model: int
+
+
+class Loaded(Message):
+    interface: Interface
+
+
 class BuildRef(Struct, frozen=True, array_like=True):
     key: str
     has_variables: bool
@@ -126,13 +144,18 @@ class Keeping(Struct, array_like=True):
 
 
 class Run(Message):
-    """Blocks: the outputs (empty if they are to come inline), the body, the literals, each host array, each build."""
+    """Blocks: the outputs (empty if they are to come inline), the body, the literals, each host array, each build,
+    each model."""
 
     graph: bytes
     """Encoded, so that it is also the key to the schedule made for it."""
     arrays: list[ArrayRef] = []
     keeping: list[Keeping] = []
     builds: list[BuildRef] = []
+    models: list[int] = []
+    """Their handles."""
+    job: str = ""
+    """Its id, by which a later plan of the same job finds the results of models that have run."""
 
 
 class Printed(Struct, array_like=True):
@@ -153,6 +176,8 @@ class Ran(Message):
     build_s: Duration
     printed: list[Printed]
     timed: list[Timed]
+    reshaped: tuple[Text, Shapes] | None = None
+    """The path of the step that the run failed at, if that was for its outputs having these shapes."""
 
 
 class Holding(Message):
@@ -172,7 +197,7 @@ class Check(Message):
     content_type: str
     query: str
     limits: dict[str, Any]
-    signatures: dict[Wanted, Signature]
+    known: Known
     stored: dict[str, Type | None] | None
     """None asks which arrays the job mentions, if it mentions any."""
 
@@ -210,6 +235,24 @@ class CheckedProgram(Message):
     posted: Posted
 
 
+class CheckInference(Message):
+    """Block: the body of a request to `/v2`. The reply's data is the literals."""
+
+    model: str
+    json_bytes: int
+    limits: dict[str, Any]
+
+
+class CheckedInference(Message):
+    asked: Asked
+
+
+class RenderInference(Message):
+    """Block: a job's outputs. The reply is `Rendered`."""
+
+    answer: Answered
+
+
 class Render(Message):
     """Block: a job's outputs, or an array. The reply's data is the JSON answer."""
 
@@ -244,18 +287,35 @@ class Failed(Message):
         return ERRORS[self.code](self.reason, field=self.field, step=self.step, phase=self.phase, log=self.log)
 
 
-Request = Discover | Open | Measure | Sense | Build | Run | Proceed | Check | CheckArray | CheckProgram | Render
+Request = (
+    Discover
+    | Open
+    | Measure
+    | Sense
+    | Build
+    | Load
+    | Run
+    | Proceed
+    | Check
+    | CheckArray
+    | CheckProgram
+    | CheckInference
+    | Render
+    | RenderInference
+)
 Result = (
     Discovered
     | Opened
     | Measured
     | Sensed
     | Built
+    | Loaded
     | Ran
     | Holding
     | Checked
     | CheckedArray
     | CheckedProgram
+    | CheckedInference
     | Rendered
     | Failed
 )

@@ -16,6 +16,7 @@ class Policy:
     idle_s: float
     """How long a worker that is started on demand stays when it has nothing to do."""
     build_memory_bytes: int
+    model_cache_bytes: int
     health_interval_s: float
 
 
@@ -34,3 +35,8 @@ class Budget:
     """The part of `worked_s` that went on building."""
     ran: Ran | None = None
     """What a run that failed had reported by then."""
+
+    def count_building(self, ran: Ran | None) -> None:
+        """As much as the worker says, if that can be true."""
+        if ran and ran.build_s <= self.worked_s - self.build_s:
+            self.build_s += ran.build_s

@@ -35,6 +35,7 @@ def spawn(role: Role, site: Site, folder: str, channel: int, transcript: int) ->
     start = {"role": role, "parent": os.getpid(), "channel": channel, "readable": list(map(str, site.readable))}
     environment = {name: value for name, value in os.environ.items() if _is_inherited(name)}
     environment |= dict.fromkeys(("HOME", "TMPDIR", "XDG_CACHE_HOME"), folder)
+    environment["ORT_DISABLE_TELEMETRY"] = "1"  # ONNX Runtime's is on by default.
     environment["PYTHONPATH"] = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
     return subprocess.Popen(
         [sys.executable, "-P", "-Wignore", "-Xutf8", "-m", "gpujobs_workers.child", json.dumps(start)],

@@ -28,7 +28,8 @@ def start_worker(role: Role, device: DeviceSpec | None, policy: Policy) -> Start
 
     async def open_device() -> Error | None:
         try:
-            worker.protections = (await call_once(worker, Open(device), Opened, policy.start_timeout_s)).protections
+            request = Open(device, policy.model_cache_bytes)
+            worker.protections = (await call_once(worker, request, Opened, policy.start_timeout_s)).protections
         except Error as error:
             return error
         return None

@@ -1,11 +1,14 @@
 """The routes, and what they share. Each finds the service in its application's state."""
 
+import re
 from collections.abc import AsyncIterator
 from typing import Annotated, Any, cast
 
 from fastapi import Depends
 from starlette.requests import Request
 
+from gpujobs._errors import InvalidJob, brief, suggest
+from gpujobs._schema import ID_PATTERN
 from gpujobs._wire.answer import Media
 from gpujobs_service.keys import owner_of
 from gpujobs_service.problems import described
@@ -29,6 +32,16 @@ def service_of(request: Request) -> Service:
 
 def spool_of(request: Request) -> Spool:
     return cast(Spool, request.app.state.spool)
+
+
+def check_id(text: str) -> None:
+    if not re.fullmatch(ID_PATTERN, text):
+        raise InvalidJob(f"got {brief(text)}, but an id matches {ID_PATTERN}", field="id")
+
+
+def refuse_unknown(request: Request, known: set[str]) -> None:
+    for name in request.query_params.keys() - known:
+        raise InvalidJob(f"unknown parameter; {suggest(name, known)}", field=name[:128])
 
 
 def tensor_responses() -> dict[int | str, dict[str, Any]]:

@@ -1,21 +1,30 @@
 """Stored arrays."""
 
-import re
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Path, Query, Request, Response
 
 from gpujobs._dtypes import DType
-from gpujobs._errors import InvalidJob, brief, suggest
+from gpujobs._errors import InvalidJob
 from gpujobs._records import Appended, ArrayList, ArrayRecord, Encoding, Output
-from gpujobs._schema import ID_PATTERN, ArrayPatch, validate
+from gpujobs._schema import ArrayPatch, validate
 from gpujobs._selector import parse_selector
 from gpujobs._wire.answer import FOR_ARRAYS, Media, check_format, negotiate
 from gpujobs._wire.request import read_json
 from gpujobs_service.answers import write_tensor
 from gpujobs_service.bodies import ChunksResponse, receive_upload
 from gpujobs_service.problems import described
-from gpujobs_service.routes import BAD_BODY, BINARY, Held, Owner, json_body, service_of, tensor_responses
+from gpujobs_service.routes import (
+    BAD_BODY,
+    BINARY,
+    Held,
+    Owner,
+    check_id,
+    json_body,
+    refuse_unknown,
+    service_of,
+    tensor_responses,
+)
 from gpujobs_service.scheduler import Needs, candidates
 from gpujobs_service.store.database import Key
 from gpujobs_workers.buffers import view_of
@@ -36,8 +45,7 @@ async def _description(
 ) -> None:
     """These are read with the body. Declaring them here documents them, and catches a misspelt one."""
     known = {"dtype", "shape", "strides", "offset", *(("durable", "device") if request.method == "PUT" else ())}
-    for name in request.query_params.keys() - known:
-        raise InvalidJob(f"unknown parameter; {suggest(name, known)}", field=name[:128])
+    refuse_unknown(request, known)
 
 
 ArrayKey = Annotated[Key, Depends(_key)]
@@ -76,8 +84,7 @@ async def put_array(
 ) -> ArrayRecord:
     """Store a .npy file, a JSON tensor or raw bytes."""
     service = service_of(request)
-    if not re.fullmatch(ID_PATTERN, key[1]):
-        raise InvalidJob(f"got {brief(key[1])}, but an id matches {ID_PATTERN}", field="id")
+    check_id(key[1])
     selector = None if device is None else parse_selector(device, "device")
     upload = await receive_upload(request.scope, request.receive, service.settings, holdings, is_json=False)
     tensor, values = await service.checker.check_array(upload, None, holdings)

@@ -57,11 +57,11 @@ def _describe(device: Device, request: Request) -> DeviceRecord:
         ops=sorted(spec.ops),
         dtypes=sorted(spec.dtypes),
         languages=sorted(spec.languages),
-        protections=supervisor.protections if spec.languages else [],
+        protections=supervisor.protections if spec.runs_users_code else [],
         queued=device.queued,
         restarts=device.restarts,
         last_fault=device.last_fault(owner_of(request.scope)),
-        properties=spec.properties,
+        properties=spec.properties | ({"no_models": spec.no_models} if spec.no_models else {}),
         telemetry=supervisor.telemetry.of(spec),
         workers=[WorkerRecord(pid=each.pid, role=role, protections=each.protections) for role, each in device.workers],
     )

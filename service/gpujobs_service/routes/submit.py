@@ -8,7 +8,8 @@ from starlette.types import Receive, Scope, Send
 
 from gpujobs._errors import Cancelled, Error, NotFound, ShuttingDown
 from gpujobs._wire.answer import FOR_JOBS, Media, negotiate, write_npy
-from gpujobs_service.answers import rendering_bytes, write_job
+from gpujobs_service.answers import write_job
+from gpujobs_service.attend import Attendant
 from gpujobs_service.bodies import Upload, receive_upload, send_chunks
 from gpujobs_service.connection import Exchange
 from gpujobs_service.idempotency import Deduplicator
@@ -18,14 +19,15 @@ from gpujobs_service.problems import problem_response, respond_with
 from gpujobs_service.routes.jobs import find_record, results_response
 from gpujobs_service.service import Service
 from gpujobs_service.spool import Spool
-from gpujobs_service.tickets import Ticket, as_error
+from gpujobs_service.tickets import Ticket
 from gpujobs_workers.buffers import Holdings, view_of
 
 _RESPOND_ASYNC = re.compile(rb"(?:^|,)\s*respond-async\s*(?:[,;]|$)", re.IGNORECASE)
 
 
 class SubmitJob:
-    def __init__(self, service: Service, spool: Spool) -> None:
+    def __init__(self, service: Service, spool: Spool, attendant: Attendant) -> None:
+        self._attendant = attendant
         self._service = service
         self._spool = spool
         self._deduplicator = Deduplicator(spool, service.store.jobs)
@@ -59,32 +61,13 @@ class SubmitJob:
     async def _run(
         self, ticket: Ticket, upload: Upload, holdings: Holdings, media: Media, exchange: Exchange, send: Send
     ) -> None:
-        """The usual way, which touches no disk."""
         service = self._service
-        job = Job(service, ticket, upload, holdings)
-        service.tickets.open(ticket)
-        try:
-            with exchange.cancelled_by_hang_up(), ticket.cancellable():
-                finished = await job.run(await job.accept(), media)
-                types, encoding = finished.plan.output_types, finished.outline.encoding
-                if nbytes := rendering_bytes(types, media, encoding):  # A 429 has to come before anything is kept.
-                    await holdings.account.admit(nbytes)
-            await job.conclude(finished)
-            ticket.settle(None)
-        except ClientDisconnect:
-            ticket.settle(Cancelled("its caller hung up"))
-            raise
-        except Exception as exception:
-            ticket.settle(error := as_error(exception))
-            raise error from None
-        finally:
-            service.tickets.close(ticket)
-        outputs = finished.outputs
+        outline, plan, _, outputs = await self._attendant.run(Job(service, ticket, upload, holdings), media, exchange)
         if media is Media.NPY:  # Which needs no record.
-            chunks, content_type = write_npy(types, view_of(outputs)), str(media)
+            chunks, content_type = write_npy(plan.output_types, view_of(outputs)), str(media)
         else:
             chunks, content_type = await write_job(
-                service.supervisor, ticket.record(), outputs, media, encoding, holdings
+                service.supervisor, ticket.record(), outputs, media, outline.encoding, holdings
             )
         headers = {b"content-type": content_type, b"gpujobs-job": ticket.id, b"gpujobs-device": ticket.device or ""}
         await send_chunks(exchange, send, headers, chunks)

@@ -8,6 +8,7 @@ from pathlib import Path
 from gpujobs_service.store.arrays import ArrayTable
 from gpujobs_service.store.database import MIGRATIONS, Database
 from gpujobs_service.store.jobs import JobTable
+from gpujobs_service.store.models import ModelTable
 from gpujobs_service.store.programs import ProgramTable
 
 _THIS_NODE = ""  # Not the host name, which a container changes at every start.
@@ -29,16 +30,17 @@ class Store:
                 raise StoreError(f"{later}; this one reads up to {len(MIGRATIONS)}")
             database.migrate()
             shutil.rmtree(directory / "worker-scratch", ignore_errors=True)
-            folders = [directory / name for name in ("arrays", "jobs", "builds", "worker-scratch")]
+            folders = [directory / name for name in ("arrays", "jobs", "models", "builds", "worker-scratch")]
             for folder in folders:
                 folder.mkdir(exist_ok=True)
         except BlockingIOError:
             raise StoreError(f"another service is using {directory}; give this one its own --data-dir") from None
         except (OSError, sqlite3.Error) as error:
             raise StoreError(f"cannot use {directory} as the data directory: {error}") from None
-        arrays, jobs, self.builds, self.scratch = folders
+        arrays, jobs, models, self.builds, self.scratch = folders
         self.arrays = ArrayTable(database, arrays)
         self.programs = ProgramTable(database)
+        self.models = ModelTable(database, models)
         self.jobs = JobTable(database, jobs)
 
     def close(self) -> None:

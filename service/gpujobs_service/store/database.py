@@ -46,6 +46,9 @@ MIGRATIONS = (
     );
     CREATE INDEX jobs_by_end ON jobs (ended_at);
     """,
+    """
+    CREATE TABLE models (owner TEXT NOT NULL, id TEXT NOT NULL, description TEXT NOT NULL, PRIMARY KEY (owner, id));
+    """,
 )
 
 

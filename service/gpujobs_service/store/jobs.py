@@ -1,6 +1,6 @@
 """Jobs that have to survive a crash. A job's payload is its request's body, and once it has ended, its outputs.
 
-A small payload is in the job's row. A large one is a file, as is a hard link to each array that the job reads.
+A small payload is in the job's row. A large one is a file, as is a hard link to each array and model that the job uses.
 """
 
 import asyncio
@@ -18,6 +18,7 @@ from msgspec import Struct
 
 from gpujobs._errors import StorageFull
 from gpujobs._graph import Type
+from gpujobs._models import Model
 from gpujobs._records import Encoding, JobRecord, Status
 from gpujobs_service.store.database import Database, Key, Work
 from gpujobs_workers import disk
@@ -38,9 +39,11 @@ class Request(Struct, frozen=True):
     device: str
     """The one whose queue it waits in."""
     has_kernels: bool
+    """Or models: whether it waits for its owner's confined worker."""
     label: str | None
     encoding: Encoding
     queue_timeout_s: float | None
+    models: dict[str, Model] = {}
 
 
 class Idempotency(NamedTuple):
@@ -76,15 +79,19 @@ class JobTable:
     def array_file(self, job_id: str, position: int) -> Path:
         return self._folder / f"{job_id}.{position}.npy"
 
+    def model_file(self, job_id: str, position: int) -> Path:
+        return self._folder / f"{job_id}.{position}.onnx"
+
     async def add(
-        self, key: Key, request: Request, body: Block, arrays: Sequence[Path], once: Idempotency | None, nbytes: int
+        self, key: Key, request: Request, body: Block, used: Sequence[Path], once: Idempotency | None, nbytes: int
     ) -> None:
+        """`used` are the files of its arrays, and then those of its models."""
         files = file, *links = self._inputs(key[1], request)
 
         def write() -> None:
             disk.require_space(self._folder, nbytes)
-            for array, link in zip(arrays, links, strict=True):
-                link.hardlink_to(array)
+            for target, link in zip(used, links, strict=True):
+                link.hardlink_to(target)
             if not self._write(file, body) and links:
                 disk.sync(self._folder)
 
@@ -179,7 +186,8 @@ class JobTable:
         return self._folder / f"{job_id}.outputs"
 
     def _inputs(self, job_id: str, request: Request) -> list[Path]:
-        return [self._body(job_id), *(self.array_file(job_id, position) for position in range(len(request.arrays)))]
+        arrays = [self.array_file(job_id, position) for position in range(len(request.arrays))]
+        return [self._body(job_id), *arrays, *(self.model_file(job_id, each) for each in range(len(request.models)))]
 
 
 def _inline(payload: Block) -> bytes | None:

@@ -3,7 +3,6 @@
 The methods that write block, and belong in a thread.
 """
 
-import contextlib
 import os
 import secrets
 from pathlib import Path
@@ -11,11 +10,11 @@ from pathlib import Path
 import numpy as np
 
 from gpujobs._dtypes import Array
-from gpujobs._errors import StorageFull
 from gpujobs._graph import Type
 from gpujobs._wire.npy import MAGIC
 from gpujobs_workers import disk
 from gpujobs_workers.buffers import Block, Handle, Mapped, Window, new_memfd, seal_size
+from gpujobs_workers.files import File
 from gpujobs_workers.messages import INLINE_BYTES
 
 _HEADER_BYTES = 1024
@@ -55,28 +54,19 @@ class InMemory(Mapped):
         np.copyto(np.frombuffer(self.whole, values.dtype, values.size, start).reshape(values.shape), values)
 
 
-class OnDisk(Handle):
-    """A plain .npy file, which workers get read-only. Linux keeps what is in use in memory."""
+class OnDisk(File):
+    """A plain .npy file. Linux keeps what is in use in memory."""
 
     capacity = 2**63
-
-    def __init__(self, path: Path) -> None:
-        super().__init__(None)
-        self.path = path
 
     @classmethod
     def new(cls, directory: Path) -> "OnDisk":
         return cls(directory / f"{secrets.token_hex(12)}.npy")
 
     def block(self, start: int, end: int) -> Block:
-        """The caller has it pinned, and the file stays open for that long."""
-        if self.fd is None:
-            try:
-                self.fd = os.open(self.path, os.O_RDONLY)
-            except OSError as error:
-                raise StorageFull(f"an array's file cannot be opened: {error.strerror}") from None
+        fd = self.open()
         if end <= INLINE_BYTES:
-            return os.pread(self.fd, end - start, _HEADER_BYTES + start)
+            return os.pread(fd, end - start, _HEADER_BYTES + start)
         return Window(self, _HEADER_BYTES + start, end - start)
 
     def write(self, start: int, values: Array, whole: Type) -> None:
@@ -100,23 +90,6 @@ class OnDisk(Handle):
         if (is_whole := self.holds(whole)) and self.path.stat().st_size > _HEADER_BYTES + whole.nbytes:
             self.write(whole.nbytes, np.empty(0), whole)
         return is_whole
-
-    def _rest(self) -> None:
-        if self.fd is not None:
-            os.close(self.fd)
-            self.fd = None
-
-    def _free(self) -> None:
-        super()._free()
-        with contextlib.suppress(OSError):  # What is left over goes at the next start.
-            self.path.unlink()
-
-
-class Linked(OnDisk):
-    """Another name for an array's file, which stays for as long as the job that made it needs it."""
-
-    def _free(self) -> None:
-        self._rest()
 
 
 HostCopy = Small | InMemory | OnDisk

@@ -4,14 +4,14 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Coroutine, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from gpujobs._check.plan import Plan
 from gpujobs._errors import DeviceBusy, OutOfMemory, QueueTimeout, WorkerLost
 from gpujobs._graph import Type, pack
 from gpujobs_workers.arrays.residency import SHARED_BYTES, Residency
 from gpujobs_workers.arrays.storage import DeviceCopy, Storage
-from gpujobs_workers.buffers import Block, Handle, Holdings, view_of
+from gpujobs_workers.buffers import Block, Handle, Holdings, Window, view_of
 from gpujobs_workers.builds import Binary
 from gpujobs_workers.device import Device
 from gpujobs_workers.messages import FDS_IN_MESSAGE, INLINE_BYTES, ArrayRef, Keeping, Ran, Run
@@ -23,22 +23,31 @@ _SHORTEST_WAIT_S = 0.01
 _moves: set[asyncio.Task[Any]] = set()
 
 
+class Code(NamedTuple):
+    """What a job brings besides built-in ops. With any, it runs in its owner's confined worker."""
+
+    job: str
+    binaries: Sequence[Binary]
+    models: Sequence[Window]
+
+    @property
+    def is_users(self) -> bool:
+        return bool(self.binaries or self.models)
+
+
 class _NoRoom(Exception):
     pass
 
 
 class Visit:
-    def __init__(
-        self, residency: Residency, device: Device, holdings: Holdings, budget: Budget, binaries: Sequence[Binary]
-    ) -> None:
-        """A job with `binaries` runs in its owner's confined worker."""
+    def __init__(self, residency: Residency, device: Device, holdings: Holdings, budget: Budget, code: Code) -> None:
         self._residency = residency
         self._device = device
         self._holdings = holdings
         self._budget = budget
-        self._binaries = binaries
+        self._code = code
         # Only the built-in worker is trusted with a private copy: a user's kernel could write to it.
-        self._caches = not binaries and device.type != "cpu"
+        self._caches = not code.is_users and device.type != "cpu"
         self._handles: list[Handle] = []
         self._kept: list[tuple[Type, DeviceCopy | None]] = []
         self._kept_starts: list[int] = []
@@ -62,9 +71,13 @@ class Visit:
             buffer = self._holdings.take(nbytes) if nbytes > INLINE_BYTES else b""
             self._unadmitted_bytes = len(buffer)
 
-            run = Run(plan.graph, [ref for ref, _ in read], keeping, [each.ref for each in self._binaries])
-            blocks = [buffer, body, literals, *[host for _, host in read], *[each.block for each in self._binaries]]
-            owner = self._holdings.owner if self._binaries else None
+            run = Run(plan.graph, [ref for ref, _ in read], keeping)
+            blocks = [buffer, body, literals, *[host for _, host in read]]
+            owner = None
+            if (code := self._code).is_users:
+                owner, run.job = self._holdings.owner, code.job
+                run.builds, run.models = [each.ref for each in code.binaries], [each.handle.id for each in code.models]
+                blocks += *[each.block for each in code.binaries], *code.models
             while True:
                 try:
                     ran, answer = await device.run(owner, run, blocks, self._handles, self._budget, self._admit)

@@ -1,50 +1,24 @@
 """What every backend is to its worker."""
 
 import abc
-import secrets
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import msgspec
 from cachetools import LRUCache
 
-from gpujobs._dtypes import Array
 from gpujobs._errors import DeviceBusy, Error, OutOfMemory, Unsupported
-from gpujobs._graph import FIRST_ARRAY, Graph, Type, pack
+from gpujobs._graph import Graph, Type, pack
 from gpujobs._programs import Program
-from gpujobs_workers.messages import ArrayRef, BuildRef, Built, DeviceSpec, Keeping, Printed, Proceed, Ran, Run, Timed
+from gpujobs_workers.backends.job import Job
+from gpujobs_workers.backends.models import Models
+from gpujobs_workers.messages import Built, DeviceSpec, Proceed, Ran, Run, Timed
 
 _CACHED_GRAPH_BYTES = 4 << 20
 
 _decoder = msgspec.msgpack.Decoder(Graph)
-
-
-@dataclass(slots=True)
-class Job:
-    """One run of a graph."""
-
-    blocks: Sequence[memoryview]
-    """The body, the literals, each stored array's bytes on the host, if it has any, and each build."""
-    outputs: list[Array]
-    """To be filled."""
-    arrays: Sequence[ArrayRef]
-    builds: Sequence[BuildRef]
-    staying: Sequence[Keeping]
-    passes: list[int] = field(default_factory=list)
-    """Which pass each enclosing `repeat` is in."""
-    ran: Ran = field(default_factory=lambda: Ran(0, list[Printed](), list[Timed]()))
-    exported: list[int] = field(default_factory=list)
-    """Descriptors of what stays in shared device memory."""
-
-    def binary(self, build: str) -> memoryview:
-        return self.blocks[FIRST_ARRAY + len(self.arrays) + [each.key for each in self.builds].index(build)]
-
-    def entropy(self, seed: int | None) -> list[int]:
-        """What a random step's generator starts from."""
-        return [secrets.randbits(64) if seed is None else seed, *self.passes]
 
 
 Routine = Callable[[Job], None]
@@ -58,6 +32,9 @@ class _Prepared(NamedTuple):
 
 
 class Engine(abc.ABC):
+    gpu: int | None = None
+    """Its ordinal, if ONNX Runtime is to use CUDA."""
+
     def __init__(self, device: DeviceSpec) -> None:
         self.device = device
         self.descriptor: Callable[[int], int]
@@ -66,6 +43,7 @@ class Engine(abc.ABC):
         """Ask the front end to keep all other work off the card, or tell it that there is no more need."""
         self.give_up: Callable[[Error], None]
         """Fail the call from a thread that cannot return."""
+        self.models: Models
         self.ran: Ran | None = None
         """The reports so far of the job that is under way."""
         self._prepared: LRUCache[object, _Prepared] = LRUCache(_CACHED_GRAPH_BYTES, lambda entry: entry.weight)
@@ -78,7 +56,7 @@ class Engine(abc.ABC):
         inline = bytearray(prepared.output_bytes if outputs is None else 0)
         block = memoryview(inline) if outputs is None else outputs
         arrays = [tensor.array_at(block, start) for tensor, start in prepared.outputs]
-        job = Job(blocks, arrays, run.arrays, run.builds, [each for each in run.keeping if each.copy is not None])
+        job = Job(run, blocks, arrays)
         self.ran = job.ran
         try:
             prepared.routine(job)
@@ -105,7 +83,7 @@ class Engine(abc.ABC):
     @abc.abstractmethod
     def free_bytes(self) -> int | None: ...
 
-    def admit_kernels(self) -> None:  # noqa: B027
+    def admit_users_code(self) -> None:  # noqa: B027
         """The worker is confined: get ready for users' code, and check that the device works."""
 
     def build(self, program: Program, names: Sequence[str]) -> Built:
@@ -115,8 +93,9 @@ class Engine(abc.ABC):
         """Prepare host memory for many transfers, and return what undoes that."""
         return None
 
-    def forget(self, handles: Sequence[int]) -> None:  # noqa: B027
-        """Let go of any of these that are copies of arrays."""
+    def forget(self, handles: Sequence[int]) -> None:
+        """Let go of any of these that are models, or copies of arrays."""
+        self.models.forget(handles)
 
     def benchmark(self, job: Job, step: int, count: int, once_ms: Callable[[], float]) -> None:
         once_ms()  # The warm-up, which also compiles.

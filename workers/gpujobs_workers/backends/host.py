@@ -1,6 +1,7 @@
 """Engines that work on host arrays, one step at a time, reading inputs where they arrived."""
 
 import abc
+import importlib
 import platform
 import re
 import time
@@ -13,8 +14,9 @@ import psutil
 
 from gpujobs._dtypes import ITEMSIZE, Array, widened
 from gpujobs._errors import Error
-from gpujobs._graph import Graph, OpStep, RepeatStep, Step, TimedStep, Type, reads, writes
-from gpujobs_workers.backends.engine import Engine, Job, Routine
+from gpujobs._graph import Graph, ModelStep, OpStep, RepeatStep, Step, TimedStep, Type, reads, writes
+from gpujobs_workers.backends.engine import Engine, Routine
+from gpujobs_workers.backends.job import Job
 from gpujobs_workers.messages import DeviceSpec
 
 VIEW_OPS = frozenset({"transpose", "slice"})
@@ -27,6 +29,7 @@ def host_device(
     runtime_version: str,
     ops: Iterable[str],
     dtypes: Iterable[str],
+    no_models: str | None = None,
     **properties: str,
 ) -> DeviceSpec:
     model = re.search(r"^model name\s*: (.+)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
@@ -39,8 +42,14 @@ def host_device(
         total_bytes=psutil.virtual_memory().total,
         ops=frozenset(ops),
         dtypes=frozenset(dtypes),
+        no_models=no_models,
         properties=properties,
     )
+
+
+def plain(array: Array) -> Array:
+    """As ONNX Runtime needs it: in C order, aligned, and with no bool whose byte is other than 0 or 1."""
+    return np.require(array.view(np.uint8) != 0 if array.dtype == bool else array, requirements=("C", "A"))
 
 
 class _Stage(NamedTuple):
@@ -53,6 +62,9 @@ class HostEngine(Engine):
     @abc.abstractmethod
     def compute(self, step: OpStep, inputs: list[Array], result: Type, out: Array | None, job: Job) -> Sequence[Array]:
         """`out`, if given, is where the first result is wanted. Writing it there and returning it saves a copy."""
+
+    def admit_users_code(self) -> None:
+        importlib.import_module("gpujobs_workers.backends.models.session")  # A spare does it ahead of its first job.
 
     def free_bytes(self) -> int:
         return psutil.virtual_memory().available
@@ -90,6 +102,8 @@ class HostEngine(Engine):
                         error.step = step.index
                         raise
                     arrays.update(zip(step.outputs, results, strict=True))
+                case ModelStep():
+                    arrays.update(zip(step.outputs, self._infer(graph, step, arrays, job), strict=True))
                 case RepeatStep():
                     state = [arrays[each.initial] for each in step.carried]
                     job.passes.append(0)
@@ -102,6 +116,12 @@ class HostEngine(Engine):
                     self._time(graph, step, body, arrays, job)
             for value in dying:
                 arrays.pop(value, None)
+
+    def _infer(self, graph: Graph, step: ModelStep, arrays: dict[int, Array], job: Job) -> list[Array]:
+        inputs = [plain(arrays[value]) for value in step.inputs]
+        laid = [(graph.types[value], each.ctypes.data) for value, each in zip(step.inputs, inputs, strict=True)]
+        results = self.models.run(job, step, laid, [graph.types[value] for value in step.outputs])
+        return [each.on_host(inputs) for each in results]
 
     def _time(self, graph: Graph, step: TimedStep, body: list[_Stage], arrays: dict[int, Array], job: Job) -> None:
         evictor = np.ones(_LARGER_THAN_CACHES_BYTES if step.cold_cache else 0, np.uint8)
@@ -128,7 +148,7 @@ def _stage(graph: Graph, steps: Sequence[Step], needed: Set[int]) -> tuple[list[
         if isinstance(step, RepeatStep | TimedStep):
             body, working_bytes = _stage(graph, step.body, lasting | reads(step) | set(step.results))
         else:
-            working_bytes = _working_bytes(graph, step) if isinstance(step, OpStep) else 0
+            working_bytes = _working_bytes(graph, step)
         peak_bytes = max(peak_bytes, live_bytes + working_bytes)
         if not (isinstance(step, OpStep) and step.op in VIEW_OPS):
             made = {value: graph.types[value].nbytes for value in writes(step) & lasting}
@@ -139,8 +159,10 @@ def _stage(graph: Graph, steps: Sequence[Step], needed: Set[int]) -> tuple[list[
     return stages, peak_bytes
 
 
-def _working_bytes(graph: Graph, step: OpStep) -> int:
+def _working_bytes(graph: Graph, step: Step) -> int:
     """Its results, and its inputs, which may be copied in full to be converted, even if they are broadcasts."""
+    if not isinstance(step, OpStep):
+        return sum(graph.types[value].nbytes for value in reads(step) | writes(step))
     if step.op in VIEW_OPS:
         return 0
     inputs = dict(zip(step.inputs, step.dtypes, strict=True))

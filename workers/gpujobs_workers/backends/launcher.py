@@ -11,8 +11,8 @@ from gpujobs._errors import BuildFailed, Error, KernelFault
 from gpujobs._graph import KernelStep
 from gpujobs._programs import Program
 from gpujobs_kernels.instructions import UserLaunch
-from gpujobs_workers.backends.engine import Job
 from gpujobs_workers.backends.guards import Buffer, Guards, Regions
+from gpujobs_workers.backends.job import Job
 from gpujobs_workers.backends.primitives import Memory, Primitives
 from gpujobs_workers.messages import LONGEST_BINARY, Built, Printed
 from gpujobs_workers.transcript import LONGEST, note_step, take_own_transcript
@@ -55,7 +55,7 @@ class Launcher(abc.ABC, Generic[Memory, Module]):
 
     def begin(self, job: Job) -> None:
         """A program's variables start every job with their initial values."""
-        for build in job.builds:
+        for build in job.run.builds:
             if build.has_variables:
                 self._modules.pop(build.key, None)
 

@@ -1,10 +1,7 @@
 """ONNX Runtime on the CPU. Each op is a small model with open shapes, so one session serves every size."""
 
 import functools
-import os
 from typing import Any
-
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # It is on by default, and read at import.
 
 import numpy as np
 import onnxruntime
@@ -12,8 +9,8 @@ from onnx import helper, numpy_helper
 
 from gpujobs._dtypes import ITEMSIZE, KIND, NUMPY, Array
 from gpujobs._graph import OpStep, Type
-from gpujobs_workers.backends.engine import Job
-from gpujobs_workers.backends.host import HostEngine, host_device
+from gpujobs_workers.backends.host import HostEngine, host_device, plain
+from gpujobs_workers.backends.job import Job
 from gpujobs_workers.messages import DeviceSpec
 
 _OPSET, _IR_VERSION = 21, 10
@@ -23,20 +20,18 @@ _NODES = {"add": "Add", "matmul": "MatMul"}
 def discover() -> list[DeviceSpec]:
     version = f"ONNX Runtime {onnxruntime.__version__}"
     dtypes = [name for name in NUMPY if KIND[name] != "c" and name != "bfloat16"]
-    return [host_device("onnx", version, {"zeros", "ones", *_NODES}, dtypes, provider="CPUExecutionProvider")]
+    return [host_device("onnx", version, {"zeros", "ones", "onnx", *_NODES}, dtypes, provider="CPUExecutionProvider")]
 
 
 class OnnxEngine(HostEngine):
     def compute(self, step: OpStep, inputs: list[Array], result: Type, out: Array | None, job: Job) -> list[Array]:
-        # ONNX Runtime would take a bool's whole byte as its value.
-        inputs = [each.view(np.uint8) != 0 if each.dtype == bool else each for each in inputs]
         # ONNX Runtime refuses some empty products, and leaves others unwritten.
         if not inputs or not all(each.size for each in inputs):
             session = _fill_session(result.dtype, step.op == "ones")
             inputs = [np.array(result.shape, np.int64)]
         else:
             session = _op_session(step.op, tuple(each.dtype.name for each in inputs), result.dtype)
-        feed = {f"x{position}": np.require(each, requirements=("C", "A")) for position, each in enumerate(inputs)}
+        feed = {f"x{position}": plain(each) for position, each in enumerate(inputs)}
         return list(session.run(None, feed))
 
 

@@ -12,6 +12,7 @@ from gpujobs._dtypes import Array
 from gpujobs_kernels import instructions as do
 from gpujobs_kernels.schedule import Target
 from gpujobs_workers.backends.engine import Engine
+from gpujobs_workers.backends.job import Job
 from gpujobs_workers.messages import ArrayRef, DeviceSpec
 
 Memory = TypeVar("Memory")
@@ -77,9 +78,13 @@ class Primitives(Engine, Generic[Memory, Kernel]):
     def gemm(self, gemm: do.Gemm, buffers: Sequence[Memory]) -> None:
         raise NotImplementedError
 
+    def infer(self, infer: do.Infer, buffers: Sequence[Memory], job: Job) -> None:
+        raise NotImplementedError
+
     def call_library(self, call: do.LibraryCall, buffers: Sequence[Memory]) -> None:
         raise NotImplementedError
 
     def forget(self, handles: Sequence[int]) -> None:
+        super().forget(handles)
         if sum(self.copies.pop(handle, None) is not None for handle in handles):
             self.trim()

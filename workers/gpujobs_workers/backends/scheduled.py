@@ -18,7 +18,8 @@ from gpujobs_kernels.expression import Draw
 from gpujobs_kernels.lower import lower
 from gpujobs_kernels.schedule import Schedule
 from gpujobs_kernels.settle import EVICTOR_BYTES, settle
-from gpujobs_workers.backends.engine import Job, Routine
+from gpujobs_workers.backends.engine import Routine
+from gpujobs_workers.backends.job import Job
 from gpujobs_workers.backends.launcher import Launcher
 from gpujobs_workers.backends.primitives import Kernel, Memory, Primitives
 from gpujobs_workers.messages import Built
@@ -31,7 +32,7 @@ class ScheduledEngine(Primitives[Memory, Kernel]):
     @abc.abstractmethod
     def new_launcher(self) -> Launcher[Memory, Any]: ...
 
-    def admit_kernels(self) -> None:
+    def admit_users_code(self) -> None:
         self.launcher = self.new_launcher()
 
     def build(self, program: Program, names: Sequence[str]) -> Built:
@@ -121,6 +122,8 @@ class _Execution(Generic[Memory, Kernel]):
                 engine.gemm(instruction, buffers)
             case do.LibraryCall():
                 engine.call_library(instruction, buffers)
+            case do.Infer():
+                engine.infer(instruction, buffers, job)
             case do.Keep():
                 self._kept[instruction.position] = buffers[0]
             case do.Refuse():
@@ -134,7 +137,7 @@ class _Execution(Generic[Memory, Kernel]):
                 self._time(instruction)
 
     def _attach(self, position: int) -> Memory:
-        engine, array = self._engine, self._job.arrays[position]
+        engine, array = self._engine, self._job.run.arrays[position]
         if array.copy in engine.copies:
             return engine.copies[array.copy]
         memory = engine.attach(array, self._job.blocks[FIRST_ARRAY + position])

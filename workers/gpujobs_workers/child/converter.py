@@ -5,6 +5,7 @@ from gpujobs._check.job import check_job
 from gpujobs._check.programs import check_program
 from gpujobs._limits import Limits
 from gpujobs._wire.answer import write_json
+from gpujobs._wire.inference import read_inference, write_inference
 from gpujobs._wire.request import read_submission
 from gpujobs_workers import messages
 
@@ -16,7 +17,7 @@ def convert(request: messages.Request, blocks: list[memoryview]) -> tuple[messag
             submission = read_submission(request.content_type, request.query, blocks[0], limits)
             if submission.array_ids and request.stored is None:
                 return messages.Checked(None, None, submission.array_ids), b""
-            outline, plan, literals, _ = check_job(submission, limits, request.signatures, request.stored or {})
+            outline, plan, literals, _ = check_job(submission, limits, request.known, request.stored or {})
             return messages.Checked(outline, plan), literals
         case messages.CheckArray():
             limits = Limits.model_validate(request.limits)
@@ -27,6 +28,12 @@ def convert(request: messages.Request, blocks: list[memoryview]) -> tuple[messag
         case messages.CheckProgram():
             limits = Limits.model_validate(request.limits)
             return messages.CheckedProgram(check_program(request.content_type, request.query, blocks[0], limits)), b""
+        case messages.CheckInference():
+            limits = Limits.model_validate(request.limits)
+            asked, literals = read_inference(request.model, blocks[0], request.json_bytes, limits)
+            return messages.CheckedInference(asked), literals
+        case messages.RenderInference():
+            return messages.Rendered(), write_inference(request.answer, blocks[0])
         case messages.Render():
             return messages.Rendered(), write_json(request.record, request.encoding, blocks[0])
     raise TypeError(f"a converter does not take {type(request).__name__}")

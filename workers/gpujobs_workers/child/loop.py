@@ -12,6 +12,7 @@ from gpujobs._errors import DeviceUnavailable, Error, KernelFault, RunFailed, Wo
 from gpujobs_workers import messages, selftest
 from gpujobs_workers.backends import discover, open_engine
 from gpujobs_workers.backends.engine import Engine
+from gpujobs_workers.backends.models import Models
 from gpujobs_workers.child.channel import Channel
 from gpujobs_workers.child.confinement import Confinement, available_protections
 from gpujobs_workers.eagerness import is_eager
@@ -30,8 +31,9 @@ def serve(connection: socket.socket, role: str, confinement: Confinement | None)
         case messages.Discover(backend), _:
             channel.reply(msgspec.structs.replace(discover(backend), protections=available_protections()))
             return
-        case messages.Open(DeviceSpec() as device), _:
-            handle = functools.partial(_compute, engine := _start_engine(device, channel, confinement))
+        case messages.Open(DeviceSpec() as device, model_cache_bytes), _:
+            engine = _start_engine(device, model_cache_bytes, channel, confinement)
+            handle = functools.partial(_compute, engine)
         case messages.Open(), _ if role == "monitor":
             from gpujobs_workers.child.monitor import Monitor
 
@@ -59,7 +61,9 @@ def serve(connection: socket.socket, role: str, confinement: Confinement | None)
         del call  # Its views would keep buffers mapped.
 
 
-def _start_engine(device: DeviceSpec, channel: Channel, confinement: Confinement | None) -> Engine:
+def _start_engine(
+    device: DeviceSpec, model_cache_bytes: int, channel: Channel, confinement: Confinement | None
+) -> Engine:
     def hold_card(wanted: bool) -> messages.Proceed:
         channel.reply(messages.Holding(wanted))
         match channel.receive():
@@ -68,6 +72,7 @@ def _start_engine(device: DeviceSpec, channel: Channel, confinement: Confinement
         raise WorkerLost("the front end did not say to go on")
 
     engine = open_engine(device)
+    engine.models = Models(engine.gpu, model_cache_bytes)
     engine.descriptor, engine.hold_card = channel.descriptors.__getitem__, hold_card
     engine.give_up = lambda error: channel.reply(Failed.from_error(error, fatal=True, ran=engine.ran))
     channel.pin, channel.on_forget = engine.pin, engine.forget
@@ -75,7 +80,7 @@ def _start_engine(device: DeviceSpec, channel: Channel, confinement: Confinement
     if confinement:
         confinement.restrict_calls()
         channel.is_exposed = device.type == "cpu"
-        engine.admit_kernels()
+        engine.admit_users_code()
     else:
         body, expected = selftest.draw_sum()
         if engine.run(selftest.SUM, [memoryview(body)], None)[1] != expected:
@@ -91,6 +96,8 @@ def _compute(engine: Engine, request: Request, blocks: list[memoryview]) -> tupl
             return job.ran, inline, job.exported
         case messages.Build(program, names):
             return (engine.build(program, names),)
+        case messages.Load(model):
+            return (messages.Loaded(engine.models.load(model, blocks[0])),)
         case messages.Measure():
             return (messages.Measured(engine.free_bytes()),)
     raise TypeError(f"a device's worker does not take {type(request).__name__}")

@@ -1,6 +1,7 @@
 """Finding CUDA devices, without creating a context on any."""
 
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 
 import cupy
 from cuda.bindings import driver
@@ -9,6 +10,7 @@ from gpujobs._dtypes import NUMPY
 from gpujobs_kernels.ops.dispatch import GENERATED_OPS, LIBRARY_OPS
 from gpujobs_workers.backends import Missing
 from gpujobs_workers.backends.cuda import shared
+from gpujobs_workers.backends.models.probe import why_no_models
 from gpujobs_workers.messages import DeviceSpec
 
 runtime = cupy.cuda.runtime
@@ -16,7 +18,9 @@ runtime = cupy.cuda.runtime
 
 def find_devices() -> list[DeviceSpec]:
     try:
-        return [_describe(ordinal) for ordinal in range(runtime.getDeviceCount())]
+        ordinals = range(runtime.getDeviceCount())
+        with ThreadPoolExecutor() as threads:
+            return list(map(_describe, ordinals, threads.map(why_no_models, ordinals)))
     except runtime.CUDARuntimeError as error:
         hint = "check nvidia-smi and CUDA_VISIBLE_DEVICES; a driver older than 580 needs the extra cuda12, not cuda13"
         raise Missing(str(error), hint) from None
@@ -34,7 +38,7 @@ def _uuid(ordinal: int) -> str:
     return str(uuid.UUID(bytes=bytes(found.bytes)))
 
 
-def _describe(ordinal: int) -> DeviceSpec:
+def _describe(ordinal: int, no_models: str | None) -> DeviceSpec:
     properties = runtime.getDeviceProperties(ordinal)
     return DeviceSpec(
         backend="cuda",
@@ -44,7 +48,8 @@ def _describe(ordinal: int) -> DeviceSpec:
         uuid=_uuid(ordinal),
         runtime_version=f"CUDA {_version(runtime.runtimeGetVersion())}, CuPy {cupy.__version__}",
         total_bytes=properties["totalGlobalMem"],
-        ops=GENERATED_OPS | LIBRARY_OPS,
+        ops=GENERATED_OPS | LIBRARY_OPS | (set() if no_models else {"onnx"}),
+        no_models=no_models,
         dtypes=frozenset(NUMPY),
         languages=frozenset({"cuda", "ptx"}),
         shares_memory=shared.is_supported(ordinal),

@@ -10,13 +10,14 @@ import numpy as np
 
 from gpujobs._dtypes import Array
 from gpujobs._errors import DeviceUnavailable, KernelFault, WorkerLost
-from gpujobs_kernels.instructions import Gemm, Launch, LibraryCall
+from gpujobs_kernels.instructions import Gemm, Infer, Launch, LibraryCall
 from gpujobs_kernels.schedule import Target
 from gpujobs_workers.backends.cuda import blas, library
 from gpujobs_workers.backends.cuda.discovery import find_ordinals
 from gpujobs_workers.backends.cuda.launcher import CUDA_ERRORS, STREAM, CudaLauncher
 from gpujobs_workers.backends.cuda.nvrtc import compile_source
 from gpujobs_workers.backends.cuda.shared import SharedMemory
+from gpujobs_workers.backends.job import Job
 from gpujobs_workers.backends.scheduled import ScheduledEngine
 from gpujobs_workers.messages import ArrayRef, DeviceSpec
 
@@ -32,7 +33,7 @@ class CudaEngine(ScheduledEngine[Any, Any]):
             raise DeviceUnavailable("the CUDA driver no longer lists it")
         super().__init__(device, Target("cuda", has_blas=True), device.total_bytes)
         runtime.setDevice(ordinal)
-        self._ordinal = ordinal
+        self._ordinal = self.gpu = ordinal
         self._properties = runtime.getDeviceProperties(ordinal)
         self._architecture = f"sm_{self._properties['major']}{self._properties['minor']}"
         self._pool = cupy.get_default_memory_pool()
@@ -106,6 +107,14 @@ class CudaEngine(ScheduledEngine[Any, Any]):
 
     def call_library(self, call: LibraryCall, buffers: Sequence[Any]) -> None:
         library.call(call, [buffer.ptr for buffer in buffers])
+
+    def infer(self, infer: Infer, buffers: Sequence[Any], job: Job) -> None:
+        self.wait()  # ONNX Runtime has a stream of its own.
+        addresses = [buffer.ptr for buffer in buffers]
+        results = self.models.run(job, infer.step, list(zip(infer.inputs, addresses, strict=False)), infer.outputs)
+        for target, result in zip(addresses[len(infer.inputs) :], results, strict=True):
+            runtime.memcpyAsync(target, result.address, result.type.nbytes, runtime.memcpyDeviceToDevice, STREAM)
+        self.wait()  # Before their memory goes back to ONNX Runtime.
 
     def upload(self, memory: Any, host: Array) -> None:
         runtime.memcpyAsync(memory.ptr, host.ctypes.data, host.nbytes, runtime.memcpyHostToDevice, STREAM)

@@ -1,6 +1,7 @@
 """NumPy itself: the backend that is always there."""
 
 from collections.abc import Sequence
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -9,15 +10,17 @@ from gpujobs._dtypes import NUMPY, Array, widened
 from gpujobs._elementwise import ELEMENTWISE
 from gpujobs._errors import RunFailed
 from gpujobs._graph import OpStep, Type
-from gpujobs_workers.backends.engine import Job
 from gpujobs_workers.backends.host import HostEngine, host_device
+from gpujobs_workers.backends.job import Job
 from gpujobs_workers.backends.numpy import ops
 from gpujobs_workers.messages import DeviceSpec
 
 
 def discover() -> list[DeviceSpec]:
     names = {*ELEMENTWISE, *ops.EXACT, *ops.WIDENED, *ops.RANDOM, "matmul", "repeat"}
-    return [host_device("numpy", f"NumPy {np.__version__}", names, NUMPY)]
+    if all(map(find_spec, ("onnx", "onnxruntime"))):
+        return [host_device("numpy", f"NumPy {np.__version__}", {*names, "onnx"}, NUMPY)]
+    return [host_device("numpy", f"NumPy {np.__version__}", names, NUMPY, no_models="install the extra onnx")]
 
 
 class NumpyEngine(HostEngine):

@@ -1,0 +1,102 @@
+"""What an ONNX model takes and gives.
+
+A confined worker finds that out, so these types carry the bounds that its replies are held to. They are stored as
+JSON, so a new field needs a default.
+"""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from gpujobs._dtypes import DType
+from gpujobs._graph import Type
+
+MOST_PORTS = 1024
+LARGEST_MODEL_BYTES = 2**31 - 1
+"""Protocol Buffers' limit."""
+
+Text = Annotated[str, Meta(max_length=1024)]
+Size = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Shapes = Annotated[tuple[Annotated[tuple[Size, ...], Meta(max_length=64)], ...], Meta(max_length=MOST_PORTS)]
+
+
+class Port(Struct, frozen=True):
+    """One input or output."""
+
+    name: Text
+    dtype: DType
+    shape: Annotated[tuple[Size | Text | None, ...], Meta(max_length=64)] | None
+    """An open size is a name or None. The shape itself is None if even the number of axes is open."""
+    is_optional: bool = False
+
+    def admits(self, shape: tuple[int, ...]) -> bool:
+        if self.shape is None:
+            return True
+        sizes = zip(self.shape, shape, strict=False)
+        return len(self.shape) == len(shape) and all(type(ours) is not int or ours == its for ours, its in sizes)
+
+    def __str__(self) -> str:
+        sizes = ", ".join("?" if size is None else str(size) for size in self.shape or ())
+        return f"{self.dtype} of {'any shape' if self.shape is None else f'shape [{sizes}]'}"
+
+
+Ports = Annotated[tuple[Port, ...], Meta(max_length=MOST_PORTS)]
+
+
+class Interface(Struct, frozen=True, cache_hash=True):
+    inputs: Ports
+    outputs: Ports
+
+
+class Batching(Struct, frozen=True):
+    max_batch: int
+    max_wait_ms: float
+
+
+class Model(Struct, frozen=True):
+    """All that is known of a stored model, but for where its bytes are."""
+
+    version: str
+    """Tells it from others that have had the same id."""
+    nbytes: int
+    interface: Interface
+    batching: Batching | None
+
+
+class Laid(Struct, frozen=True, array_like=True):
+    """A tensor in C order, at byte `start` of the body or the literals."""
+
+    type: Type
+    block: int
+    start: int
+
+
+class Inference(Struct, frozen=True, array_like=True):
+    """A job that the service writes itself: one model, on tensors that it has laid out."""
+
+    model: str
+    inputs: tuple[tuple[str, Laid], ...]
+    device: str | None
+    timeout_s: float | None
+
+    def as_job(self) -> dict[str, object]:
+        fields = {"device": self.device, "timeout_s": self.timeout_s}
+        return {"op": "onnx", "model": self.model, "inputs": dict(self.inputs), **fields}
+
+
+class Asked(Struct, frozen=True, array_like=True):
+    """A request to `/v2`."""
+
+    inference: Inference
+    id: str | None
+    outputs: dict[str, bool]
+    """Those that are wanted, and whether in binary. With none, all are."""
+    is_binary: bool
+
+
+class Answered(Struct, frozen=True, array_like=True):
+    """Its answer: each output's name, type and start in the job's outputs, and whether it goes in binary."""
+
+    model: str
+    id: str | None
+    outputs: list[tuple[str, Type, int, bool]]
