@@ -141,9 +141,11 @@ class Server:
 
         def found():
             device = self.device(selector)
-            return device["state"] == "ready" and [each["pid"] for each in device["workers"] if each["role"] == role]
+            pids = [each["pid"] for each in device["workers"] if each["role"] == role and device["state"] == "ready"]
+            with contextlib.suppress(psutil.NoSuchProcess):  # The service lists a dead one until it notices.
+                return next((each for each in map(psutil.Process, pids) if not is_gone(each)), None)
 
-        return psutil.Process(eventually(found)[0])
+        return eventually(found)
 
     def is_listening(self):
         return any(each.status == psutil.CONN_LISTEN for each in psutil.Process(self.process.pid).net_connections())
@@ -176,10 +178,27 @@ def eventually(condition, timeout_s=60):
     return result
 
 
+def freeze(process):
+    """A signal is only queued when the call that sends it returns, and each thread then stops in its own time."""
+
+    def has_stopped():
+        with contextlib.suppress(psutil.NoSuchProcess):  # A thread can end first.
+            return all(psutil.Process(each.id).status() == psutil.STATUS_STOPPED for each in process.threads())
+
+    process.suspend()
+    eventually(lambda: has_stopped() or is_gone(process))
+
+
+def kill(process):
+    """Until it is gone, a killed worker can still take a call from its socket, and so lose that job."""
+    process.kill()
+    eventually(lambda: is_gone(process))
+
+
 @contextlib.contextmanager
 def stopped(worker):
     """So that a queue can form behind it."""
-    worker.suspend()
+    freeze(worker)
     try:
         yield
     finally:

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from tests.harness import assert_same, eventually, npy, read_npy, refused, sample, succeeded
+from tests.harness import assert_same, eventually, freeze, npy, read_npy, refused, sample, succeeded
 
 SIZES = pytest.mark.parametrize("rows", [3, 400_000], ids=["small", "large"])
 DURABILITY = pytest.mark.parametrize("durable", [True, False], ids=["durable", "scratch"])
@@ -216,7 +216,7 @@ def test_an_accepted_job_keeps_its_values_and_its_results_cannot_be_read_early(g
     gpu.put(name, x, device="numpy")
     gpu.put(f"{name}sum", np.arange(2))
     worker = gpu.worker("numpy")
-    worker.suspend()
+    freeze(worker)
     with ThreadPoolExecutor(1) as pool:
         job = pool.submit(gpu.post, op="sum", inputs=[{"array": name}], keep=f"{name}sum", device="numpy")
         reader = {"op": "add", "inputs": [{"array": f"{name}sum"}, 0], "device": "onnx"}

@@ -14,6 +14,7 @@ from tests.harness import (
     assert_same,
     eventually,
     is_gone,
+    kill,
     npy,
     read_multipart,
     read_npy,
@@ -134,7 +135,7 @@ def test_a_job_that_keeps_losing_its_worker_is_given_up_on(gpu):
     while (record := gpu.record(url, wait=0.05))["status"] != "failed":
         if record["status"] == "running" and (worker := gpu.worker("numpy")) not in killed:
             killed.append(worker)
-            worker.kill()
+            kill(worker)
     assert (record["error"]["code"], "5 times" in record["error"]["detail"]) == ("worker_lost", True)
     assert len(killed) >= 5
 

@@ -23,7 +23,7 @@ from gpujobs_workers.builds import Builds
 from gpujobs_workers.policy import Budget, Policy
 from gpujobs_workers.spawn import Site
 from gpujobs_workers.supervisor import Supervisor
-from tests.harness import Server, assert_same, eventually, is_gone, refused
+from tests.harness import Server, assert_same, eventually, is_gone, kill, refused
 
 EPERM, EBADF, EACCES, EXDEV, EFBIG, ENOSYS = -1, -9, -13, -18, -27, -38
 WRITE, OPEN, MMAP, MPROTECT, IOCTL, PWRITE, FORK, FTRUNCATE, CREAT = 1, 2, 9, 10, 16, 18, 57, 77, 85
@@ -129,7 +129,7 @@ def test_native_code_cannot_change_a_stored_array(gpu, cpu, call, durable, path)
     gpu.put("sealed", values, durable=durable)
     gpu.put("unmentioned", values, durable=durable)
     assert gpu.data(cpu.good()) == [43]
-    gpu.worker(cpu.device, "user").kill()
+    kill(gpu.worker(cpu.device, "user"))
     first = cpu.job("kernel void k(global const int* x, global long* at) { *at = (long)x; }")
     address = gpu.data(first, args=[{"in": {"array": "sealed"}}, {"out": {"shape": []}}])
     [fd] = descriptors(gpu.worker(cpu.device, "user"), path)  # It has only what its jobs have named.

@@ -7,7 +7,7 @@ import struct
 import numpy as np
 import pytest
 
-from tests.harness import assert_same, npy, refused, sample, succeeded
+from tests.harness import assert_same, kill, npy, refused, sample, succeeded
 
 TWO_KERNELS = """
 KERNEL add(const GLOBAL int* a, const GLOBAL int* b, GLOBAL int* c) { c[ID0] = a[ID0] + b[ID0]; }
@@ -215,7 +215,7 @@ def test_opencl_options_hold_in_a_new_worker_too(gpu, opencl):
     job = {"op": "kernel", "language": "opencl", "source": source, "device": opencl, "global_size": 1}
     for _ in range(2):
         assert gpu.data(job, args=[{"inout": [1e-30, 1e-10]}], options="-cl-denorms-are-zero")[0] == 0
-        gpu.worker(opencl, "user").kill()
+        kill(gpu.worker(opencl, "user"))
 
 
 def test_opencl_groups_of_a_required_size(gpu, opencl):

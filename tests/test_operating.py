@@ -15,7 +15,9 @@ from tests.harness import (
     Server,
     assert_same,
     eventually,
+    freeze,
     is_gone,
+    kill,
     npy,
     read_npy,
     read_response,
@@ -103,7 +105,7 @@ def test_a_long_job_is_healthy_and_a_hung_one_is_ended_unasked(small):
     assert small.http.get("/devices/numpy:0/health").json() == {"status": "ok"}
     assert small.record(url, wait=6)["status"] == "running"
     assert not is_gone(worker)
-    worker.suspend()
+    freeze(worker)
     eventually(lambda: is_gone(worker))
     assert "hung" in small.device("numpy")["last_fault"]["detail"]
     running(small, url)
@@ -112,7 +114,7 @@ def test_a_long_job_is_healthy_and_a_hung_one_is_ended_unasked(small):
 
 def test_an_idle_worker_that_stops_answering_is_replaced_unasked(small):
     worker = small.worker("onnx")
-    worker.suspend()
+    freeze(worker)
     eventually(lambda: is_gone(worker))
     assert small.data(ADD, device="onnx") == [4, 6]
 
@@ -137,7 +139,7 @@ def test_metrics_and_the_log_follow_jobs_and_restarts(small):
     ]
     worker = small.worker("onnx")
     before = [metric(small, name, **labels) for name, labels in counts]
-    worker.kill()
+    kill(worker)
     succeeded(small.post(ADD, device="onnx"))
     assert values(small.record(url := small.submit(ADD, device="onnx"))) == [4, 6]
     failed = refused(small.post(op="solve", inputs=[[[0.0]], [1.0]]), "run_failed")["job"]

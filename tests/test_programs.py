@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.harness import Server, assert_same, eventually, refused, succeeded
+from tests.harness import Server, assert_same, eventually, kill, refused, succeeded
 
 SOURCE = """#include "lib/scale.h"
 KERNEL add(const GLOBAL real* x, GLOBAL real* y) { y[ID0] += x[ID0]; }
@@ -139,7 +139,7 @@ def test_programs_and_builds_outlast_workers_and_the_service(tmp_path, dialect):
 
     with Server(tmp_path, "--devices", dialect.device) as gpu:
         record = store(gpu, program(dialect))
-        gpu.worker(dialect.device, "user").kill()
+        kill(gpu.worker(dialect.device, "user"))
         assert build_ms(gpu) == 0
         gpu.process.kill()
     with Server(tmp_path, "--devices", dialect.device) as gpu:

@@ -11,7 +11,7 @@ import numpy as np
 import psutil
 import pytest
 
-from tests.harness import NPY, Server, assert_same, eventually, is_gone, npy, read_npy, refused, succeeded
+from tests.harness import NPY, Server, assert_same, eventually, freeze, is_gone, kill, npy, read_npy, refused, succeeded
 
 
 def spinning(gpu, dialect, submit):
@@ -29,7 +29,7 @@ def test_a_crash_fails_its_own_job_and_none_behind_it(gpu, dialect, background):
     refused(gpu.post(dialect.crash(args=[])), "invalid_launch")
     before = gpu.device(dialect.device)["restarts"]
     worker = gpu.worker(dialect.device, "user")
-    worker.suspend()  # So that the queue can be seen to form.
+    freeze(worker)  # So that the queue can be seen to form.
     first = background(gpu.post, dialect.good())
     eventually(lambda: _has_unread_call(worker))
     crash = background(gpu.post, dialect.crash())
@@ -48,9 +48,7 @@ def test_a_crash_fails_its_own_job_and_none_behind_it(gpu, dialect, background):
 
 def test_the_spare_takes_over_after_a_crash_and_another_takes_its_place(gpu, dialect):
     assert gpu.data(dialect.good()) == [43]
-    killed = gpu.worker(dialect.device, "spare")
-    killed.kill()
-    eventually(lambda: killed.pid not in [each["pid"] for each in gpu.device(dialect.device)["workers"]])
+    kill(gpu.worker(dialect.device, "spare"))
     spare = gpu.worker(dialect.device, "spare")
     refused(gpu.post(dialect.crash()), "kernel_fault")
     assert succeeded(gpu.post(dialect.good()))["timing"]["build_ms"] == 0
@@ -99,7 +97,7 @@ def test_killing_a_busy_worker_loses_only_its_job(gpu, dialect, background):
 def test_killing_an_idle_worker_loses_nothing(gpu, device):
     worker = gpu.worker(device)
     before = gpu.device(device)["restarts"]
-    worker.kill()
+    kill(worker)
     assert gpu.data(op="add", inputs=[1, 2], device=device) == 3
     assert gpu.device(device)["restarts"] == before + 1
     assert gpu.worker(device) != worker
@@ -107,7 +105,7 @@ def test_killing_an_idle_worker_loses_nothing(gpu, device):
 
 def test_a_job_that_its_worker_never_read_goes_to_the_next_worker(gpu, background):
     worker, a = gpu.worker("numpy"), np.arange(100_000)
-    worker.suspend()
+    freeze(worker)
     job = background(gpu.http.post, "/jobs?op=add&device=numpy", content=npy(a, a), headers=NPY)
     eventually(lambda: _has_unread_call(worker))
     worker.kill()
@@ -116,7 +114,7 @@ def test_a_job_that_its_worker_never_read_goes_to_the_next_worker(gpu, backgroun
 
 def test_a_frozen_worker_fails_its_job_at_the_deadline_and_is_replaced(gpu, device):
     worker = gpu.worker(device)
-    worker.suspend()
+    freeze(worker)
     refused(gpu.post(op="add", inputs=[1, 2], device=device, timeout_s=0.3), "timeout")
     assert is_gone(worker)
     assert gpu.data(op="add", inputs=[1, 2], device=device) == 3
@@ -126,7 +124,7 @@ def test_health_notices_a_frozen_worker(tmp_path):
     with Server(tmp_path, "--devices", "numpy") as gpu:
         for route in ("/devices/numpy:0/health", "/health"):
             eventually(lambda route=route: gpu.http.get(route).status_code == 200)
-            gpu.worker("numpy").suspend()
+            freeze(gpu.worker("numpy"))
             refused(gpu.http.get(route), "device_unavailable", "did not answer", status=503)
         assert gpu.data(op="add", inputs=[1, 2]) == 3
 
@@ -147,7 +145,7 @@ def test_a_worker_that_dies_at_every_start(tmp_path):
     env, switch = sabotage(tmp_path, "onnxruntime", "sys.exit('the licence expired')")
     with Server(tmp_path, "--devices", "numpy,onnx", "--default-device", "onnx", env=env) as gpu:
         switch.touch()
-        gpu.worker("onnx").kill()
+        kill(gpu.worker("onnx"))
         refused(gpu.post(op="add", inputs=[1, 2]), "device_unavailable", "the licence expired", status=503)
         device = gpu.device("onnx")
         assert device["state"] == "failed"
@@ -189,7 +187,7 @@ def test_no_worker_outlives_a_killed_service(tmp_path, dialect):
     with Server(tmp_path, "--devices", f"numpy,{dialect.device}") as gpu:
         body = json.dumps(dialect.endless()).encode()
         _, connection = spinning(gpu, dialect, lambda: gpu.connect("POST /jobs", body, Content_Length=len(body)))
-        gpu.worker("numpy").suspend()
+        freeze(gpu.worker("numpy"))
         workers = psutil.Process(gpu.process.pid).children()
         assert len(workers) == 4 + (not dialect.is_cpu)  # A card has a monitor.
         with connection:
@@ -227,7 +225,7 @@ def test_descriptors_return_to_where_they_were(tmp_path):
         before = service.num_fds()
         for turn in range(500):
             if turn % 125 == 10:
-                gpu.worker("numpy").kill()
+                kill(gpu.worker("numpy"))
             a = np.arange(10_000 + 40 * turn)
             assert_same(*read_npy(gpu.http.post("/jobs?op=add", content=npy(a, a), headers=NPY)), a + a)
             refused(gpu.http.post("/jobs?op=add", content=npy(a), headers=NPY), "invalid_job")
