@@ -5,8 +5,11 @@ import copy
 import email
 import io
 import json
+import multiprocessing
 import os
 import re
+import runpy
+import signal
 import socket
 import subprocess
 import sys
@@ -27,22 +30,75 @@ NPY = {"Content-Type": "application/x-npy", "Accept": "application/x-npy"}
 # Naming a folder keeps out the second CPU device, which the extra `spirv` brings, unless a test asks for it.
 _SYSTEM_OPENCL = {"OCL_ICD_VENDORS": next(filter(os.path.isdir, ["/etc/OpenCL/vendors", str(Path(__file__).parent)]))}
 EVERY_OPENCL = {"OCL_ICD_VENDORS": os.environ.get("OCL_ICD_VENDORS", "")}
+_COMMAND = (sys.executable, "-m", "gpujobs_service")
+_FORKS = multiprocessing.get_context("forkserver")
+_FORKS.set_forkserver_preload(["gpujobs_service.cli", __name__])
+
+
+class Forked:
+    """The service's command, forked from a process that has done its imports, which are most of a start.
+
+    It is controlled as a `subprocess.Popen` is.
+    """
+
+    def __init__(self, arguments, log, env):
+        self.args = list(map(str, arguments))
+        self._process = _FORKS.Process(target=self._main, args=(self.args, log, env), daemon=True)
+        self._process.start()
+        self.pid = self._process.pid
+
+    @staticmethod
+    def _main(arguments, log, env):
+        with log.open("a") as file:
+            for fd in (1, 2):
+                os.dup2(file.fileno(), fd)
+        os.environ.clear()
+        os.environ.update(env)
+        sys.argv[1:] = arguments
+        runpy.run_module("gpujobs_service", run_name="__main__")
+
+    @property
+    def returncode(self):
+        return self._process.exitcode
+
+    def poll(self):
+        return self.returncode
+
+    def wait(self, timeout=None):
+        self._process.join(timeout)
+        if self.returncode is None:
+            raise subprocess.TimeoutExpired(self.args, timeout)
+        return self.returncode
+
+    def send_signal(self, number):
+        if self.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
+    def terminate(self):
+        self.send_signal(signal.SIGTERM)
+
+    def kill(self):
+        self.send_signal(signal.SIGKILL)
+
+
+def start_service(log, *flags, env=None, command=_COMMAND):
+    """Another command gets a new interpreter, and so does a variable that is no setting, since imports may read it."""
+    env = env or {}
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("GPUJOBS_")}
+    arguments, whole_env = ["serve", *map(str, flags)], _SYSTEM_OPENCL | inherited | env
+    with log.open("w") as file:
+        if command == _COMMAND and all(name.startswith("GPUJOBS_") for name in env):
+            return Forked(arguments, log, whole_env)
+        return subprocess.Popen([*command, *arguments], stdout=file, stderr=file, env=whole_env)
 
 
 class Server:
-    def __init__(
-        self, directory, *flags, env=None, wait=True, key=None, command=(sys.executable, "-m", "gpujobs_service")
-    ):
+    def __init__(self, directory, *flags, env=None, wait=True, key=None, command=_COMMAND):
         self.data_dir = Path(directory, "data")
         self.log = Path(directory, "service.log")
-        inherited = {name: value for name, value in os.environ.items() if not name.startswith("GPUJOBS_")}
-        with self.log.open("w") as log:
-            self.process = subprocess.Popen(
-                [*command, "serve", "--port", "0", "--data-dir", self.data_dir, *map(str, flags)],
-                stdout=log,
-                stderr=log,
-                env=_SYSTEM_OPENCL | inherited | (env or {}),
-            )
+        flags = "--port", 0, "--data-dir", self.data_dir, *flags
+        self.process = start_service(self.log, *flags, env=env, command=command)
         try:
             self.url = self.wait_for_log(r"listening on (\S+)")[1]
             if wait:
@@ -51,7 +107,8 @@ class Server:
             self.process.kill()
             raise
         self.port = httpx.URL(self.url).port
-        self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
+        # There is no TLS, and loading certificates is slow.
+        self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False, verify=False)
         if key:
             self.http.headers["Authorization"] = f"Bearer {key}"
 

@@ -8,15 +8,21 @@ import sys
 import pytest
 
 from gpujobs_service.store import Store
-from tests.harness import Server, succeeded
+from tests.harness import Server, start_service, succeeded
 
 
-def refusal(*flags):
-    command = [sys.executable, "-m", "gpujobs_service", "serve", *map(str, flags)]
-    finished = subprocess.run(command, capture_output=True, text=True, timeout=60)
-    assert finished.returncode == 1
-    [line] = finished.stderr.splitlines()
-    return line
+@pytest.fixture
+def refusal(tmp_path):
+    def refusal(*flags):
+        process = start_service(log := tmp_path / "service.log", *flags)
+        try:
+            assert process.wait(60) == 1
+        finally:
+            process.kill()
+        [line] = log.read_text().splitlines()
+        return line
+
+    return refusal
 
 
 def test_the_start_message_has_the_devices_and_a_line_that_works(gpu):
@@ -36,11 +42,11 @@ def test_the_start_message_has_the_devices_and_a_line_that_works(gpu):
         (["--max-steps", "many"], "--max-steps or GPUJOBS_MAX_STEPS is 'many'"),
     ],
 )
-def test_a_wrong_setting(tmp_path, flags, phrase):
+def test_a_wrong_setting(refusal, tmp_path, flags, phrase):
     assert phrase in refusal("--port", 0, "--data-dir", tmp_path, *flags)
 
 
-def test_a_port_or_a_data_directory_in_use(gpu, tmp_path):
+def test_a_port_or_a_data_directory_in_use(gpu, refusal, tmp_path):
     assert "--port" in refusal("--port", gpu.port, "--data-dir", tmp_path)
     assert "another service is using" in refusal("--port", 0, "--data-dir", gpu.data_dir)
 
@@ -61,4 +67,7 @@ def test_a_device_keeps_its_number_when_others_come_and_go(tmp_path):
 def test_a_data_directory_from_a_later_release_is_left_alone(tmp_path):
     with contextlib.closing(sqlite3.connect(tmp_path / "gpujobs.sqlite")) as database:
         database.execute("PRAGMA user_version = 99")
-    assert "format 99" in refusal("--port", 0, "--data-dir", tmp_path)
+    command = [sys.executable, "-m", "gpujobs_service", "serve", "--port", "0", "--data-dir", tmp_path]
+    finished = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    [line] = finished.stderr.splitlines()
+    assert (finished.returncode, "format 99" in line) == (1, True)
