@@ -154,8 +154,8 @@ def test_programs_and_builds_outlast_workers_and_the_service(tmp_path, dialect):
 def test_programs_builds_and_compilers_are_bounded(tmp_path, dialect):
     limits = "--max-programs", 3, "--build-cache-bytes", 150_000, "--build-memory-bytes", 400 << 20
     with Server(tmp_path, "--devices", dialect.device, *limits) as gpu:
-        doubling = "".join(f"#define M{i + 1} M{i} M{i}\n" for i in range(40))
-        growing = f"#define M0 x[0]++;\n{doubling}KERNEL k(volatile GLOBAL int* x) {{ M40 }}"
+        doubled = "TWICE(" * 40 + "x[0]++;" + ")" * 40  # An argument is expanded in memory, which soon fills.
+        growing = f"#define TWICE(s) s s\nKERNEL k(volatile GLOBAL int* x) {{ {doubled} }}"
         problem = refused(gpu.post(dialect.job(growing)), "build_failed", "build_memory_bytes")
         assert (problem["phase"], problem["step"]) == ("build", 0)
 
