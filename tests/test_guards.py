@@ -101,11 +101,12 @@ def test_pointers_are_aligned_for_vectors_whatever_the_size(gpu, dialect):
 
 @pytest.mark.parametrize("wrong", ["crash", "endless"])
 def test_among_several_kernels_the_wrong_one_is_named(gpu, dialect, wrong):
+    assert gpu.data(dialect.good()) == [43]  # PoCL compiles at the first launch, which could use up the deadline.
     steps = [dialect.good(), getattr(dialect, wrong)(), dialect.good()]
     for step in steps:
         refused(gpu.post(step, args=[]), "invalid_launch")  # It is built now.
         del step["device"]
-    problem = gpu.post(steps=steps, device=dialect.device, timeout_s=4).json()
+    problem = gpu.post(steps=steps, device=dialect.device, timeout_s=4 if wrong == "endless" else 60).json()
     assert (problem["code"], problem["step"]) == ({"crash": "kernel_fault", "endless": "timeout"}[wrong], 1)
 
 

@@ -3,7 +3,6 @@
 import select
 import subprocess
 import sys
-import time
 
 import numpy as np
 import pytest
@@ -93,10 +92,12 @@ def test_memory_that_is_only_announced_keeps_nobody_out(small):
 def test_an_upload_that_trickles_times_out(small, length):
     connection = small.connect("POST /jobs?op=add", Content_Length=length, Content_Type="application/x-npy")
     with connection, connection.makefile("rb") as stream:
-        for _ in range(7):
-            time.sleep(0.25)
+        for _ in range(60):  # It is never silent for long enough to time out for that.
+            if select.select([connection], [], [], 0.25)[0]:
+                break
             connection.sendall(b"\0")
-        connection.settimeout(1.5)  # Silence alone would take 2 s from here.
+        else:
+            pytest.fail("it was let trickle on")
         refused(read_response(stream), "request_timeout", status=408)
 
 

@@ -64,8 +64,10 @@ def test_a_failed_cuda_assertion_is_quoted(gpu, cuda):
 
 
 def test_an_endless_kernel_times_out_while_ops_go_on(gpu, dialect, background):
+    add = {"op": "add", "inputs": [1, 2], "device": dialect.device}
+    assert gpu.data(add) == 3  # Compiling it could outlast the kernel.
     worker, endless = spinning(gpu, dialect, lambda: background(gpu.post, dialect.endless(timeout_s=3)))
-    assert gpu.data(op="add", inputs=[1, 2], device=dialect.device) == 3
+    assert gpu.data(add) == 3
     refused(gpu.post(dialect.good(queue_timeout_s=0.05)), "queue_timeout", "0.05 s", status=503)
     assert not endless.done()
     assert refused(endless.result(), "timeout", "3 s")["phase"] == "run"
