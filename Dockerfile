@@ -4,7 +4,7 @@ FROM $BASE
 # PoCL links each kernel with ld, against libgcc and libc.
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \
-        python3-venv binutils libc6-dev libgcc-12-dev libseccomp2 libstdc++6 \
+        python3-venv pocl-opencl-icd binutils libc6-dev libgcc-12-dev libseccomp2 \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 10001 --user-group --home-dir /data gpujobs \
     && install --directory --owner gpujobs --group gpujobs --mode 700 /data \
@@ -13,7 +13,7 @@ RUN apt-get update \
 # Empty, cuda13 or cuda12. The host brings NVIDIA's OpenCL library, but not the file that names it.
 ARG CUDA=
 RUN --mount=type=bind,target=/source --mount=type=cache,target=/root/.cache/pip \
-    /opt/gpujobs/bin/pip install --constraint /source/constraints.txt "/source[pocl,onnx${CUDA:+-$CUDA}]" \
+    /opt/gpujobs/bin/pip install --constraint /source/constraints.txt "/source[opencl,onnx${CUDA:+-$CUDA}]" \
     && if [ -n "$CUDA" ]; then \
         mkdir -p /etc/OpenCL/vendors && echo libnvidia-opencl.so.1 >/etc/OpenCL/vendors/nvidia.icd; \
     fi

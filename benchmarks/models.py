@@ -27,7 +27,7 @@ Feed = dict[str, np.ndarray]
 
 
 def sentence() -> Feed:
-    ids = np.random.default_rng().integers(1000, 30000, (1, TOKENS))
+    ids = np.random.default_rng().integers(1000, 2000, (1, TOKENS))
     return {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
 
 

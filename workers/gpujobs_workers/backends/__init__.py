@@ -1,6 +1,6 @@
 """One module for each backend, imported only by the workers that use it.
 
-Each has `discover()`, which lists its devices or raises `Missing`, and `open_engine(device)`.
+Each has `discover()`, which gives its devices and may then raise `Missing`, and `open_engine(device)`.
 """
 
 import importlib
@@ -23,13 +23,15 @@ class Missing(Exception):
 
 
 def discover(backend: str) -> Discovered:
+    devices: list[DeviceSpec] = []
     try:
-        return Discovered(importlib.import_module(f"{__name__}.{backend}").discover(), [])
+        devices += importlib.import_module(f"{__name__}.{backend}").discover()
+        return Discovered(devices, [])
     except Missing as missing:
         reason, hint = missing.reason, missing.hint
     except ImportError as error:
         reason, hint = str(error).strip(), _INSTALL[backend]
-    return Discovered([], [Unavailable(backend=backend, reason=reason, hint=hint)])
+    return Discovered(devices, [Unavailable(backend=backend, reason=reason, hint=hint)])
 
 
 def open_engine(device: DeviceSpec) -> Engine:

@@ -4,13 +4,14 @@ import contextlib
 import os
 import shutil
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from gpujobs_workers.backends.engine import Engine
 from gpujobs_workers.messages import DeviceSpec
 
 
-def discover() -> list[DeviceSpec]:
+def discover() -> Iterator[DeviceSpec]:
     _set_environment()
     from gpujobs_workers.backends.opencl import discovery
 

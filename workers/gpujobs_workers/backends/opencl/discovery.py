@@ -1,8 +1,10 @@
 """Finding OpenCL devices, and what each can be trusted with."""
 
 import ctypes
+import itertools
 import uuid
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 import pyopencl as cl
@@ -15,13 +17,20 @@ from gpujobs_workers.messages import DeviceSpec
 _CL_DEVICE_UUID_KHR = 0x106A
 
 
-def discover() -> list[DeviceSpec]:
-    if devices := find_devices():
-        return [_describe(identity, device) for identity, device in devices.items()]
-    raise Missing(
-        "no OpenCL platform has a device",
-        "install your GPU's OpenCL driver, or get a CPU device with the extra pocl: pip install '.[pocl]'",
-    )
+def discover() -> Iterator[DeviceSpec]:
+    devices = find_devices()
+    usable = {identity: device for identity, device in devices.items() if _knows_the_processor(device)}
+    yield from itertools.starmap(_describe, usable.items())
+    if len(usable) < len(devices):
+        raise Missing(
+            "PoCL 3.0, which the extra pocl brings, is too old to compile for this processor",
+            "use your distribution's, such as pocl-opencl-icd, and pip uninstall pocl-binary-distribution",
+        )
+    if not devices:
+        raise Missing(
+            "no OpenCL platform has a device",
+            "install your GPU's OpenCL driver, or for a CPU device your distribution's PoCL or the extra pocl",
+        )
 
 
 def find_devices() -> dict[str, Any]:
@@ -51,6 +60,17 @@ def is_cpu(device: Any) -> bool:
 
 def has_float64(device: Any) -> bool:
     return "cl_khr_fp64" in device.extensions.split()
+
+
+def _knows_the_processor(device: Any) -> bool:
+    """Later versions of PoCL go by its features. This one goes by its model, and has not heard of Zen 5, say."""
+    if "PoCL 3.0" not in device.platform.version:
+        return True
+    try:
+        cl.Program(cl.Context([device]), "kernel void nothing() {}").build()
+    except cl.Error as error:
+        return "unknown target CPU" not in str(error)
+    return True
 
 
 def _has_spirv(device: Any) -> bool:
