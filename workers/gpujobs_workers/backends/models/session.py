@@ -28,6 +28,11 @@ _SOURCE_LINE = re.compile(
 )
 
 
+@functools.lru_cache(256)
+def _bytes_type(nbytes: int) -> Any:
+    return ctypes.c_char * nbytes  # A new class, which is slow to make.
+
+
 class Result(NamedTuple):
     type: Type
     address: int
@@ -39,7 +44,7 @@ class Result(NamedTuple):
         """A view, which keeps its memory alive, whether that is ONNX Runtime's or the `inputs`'."""
         if not self.type.size:
             return np.empty(self.type.shape, NUMPY[self.type.dtype])
-        memory: Any = (ctypes.c_char * self.type.nbytes).from_address(self.address)
+        memory: Any = _bytes_type(self.type.nbytes).from_address(self.address)
         memory.owner = inputs if self.is_borrowed else self.owner
         return self.type.array_at(memoryview(memory), 0)
 
@@ -54,6 +59,7 @@ class Session:
         self._outputs = list(dict.fromkeys(each.name for each in self.runtime.get_outputs()))
         self._options = onnxruntime.RunOptions()
         self._options.log_severity_level = _FATAL_ONLY
+        self._options.add_run_config_entry("gpu_graph_id", "-1")  # No graphs. Unset, it costs each run a C++ exception.
         if gpu is not None:  # Other workers on the card may need what this run took.
             self._options.add_run_config_entry("memory.enable_memory_arena_shrinkage", f"gpu:{gpu}")
 
