@@ -7,7 +7,8 @@ from gpujobs._graph import Type, pack
 from gpujobs._records import Encoding, JobRecord, Output
 from gpujobs._wire.answer import Chunk, Media, list_values, output_types, write_json, write_multipart, write_npy
 from gpujobs_workers.buffers import Block, Holdings, view_of
-from gpujobs_workers.messages import INLINE_BYTES, Render, Rendered
+from gpujobs_workers.framing import INLINE_BYTES
+from gpujobs_workers.messages import Render, Rendered
 from gpujobs_workers.supervisor import Supervisor
 
 _LIST_VALUES_ON_LOOP = 8192

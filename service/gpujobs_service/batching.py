@@ -23,7 +23,7 @@ from gpujobs_service.models import Stored
 from gpujobs_service.service import Service
 from gpujobs_service.tickets import Ticket, as_error
 from gpujobs_workers.buffers import Block, Holdings, view_of
-from gpujobs_workers.messages import INLINE_BYTES
+from gpujobs_workers.framing import INLINE_BYTES
 
 T = TypeVar("T")
 

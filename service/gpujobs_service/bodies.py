@@ -15,7 +15,7 @@ from gpujobs._wire.request import Format, body_format
 from gpujobs_service.connection import Exchange, Patience
 from gpujobs_service.settings import Settings
 from gpujobs_workers.buffers import Block, Buffer, Holdings, new_memfd
-from gpujobs_workers.messages import INLINE_BYTES
+from gpujobs_workers.framing import INLINE_BYTES
 
 
 class Upload(NamedTuple):

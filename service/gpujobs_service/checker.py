@@ -18,7 +18,7 @@ from gpujobs_service.bodies import Upload
 from gpujobs_service.memo import LookUp, Memo, split
 from gpujobs_workers import messages
 from gpujobs_workers.buffers import Block, Holdings, view_of
-from gpujobs_workers.messages import INLINE_BYTES
+from gpujobs_workers.framing import INLINE_BYTES
 from gpujobs_workers.supervisor import Supervisor
 
 

@@ -17,7 +17,8 @@ import gpujobs
 from gpujobs._errors import QueueFull
 from gpujobs_workers import disk
 from gpujobs_workers.buffers import Handle, Window, new_memfd, seal_size
-from gpujobs_workers.messages import BuildRef, Built, DeviceSpec
+from gpujobs_workers.messages import BuildRef, Built
+from gpujobs_workers.spec import DeviceSpec
 
 _MEMORY_BYTES = 256 << 20
 _LEAST_MEMORY_BYTES, _LEAST_FILE_BYTES = 1 << 20, 64 << 10

@@ -16,9 +16,10 @@ from gpujobs_workers.buffers import Block, Handle, Window
 from gpujobs_workers.builds import Binary, Builds, build_key, toolchain
 from gpujobs_workers.card import Card
 from gpujobs_workers.lane import Lane, queue_full
-from gpujobs_workers.messages import Build, Built, DeviceSpec, Load, Loaded, Measure, Measured, Ran, Run
+from gpujobs_workers.messages import Build, Built, Load, Loaded, Measure, Measured, Ran, Run
 from gpujobs_workers.policy import Budget, Policy
 from gpujobs_workers.process import Answer, Worker
+from gpujobs_workers.spec import DeviceSpec
 from gpujobs_workers.start import Spare
 
 _MEASURE_S = 3.0

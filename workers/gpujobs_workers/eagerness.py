@@ -4,7 +4,7 @@ import asyncio
 import os
 import time
 
-from gpujobs_workers.messages import DeviceSpec
+from gpujobs_workers.spec import DeviceSpec
 
 POLL_S = 0.002
 

@@ -18,18 +18,10 @@ from gpujobs._records import DeviceState, Role
 from gpujobs_workers.buffers import Block, Handle
 from gpujobs_workers.card import Card
 from gpujobs_workers.eagerness import is_eager, stay_awake
-from gpujobs_workers.messages import (
-    Build,
-    DeviceSpec,
-    Failed,
-    Holding,
-    Load,
-    Proceed,
-    Request,
-    Result,
-)
+from gpujobs_workers.messages import Build, Failed, Holding, Load, Proceed, Request, Result
 from gpujobs_workers.policy import Budget, Policy
 from gpujobs_workers.process import Answer, Exit, Worker
+from gpujobs_workers.spec import DeviceSpec
 from gpujobs_workers.start import R, Spare, start_worker
 from gpujobs_workers.turns import Turns
 from gpujobs_workers.watchdog import blame, limit_memory, limit_time, phase_of

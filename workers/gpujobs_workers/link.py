@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 
 import msgspec
 
-from gpujobs_workers.messages import FDS_IN_MESSAGE, INLINE_BYTES, LENGTH, Message, Reply, frame
+from gpujobs_workers.framing import FDS_IN_MESSAGE, INLINE_BYTES, LENGTH, Reply, frame
+from gpujobs_workers.messages import Message
 
 _decoder = msgspec.msgpack.Decoder(Reply)
 

@@ -1,13 +1,7 @@
-"""What the front end and a worker say to each other: MessagePack behind a length, over a Unix socket.
+"""What the front end asks of a worker, and what the worker answers."""
 
-The front end sends one call and waits for its reply. Bulk data does not travel here: a call names
-handles, whose descriptors the worker adopts when it first needs them.
-"""
+from typing import Annotated, Any
 
-import struct
-from typing import Annotated, Any, Literal
-
-import msgspec
 from msgspec import Meta, Struct
 
 from gpujobs._check.plan import Known, Outline, Plan, Posted
@@ -16,46 +10,11 @@ from gpujobs._graph import Input, Type
 from gpujobs._models import Answered, Asked, Interface, Shapes, Text
 from gpujobs._programs import Contents, Program
 from gpujobs._records import Encoding, Unavailable
-
-LENGTH = struct.Struct("<Q")
-
-FDS_IN_MESSAGE = 250
-
-INLINE_BYTES = 64 * 1024
-"""Up to this size, copying bytes through the socket is quicker than sharing them."""
+from gpujobs_workers.spec import DeviceSpec
 
 LONGEST_BINARY = 48 << 20
 
 Duration = Annotated[float, Meta(ge=0, le=1e12)]
-
-
-class DeviceSpec(Struct, frozen=True, kw_only=True):
-    """A device, as its backend found it."""
-
-    backend: Literal["cuda", "opencl", "onnx", "numpy"]
-    identity: str
-    """Tells it from the backend's other devices, from one start to the next."""
-    type: Literal["gpu", "cpu", "accelerator"]
-    name: str
-    uuid: str | None = None
-    runtime_version: str
-    total_bytes: int
-    ops: frozenset[str]
-    dtypes: frozenset[str]
-    languages: frozenset[str] = frozenset()
-    no_models: str | None = None
-    """Why it lacks the op `onnx`, if its backend can have that."""
-    shares_memory: bool = False
-    """Whether its memory can be passed between processes as a descriptor."""
-    properties: dict[str, Any] = {}
-
-    @property
-    def runs_users_code(self) -> bool:
-        return bool(self.languages) or "onnx" in self.ops
-
-    @property
-    def is_nvidia(self) -> bool:
-        return self.backend == "cuda" or "NVIDIA" in self.properties.get("platform", "")
 
 
 class Message(Struct, array_like=True, tag=True):
@@ -319,47 +278,3 @@ Result = (
     | Rendered
     | Failed
 )
-
-
-class Shared(Struct, array_like=True):
-    """Bytes of a file that the worker has adopted."""
-
-    id: int
-    start: int
-    size: int
-    writable: bool
-    reused: bool
-    """Whether it comes from a pool, which makes it worth pinning."""
-
-
-class Call(Message):
-    request: Request
-    blocks: list[bytes | Shared]
-
-
-class Adopt(Message):
-    """The descriptors that come with this message are these handles'. There is no reply."""
-
-    ids: list[int]
-
-
-class Forget(Message):
-    """Let go of these handles. There is no reply."""
-
-    ids: list[int]
-
-
-class Reply(Message):
-    result: Result
-    data: bytes | None
-    """None if it is large, and in the last descriptor that comes with the reply."""
-
-
-_encoder = msgspec.msgpack.Encoder()
-
-
-def frame(message: Message) -> bytearray:
-    framed = bytearray(LENGTH.size)
-    _encoder.encode_into(message, framed, LENGTH.size)
-    LENGTH.pack_into(framed, 0, len(framed) - LENGTH.size)
-    return framed

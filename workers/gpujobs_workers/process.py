@@ -16,22 +16,9 @@ from typing import NamedTuple
 from gpujobs._errors import Error, WorkerLost
 from gpujobs._records import Role
 from gpujobs_workers.buffers import Block, Buffer, Handle, Window, most_open_files, release
+from gpujobs_workers.framing import FDS_IN_MESSAGE, Adopt, Call, Forget, Reply, Shared
 from gpujobs_workers.link import Link
-from gpujobs_workers.messages import (
-    FDS_IN_MESSAGE,
-    LONGEST_BINARY,
-    Adopt,
-    Call,
-    Failed,
-    Forget,
-    Holding,
-    Proceed,
-    Reply,
-    Request,
-    Result,
-    Run,
-    Shared,
-)
+from gpujobs_workers.messages import LONGEST_BINARY, Failed, Holding, Proceed, Request, Result, Run
 from gpujobs_workers.spawn import Site, Tether, spawn
 from gpujobs_workers.transcript import new_transcript, noted_step, take_transcript, without_paths
 

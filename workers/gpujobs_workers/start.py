@@ -7,9 +7,10 @@ from typing import NamedTuple, TypeVar
 from gpujobs._errors import DeviceUnavailable, Error
 from gpujobs._records import Role
 from gpujobs_workers.card import Card
-from gpujobs_workers.messages import DeviceSpec, Failed, Message, Open, Opened, Request
+from gpujobs_workers.messages import Failed, Message, Open, Opened, Request
 from gpujobs_workers.policy import Policy
 from gpujobs_workers.process import Exit, Worker
+from gpujobs_workers.spec import DeviceSpec
 
 R = TypeVar("R", bound=Message)
 

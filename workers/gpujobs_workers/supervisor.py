@@ -13,9 +13,10 @@ from gpujobs_workers.builds import Builds
 from gpujobs_workers.card import Card
 from gpujobs_workers.device import Device
 from gpujobs_workers.lane import Lane
-from gpujobs_workers.messages import DeviceSpec, Discover, Discovered, Request
+from gpujobs_workers.messages import Discover, Discovered, Request
 from gpujobs_workers.policy import Budget, Policy
 from gpujobs_workers.process import Worker
+from gpujobs_workers.spec import DeviceSpec
 from gpujobs_workers.start import R, call_once
 from gpujobs_workers.telemetry import Telemetry
 

@@ -9,8 +9,9 @@ from typing import Any
 from gpujobs._errors import Error
 from gpujobs_workers.card import Card
 from gpujobs_workers.lane import Lane
-from gpujobs_workers.messages import DeviceSpec, Sense, Sensed
+from gpujobs_workers.messages import Sense, Sensed
 from gpujobs_workers.policy import Budget, Policy
+from gpujobs_workers.spec import DeviceSpec
 
 _FRESH_S, _PATIENCE_S, _LONGEST_S = 1.0, 0.15, 10.0
 

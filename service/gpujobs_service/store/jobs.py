@@ -23,7 +23,7 @@ from gpujobs._records import Encoding, JobRecord, Status
 from gpujobs_service.store.database import Database, Key, Work
 from gpujobs_workers import disk
 from gpujobs_workers.buffers import Block, Holdings, Mapped, Window, view_of
-from gpujobs_workers.messages import INLINE_BYTES
+from gpujobs_workers.framing import INLINE_BYTES
 
 _WHERE = "WHERE (owner, id) = (?, ?)"
 _EXPIRED_AT_ONCE = 500

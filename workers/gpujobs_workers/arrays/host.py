@@ -15,7 +15,7 @@ from gpujobs._wire.npy import MAGIC
 from gpujobs_workers import disk
 from gpujobs_workers.buffers import Block, Handle, Mapped, Window, new_memfd, seal_size
 from gpujobs_workers.files import File
-from gpujobs_workers.messages import INLINE_BYTES
+from gpujobs_workers.framing import INLINE_BYTES
 
 _HEADER_BYTES = 1024
 """Room for any shape, so that the data never moves, and aligned as any device wants it."""

@@ -14,7 +14,8 @@ from gpujobs_workers.arrays.storage import DeviceCopy, Storage
 from gpujobs_workers.buffers import Block, Handle, Holdings, Window, view_of
 from gpujobs_workers.builds import Binary
 from gpujobs_workers.device import Device
-from gpujobs_workers.messages import FDS_IN_MESSAGE, INLINE_BYTES, ArrayRef, Keeping, Ran, Run
+from gpujobs_workers.framing import FDS_IN_MESSAGE, INLINE_BYTES
+from gpujobs_workers.messages import ArrayRef, Keeping, Ran, Run
 from gpujobs_workers.policy import Budget
 
 T = TypeVar("T")

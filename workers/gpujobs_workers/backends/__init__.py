@@ -7,7 +7,8 @@ import importlib
 
 from gpujobs._records import Unavailable
 from gpujobs_workers.backends.engine import Engine
-from gpujobs_workers.messages import DeviceSpec, Discovered
+from gpujobs_workers.messages import Discovered
+from gpujobs_workers.spec import DeviceSpec
 
 _INSTALL = {
     "cuda": "with an NVIDIA driver, install the extra cuda13 or cuda12 to match it: pip install '.[cuda13]'",

@@ -14,7 +14,8 @@ from gpujobs._graph import Graph, Type, pack
 from gpujobs._programs import Program
 from gpujobs_workers.backends.job import Job
 from gpujobs_workers.backends.models import Models
-from gpujobs_workers.messages import Built, DeviceSpec, Proceed, Ran, Run, Timed
+from gpujobs_workers.messages import Built, Proceed, Ran, Run, Timed
+from gpujobs_workers.spec import DeviceSpec
 
 _CACHED_GRAPH_BYTES = 4 << 20
 

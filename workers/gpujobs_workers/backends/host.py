@@ -17,7 +17,7 @@ from gpujobs._errors import Error
 from gpujobs._graph import Graph, ModelStep, OpStep, RepeatStep, Step, TimedStep, Type, reads, writes
 from gpujobs_workers.backends.engine import Engine, Routine
 from gpujobs_workers.backends.job import Job
-from gpujobs_workers.messages import DeviceSpec
+from gpujobs_workers.spec import DeviceSpec
 
 VIEW_OPS = frozenset({"transpose", "slice"})
 _WORTH_CHECKING_BYTES = 64 << 20

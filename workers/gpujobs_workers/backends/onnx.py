@@ -11,7 +11,7 @@ from gpujobs._dtypes import ITEMSIZE, KIND, NUMPY, Array
 from gpujobs._graph import OpStep, Type
 from gpujobs_workers.backends.host import HostEngine, host_device, plain
 from gpujobs_workers.backends.job import Job
-from gpujobs_workers.messages import DeviceSpec
+from gpujobs_workers.spec import DeviceSpec
 
 _OPSET, _IR_VERSION = 21, 10
 _NODES = {"add": "Add", "matmul": "MatMul"}

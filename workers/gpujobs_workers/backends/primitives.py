@@ -13,7 +13,8 @@ from gpujobs_kernels import instructions as do
 from gpujobs_kernels.schedule import Target
 from gpujobs_workers.backends.engine import Engine
 from gpujobs_workers.backends.job import Job
-from gpujobs_workers.messages import ArrayRef, DeviceSpec
+from gpujobs_workers.messages import ArrayRef
+from gpujobs_workers.spec import DeviceSpec
 
 Memory = TypeVar("Memory")
 Kernel = TypeVar("Kernel")

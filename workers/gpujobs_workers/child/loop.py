@@ -16,7 +16,8 @@ from gpujobs_workers.backends.models import Models
 from gpujobs_workers.child.channel import Channel
 from gpujobs_workers.child.confinement import Confinement, available_protections
 from gpujobs_workers.eagerness import is_eager
-from gpujobs_workers.messages import DeviceSpec, Failed, Request
+from gpujobs_workers.messages import Failed, Request
+from gpujobs_workers.spec import DeviceSpec
 from gpujobs_workers.transcript import without_paths
 
 Handler = Callable[[Request, list[memoryview]], tuple[Any, ...]]

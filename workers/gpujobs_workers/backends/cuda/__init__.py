@@ -4,7 +4,7 @@ import ctypes
 
 from gpujobs_workers.backends import Missing
 from gpujobs_workers.backends.engine import Engine
-from gpujobs_workers.messages import DeviceSpec
+from gpujobs_workers.spec import DeviceSpec
 
 
 def discover() -> list[DeviceSpec]:

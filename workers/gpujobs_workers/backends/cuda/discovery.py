@@ -11,7 +11,7 @@ from gpujobs_kernels.ops.dispatch import GENERATED_OPS, LIBRARY_OPS
 from gpujobs_workers.backends import Missing
 from gpujobs_workers.backends.cuda import shared
 from gpujobs_workers.backends.models.probe import why_no_models
-from gpujobs_workers.messages import DeviceSpec
+from gpujobs_workers.spec import DeviceSpec
 
 runtime = cupy.cuda.runtime
 

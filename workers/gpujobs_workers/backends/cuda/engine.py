@@ -19,7 +19,8 @@ from gpujobs_workers.backends.cuda.nvrtc import compile_source
 from gpujobs_workers.backends.cuda.shared import SharedMemory
 from gpujobs_workers.backends.job import Job
 from gpujobs_workers.backends.scheduled import ScheduledEngine
-from gpujobs_workers.messages import ArrayRef, DeviceSpec
+from gpujobs_workers.messages import ArrayRef
+from gpujobs_workers.spec import DeviceSpec
 
 driver, runtime = cupy.cuda.driver, cupy.cuda.runtime
 

@@ -13,7 +13,7 @@ from gpujobs._graph import OpStep, Type
 from gpujobs_workers.backends.host import HostEngine, host_device
 from gpujobs_workers.backends.job import Job
 from gpujobs_workers.backends.numpy import ops
-from gpujobs_workers.messages import DeviceSpec
+from gpujobs_workers.spec import DeviceSpec
 
 
 def discover() -> list[DeviceSpec]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from gpujobs_workers.backends.engine import Engine
-from gpujobs_workers.messages import DeviceSpec
+from gpujobs_workers.spec import DeviceSpec
 
 
 def discover() -> Iterator[DeviceSpec]:

@@ -18,7 +18,8 @@ from gpujobs_workers.backends.opencl import compiler
 from gpujobs_workers.backends.opencl.discovery import find_devices, is_cpu
 from gpujobs_workers.backends.opencl.launcher import OpenclLauncher
 from gpujobs_workers.backends.scheduled import ScheduledEngine
-from gpujobs_workers.messages import ArrayRef, DeviceSpec
+from gpujobs_workers.messages import ArrayRef
+from gpujobs_workers.spec import DeviceSpec
 
 _MOST_QUEUED = 1024
 

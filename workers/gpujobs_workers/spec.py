@@ -1,0 +1,34 @@
+"""What a device is and can do."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+
+class DeviceSpec(Struct, frozen=True, kw_only=True):
+    """A device, as its backend found it."""
+
+    backend: Literal["cuda", "opencl", "onnx", "numpy"]
+    identity: str
+    """Tells it from the backend's other devices, from one start to the next."""
+    type: Literal["gpu", "cpu", "accelerator"]
+    name: str
+    uuid: str | None = None
+    runtime_version: str
+    total_bytes: int
+    ops: frozenset[str]
+    dtypes: frozenset[str]
+    languages: frozenset[str] = frozenset()
+    no_models: str | None = None
+    """Why it lacks the op `onnx`, if its backend can have that."""
+    shares_memory: bool = False
+    """Whether its memory can be passed between processes as a descriptor."""
+    properties: dict[str, Any] = {}
+
+    @property
+    def runs_users_code(self) -> bool:
+        return bool(self.languages) or "onnx" in self.ops
+
+    @property
+    def is_nvidia(self) -> bool:
+        return self.backend == "cuda" or "NVIDIA" in self.properties.get("platform", "")
