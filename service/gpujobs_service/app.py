@@ -12,7 +12,7 @@ from gpujobs_service.attend import Attendant
 from gpujobs_service.guard import SameOrigin
 from gpujobs_service.keys import RequireKey
 from gpujobs_service.problems import handle_errors
-from gpujobs_service.routes import arrays, devices, health, infer, jobs, metrics, models, ops, programs, v2
+from gpujobs_service.routes import arrays, devices, health, infer, jobs, metrics, models, ops, page, programs, v2
 from gpujobs_service.routes.submit import SubmitJob
 from gpujobs_service.service import Service
 from gpujobs_service.spool import Spool
@@ -36,7 +36,7 @@ def create_app(service: Service, spool: Spool) -> ASGIApp:
         Route("/v2/models/{id}/infer", run_model, methods=["POST"]),
         Route("/v2/models/{id}/versions/{version}/infer", run_model, methods=["POST"]),
     ]
-    for module in (jobs, ops, arrays, programs, models, v2, devices, health, metrics):
+    for module in (jobs, ops, arrays, programs, models, v2, devices, health, metrics, page):
         app.include_router(module.router)
     app.openapi = functools.cache(lambda: openapi.describe(app, has_keys=bool(service.keys)))  # type: ignore[method-assign]
     handle_errors(app)

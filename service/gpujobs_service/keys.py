@@ -14,8 +14,8 @@ SOLE_OWNER = "default"
 """Without keys, everything is this one's. So is a key of this name."""
 
 _OWNER = "gpujobs.owner"
-PUBLIC = ("/health", "/health/live", "/v2/health/live", "/v2/health/ready", "/docs", "/openapi.json")
-_PUBLIC_FOLDER = "/static-offline-docs/"
+PUBLIC = ("/", "/health", "/health/live", "/v2/health/live", "/v2/health/ready", "/docs", "/openapi.json")
+_PUBLIC_FOLDERS = ("/page/", "/static-offline-docs/")
 
 
 def owner_of(scope: Scope) -> str:
@@ -54,7 +54,7 @@ class RequireKey:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scheme, _, secret = dict(scope["headers"]).get(b"authorization", b"").strip().partition(b" ")
         scope[_OWNER] = self._keys.get(_digest(secret.strip()), "") if scheme.lower() == b"bearer" else ""
-        if scope[_OWNER] or scope["path"] in PUBLIC or scope["path"].startswith(_PUBLIC_FOLDER):
+        if scope[_OWNER] or scope["path"] in PUBLIC or scope["path"].startswith(_PUBLIC_FOLDERS):
             await self._app(scope, receive, send)
         else:
             fault = "this key is not known" if scheme.lower() == b"bearer" else "the request has no key"
