@@ -27,6 +27,10 @@ def test_everything_but_health_and_the_docs_needs_a_key(team):
             response = stranger.http.request(method, route)
             if route in ("/health", "/health/live"):
                 assert response.json() == {"status": "ok"}
+            elif route.startswith("/v2/health/"):
+                assert response.json() == {route.rpartition("/")[2]: True}
+            elif route.startswith("/v2"):
+                assert (response.status_code, response.json()["code"]) == (401, "unauthorized")
             else:
                 refused(response, "unauthorized", "no key", status=401)
                 assert response.headers["www-authenticate"] == "Bearer"

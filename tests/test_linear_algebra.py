@@ -77,4 +77,4 @@ def test_fourier_transforms(gpu, computer, op, dtype):
 
 def test_auto_goes_elsewhere_for_an_op_that_a_device_lacks(gpu):
     assert succeeded(gpu.post(op="sort", inputs=[[2, 1]], device="opencl,onnx,numpy"))["device"] == "numpy:0"
-    assert set(gpu.device("onnx")["ops"]) == {"zeros", "ones", "add", "matmul"}
+    assert set(gpu.device("onnx")["ops"]) == {"zeros", "ones", "add", "matmul", "onnx"}
