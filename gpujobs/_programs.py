@@ -62,6 +62,8 @@ class Parameter(Struct, frozen=True, array_like=True):
     """Of a value, where the compiler tells."""
     has_sign: bool = True
     """False in PTX and SPIR-V, whose integers have only a width."""
+    is_const: bool = False
+    """Whether it points to what the kernel promises only to read."""
 
     def __str__(self) -> str:
         return f"{self.type} {self.name}" if self.name else self.type

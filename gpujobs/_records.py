@@ -134,10 +134,11 @@ class JobList(TypedDict):
 
 
 class ParameterRecord(TypedDict):
-    """`name` is null where the program does not tell."""
+    """`name` is null where the program does not tell. `const` is true for a pointer to constant values."""
 
     name: str | None
     type: str
+    const: NotRequired[bool]
 
 
 class KernelRecord(TypedDict):

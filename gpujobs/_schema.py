@@ -163,6 +163,8 @@ class NewProgram(ProgramFields):
     """A selector: where to build it now. It can run on any device of its language."""
     timeout_s: Seconds | None = None
     """Limit on building. By default 60."""
+    store: bool = True
+    """`false` only builds and describes it."""
 
 
 class Kernel(Step, ProgramFields):

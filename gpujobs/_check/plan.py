@@ -67,3 +67,4 @@ class Posted(Struct, frozen=True, array_like=True):
     names: tuple[str, ...]
     device: str | None
     timeout_s: float
+    is_stored: bool

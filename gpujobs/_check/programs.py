@@ -20,7 +20,8 @@ def check_program(content_type: str, query: str, body: memoryview, limits: Limit
     for file in submission.files:
         raise InvalidJob("a program's file goes in the part named source", field=file.name[:128])
     fields = schema.validate(schema.NewProgram, submission.job, InvalidJob)
-    return Posted(read_program(fields, limits), tuple(fields.names), fields.device, limits.timeout(fields.timeout_s))
+    timeout_s = limits.timeout(fields.timeout_s)
+    return Posted(read_program(fields, limits), tuple(fields.names), fields.device, timeout_s, fields.store)
 
 
 def read_program(fields: schema.ProgramFields, limits: Limits) -> Program:

@@ -12,7 +12,7 @@ from urllib.parse import quote
 import msgspec
 
 from gpujobs._errors import NotAcceptable
-from gpujobs._graph import Type, pack
+from gpujobs._graph import ALIGNMENT, Type, pack
 from gpujobs._limits import Limits
 from gpujobs._literals import to_json
 from gpujobs._records import Encoding, JobRecord, Output
@@ -89,17 +89,21 @@ def write_npy(types: Sequence[Type], block: memoryview) -> list[Chunk]:
 
 
 def write_multipart(record: JobRecord, block: memoryview, boundary: str) -> list[Chunk]:
-    def part(name: str, media: str, content: Chunk) -> tuple[Chunk, ...]:
+    """Each part is aligned within the body, so that a caller can use the values where they land."""
+    parts: list[tuple[str, str, Chunk]] = [("job", Media.JSON, msgspec.json.encode(record))]
+    types = output_types(record["outputs"])
+    for output, each, start in zip(record["outputs"], types, pack(types)[0], strict=True):
+        parts.append((output["name"], Media.RAW, block[start : start + each.nbytes]))
+    chunks: list[Chunk] = []
+    written = 0
+    for name, media, content in parts:
         head = (
             f"--{boundary}\r\nContent-Type: {media}\r\nContent-Length: {len(content)}\r\n"
-            f'Content-Disposition: attachment; name="{quote(name)}"\r\n\r\n'
+            f'Content-Disposition: attachment; name="{quote(name)}"\r\nGpujobs-Padding: .'
         )
-        return head.encode(), content, b"\r\n"
-
-    types = output_types(record["outputs"])
-    chunks = [*part("job", Media.JSON, msgspec.json.encode(record))]
-    for output, each, start in zip(record["outputs"], types, pack(types)[0], strict=True):
-        chunks += part(output["name"], Media.RAW, block[start : start + each.nbytes])
+        head += "." * (-(written + len(head) + 4) % ALIGNMENT) + "\r\n\r\n"
+        chunks += head.encode(), content, b"\r\n"
+        written += len(head) + len(content) + 2
     return [*chunks, f"--{boundary}--\r\n".encode()]
 
 

@@ -93,6 +93,11 @@ def read_submission(content_type: str, query: str, body: memoryview, limits: Lim
     elif body or not fields:
         job = _read_job(body, limits)
 
+    for text in (text for name, text in fields if name == "job" and text):
+        if job:
+            raise InvalidJob("the request holds two jobs; send one", field="job")
+        job = _read_job(memoryview(text.encode()), limits)
+    fields = [field for field in fields if field[0] != "job"]
     for name, value in _read_fields(fields).items():
         if name in job:
             raise InvalidJob("given both in the JSON and beside it; keep one", field=name[:128])

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from gpujobs._check.plan import Posted
 from gpujobs._errors import NotFound, ProgramNotFound, StorageFull, TooLarge, brief
-from gpujobs._programs import Kernel, Language, Program, Signature, Wanted, kernel_not_found, kernels_named
+from gpujobs._programs import Kernel, Language, Parameter, Program, Signature, Wanted, kernel_not_found, kernels_named
 from gpujobs._records import KernelRecord, ParameterRecord, ProgramRecord
 from gpujobs._schema import MOST_NAMES
 from gpujobs_service.quota import Quota
@@ -32,6 +32,8 @@ class Programs:
     async def add(self, owner: str, posted: Posted, device: Device, budget: Budget) -> ProgramRecord:
         """Posting a program again adds to its template instances."""
         key, program = (owner, posted.program.identify()), posted.program
+        if not posted.is_stored:
+            return await self._inspect(key, program, posted.names, device, budget)
         while True:
             self._check_room(key, program)
             names = tuple(dict.fromkeys([*self._names(key), *posted.names]))
@@ -39,14 +41,7 @@ class Programs:
                 raise TooLarge(
                     f"the program would have {len(names)} names, but the most is {MOST_NAMES}", field="names"
                 )
-            contents = (await self._build(key, {key[1]: program}, names, device, budget)).contents
-            for name in names:
-                if not kernels_named(name, contents.kernels):
-                    raise kernel_not_found(name, contents.kernels)
-            kernels = list(map(_describe, contents.kernels))
-            record = ProgramRecord(
-                id=key[1], language=program.language, device=device.id, kernels=kernels, log=contents.log
-            )
+            record = await self._inspect(key, program, names, device, budget)
             if await asyncio.shield(self._put(key, program, names, record)):
                 return record
 
@@ -84,6 +79,16 @@ class Programs:
         if len({each.symbol for each in found}) != 1:
             raise kernel_not_found(name, binary.contents.kernels)
         return Signature(binary.ref.key, language, found[0], binary.contents.constants), binary
+
+    async def _inspect(
+        self, key: Key, program: Program, names: tuple[str, ...], device: Device, budget: Budget
+    ) -> ProgramRecord:
+        contents = (await self._build(key, {key[1]: program}, names, device, budget)).contents
+        for name in names:
+            if not kernels_named(name, contents.kernels):
+                raise kernel_not_found(name, contents.kernels)
+        kernels = list(map(_describe, contents.kernels))
+        return ProgramRecord(id=key[1], language=program.language, device=device.id, kernels=kernels, log=contents.log)
 
     async def _put(self, key: Key, program: Program, names: tuple[str, ...], record: ProgramRecord) -> bool:
         """False if another request has given it other names meanwhile."""
@@ -126,8 +131,13 @@ def _absent(key: Key) -> ProgramNotFound:
 def _describe(kernel: Kernel) -> KernelRecord:
     return KernelRecord(
         name=kernel.name,
-        params=[ParameterRecord(name=each.name, type=each.type) for each in kernel.parameters],
+        params=list(map(_describe_parameter, kernel.parameters)),
         registers=kernel.registers,
         shared_bytes=kernel.shared_bytes,
         max_block=kernel.max_block,
     )
+
+
+def _describe_parameter(parameter: Parameter) -> ParameterRecord:
+    record = ParameterRecord(name=parameter.name, type=parameter.type)
+    return record | {"const": True} if parameter.is_const else record

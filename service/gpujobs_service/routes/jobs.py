@@ -66,6 +66,7 @@ async def get_job(
     holdings: Held,
     wait: Annotated[float, Query(ge=0, allow_inf_nan=False, description="Seconds to wait for it to end.")] = 0,
     encoding: Encoded = None,
+    data: Annotated[bool, Query(description="`false` leaves out the outputs' values.")] = True,
 ) -> Response:
     """The record, whatever its status. Once an async job has succeeded, `Accept` works as it does for `POST /jobs`.
     Outputs with too many values for lists come without `data`."""
@@ -74,7 +75,7 @@ async def get_job(
         with Exchange.of(request.scope).cancelled_by_hang_up():
             await spool_of(request).wait(ticket, min(wait, service.settings.max_timeout_s))
     record, own_encoding = await find_record(service, key)
-    if own_encoding and not record["error"]:
+    if data and own_encoding and not record["error"]:
         media = negotiate(request.headers.get("accept", ""), FOR_JOBS)
         with contextlib.suppress(TooLarge):
             return await results_response(service, record, media, encoding or own_encoding, holdings)

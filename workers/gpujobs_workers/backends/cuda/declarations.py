@@ -47,7 +47,8 @@ def described_types(description: str) -> list[tuple[str, int]]:
 def parameter(name: str | None, c_type: str, nbytes: int | None) -> Parameter:
     c_type = re.sub(r"^([^<>()*]+) const\*$", r"const \1*", c_type.strip())
     if pointer := re.fullmatch(r"(.*?)(?:\*| \(\*\) (?:\[\d+\])+)", c_type):
-        return Parameter(name, c_type, "pointer", *element_type(pointer[1]))
+        is_const = pointer[1].endswith(" const") or (pointer[1].startswith("const ") and "*" not in pointer[1])
+        return Parameter(name, c_type, "pointer", *element_type(pointer[1]), is_const=is_const)
     return Parameter(name, c_type, "value", *element_type(c_type), nbytes)
 
 

@@ -96,7 +96,8 @@ def _parameter(kernel: Any, index: int) -> Parameter:
         nbytes = ITEMSIZE[dtype] * (4 if lanes == 3 else lanes) if dtype else None
         return Parameter(name, c_type, "value", dtype, lanes, nbytes)
     is_local = kernel.get_arg_info(index, cl.kernel_arg_info.ADDRESS_QUALIFIER) == cl.kernel_arg_address_qualifier.LOCAL
-    return Parameter(name, c_type, "local" if is_local else "pointer", dtype, lanes)
+    is_const = kernel.get_arg_info(index, cl.kernel_arg_info.TYPE_QUALIFIER) & cl.kernel_arg_type_qualifier.CONST
+    return Parameter(name, c_type, "local" if is_local else "pointer", dtype, lanes, is_const=bool(is_const))
 
 
 def _resolve_typedefs(context: Any, source: str, options: list[str], kernels: list[Kernel]) -> list[Kernel]:
