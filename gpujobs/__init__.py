@@ -3,7 +3,100 @@
 The names in `__all__` are the public API. This module must not import NumPy: a worker confines itself first.
 """
 
-from gpujobs._errors import Error
+import importlib
+from typing import TYPE_CHECKING
+
+from gpujobs._errors import (
+    ArrayNotFound,
+    BuildFailed,
+    Cancelled,
+    Conflict,
+    DeviceBusy,
+    DeviceNotFound,
+    DeviceUnavailable,
+    Error,
+    Forbidden,
+    InvalidJob,
+    InvalidLaunch,
+    InvalidSelector,
+    InvalidTensor,
+    KernelFault,
+    KernelNotFound,
+    MalformedRequest,
+    MethodNotAllowed,
+    ModelNotFound,
+    NotAcceptable,
+    NotFound,
+    OutOfMemory,
+    ProgramNotFound,
+    QueueFull,
+    QueueTimeout,
+    RequestTimeout,
+    RunFailed,
+    ShuttingDown,
+    StorageFull,
+    Timeout,
+    TooLarge,
+    Unauthorized,
+    UnexpectedAnswer,
+    Unreachable,
+    Unsupported,
+    UnsupportedMediaType,
+    WorkerLost,
+)
+
+if TYPE_CHECKING:
+    from gpujobs._client import AsyncClient, Client, Kernel, RemoteArray, Result
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'gpujobs' has no attribute {name!r}")
+        return getattr(importlib.import_module("gpujobs._client"), name)
+
 
 __version__ = "0.1.0"
-__all__ = ["Error", "__version__"]
+__all__ = [
+    "ArrayNotFound",
+    "AsyncClient",
+    "BuildFailed",
+    "Cancelled",
+    "Client",
+    "Conflict",
+    "DeviceBusy",
+    "DeviceNotFound",
+    "DeviceUnavailable",
+    "Error",
+    "Forbidden",
+    "InvalidJob",
+    "InvalidLaunch",
+    "InvalidSelector",
+    "InvalidTensor",
+    "Kernel",
+    "KernelFault",
+    "KernelNotFound",
+    "MalformedRequest",
+    "MethodNotAllowed",
+    "ModelNotFound",
+    "NotAcceptable",
+    "NotFound",
+    "OutOfMemory",
+    "ProgramNotFound",
+    "QueueFull",
+    "QueueTimeout",
+    "RemoteArray",
+    "RequestTimeout",
+    "Result",
+    "RunFailed",
+    "ShuttingDown",
+    "StorageFull",
+    "Timeout",
+    "TooLarge",
+    "Unauthorized",
+    "UnexpectedAnswer",
+    "Unreachable",
+    "Unsupported",
+    "UnsupportedMediaType",
+    "WorkerLost",
+    "__version__",
+]

@@ -16,11 +16,15 @@ class Error(Exception):
 
     code: ClassVar[str]
     status: ClassVar[int]
+    job: str | None = None
+    """The job's id, where a client was told it."""
 
-    def __init_subclass__(cls, status: int) -> None:
+    def __init_subclass__(cls, status: int = 0) -> None:
+        """One without a status never comes from the service."""
         cls.status = status
         cls.code = re.sub(r"(?<!^)(?=[A-Z])", "_", cls.__name__).lower()
-        ERRORS[cls.code] = cls
+        if status:
+            ERRORS[cls.code] = cls
 
     def __init__(
         self,
@@ -177,6 +181,14 @@ class ShuttingDown(Error, status=503):
 
 class StorageFull(Error, status=507):
     """There is no room to store it"""
+
+
+class Unreachable(Error):
+    """The service could not be reached, or the connection broke"""
+
+
+class UnexpectedAnswer(Error):
+    """Something else answered, such as a proxy, or with a code that this client does not know"""
 
 
 _brief = reprlib.Repr()

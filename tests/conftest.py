@@ -4,6 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 import hypothesis
 import pytest
 
+import gpujobs
+
 pytest.register_assert_rewrite("tests.harness", "tests.reference")
 
 from tests.harness import EVERY_OPENCL, HAS_NVIDIA_GPU, Server  # noqa: E402
@@ -88,3 +90,9 @@ def runner(request, gpu):
         pytest.skip("no onnxruntime-gpu")
     assert "onnx" in device["ops"], device["properties"]
     return device["id"]
+
+
+@pytest.fixture
+def client(gpu):
+    with gpujobs.Client(gpu.url, "", device="cuda,numpy") as client:
+        yield client

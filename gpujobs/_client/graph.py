@@ -1,0 +1,146 @@
+"""Values that have not been computed yet, and the jobs that compute them."""
+
+import json
+import secrets
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from gpujobs._check.values import Sent
+from gpujobs._client.jobs import Fields, to_json
+from gpujobs._client.scratch import Stored
+from gpujobs._dtypes import Array, Shape
+from gpujobs._errors import InvalidJob
+from gpujobs._graph import Type
+from gpujobs._literals import parse_literal
+from gpujobs._ops import find_op
+from gpujobs._schema import validate
+
+_MOST_VALUES = 1000
+"""In one job, which keeps it within the service's default limits on steps and parts."""
+
+
+@dataclass(eq=False)
+class Value:
+    """It never changes, but its `source` gives way to a nearer one once it has been computed."""
+
+    type: Type
+    source: "Stored | Array | Output"
+    is_held: Callable[[], bool] = lambda: False
+    """Whether the caller still has an array of this value, and so may use it again."""
+
+    def reference(self) -> Fields:
+        """With its type, so that a job fails if somebody has changed that meanwhile."""
+        assert isinstance(self.source, Stored)
+        return {"array": self.source.id, "dtype": self.type.dtype, "shape": self.type.shape}
+
+
+Operand = Value | bool | int | float | None
+
+
+@dataclass(eq=False)
+class Step:
+    op: str
+    inputs: Sequence[Operand]
+    params: Fields
+    results: int
+
+
+class Output(NamedTuple):
+    step: Step
+    position: int
+
+
+class Stage(NamedTuple):
+    """One job, all but its `keep`."""
+
+    job: dict[str, Any]
+    outputs: list[Value]
+    kept: dict[str, Value]
+    sources: object
+    """Keeps what it reads stored, whatever other threads compute meanwhile."""
+
+
+class _Firm(NamedTuple):
+    dtype: str
+    shape: Shape
+    weak: bool = False
+    extremes: None = None
+
+
+def apply(name: str, inputs: Sequence[Operand], params: Fields) -> list[Value]:
+    """The op's own rule gives the types, and refuses what the service would."""
+    op = find_op(name)
+    if "seed" in op.params and params.get("seed") is None:  # Computed twice, it has to come out the same.
+        params = {**params, "seed": secrets.randbits(63)}
+    params = json.loads(to_json(params))
+    fields = validate(op.schema, {"op": name, "inputs": [0] * len(inputs), **params}, InvalidJob)
+    op.gather_inputs(fields)
+    operands = [_operand(each) for each in inputs]
+    typing = op.rule(*operands, **{param: getattr(fields, param) for param in op.params})
+    for each, dtype in zip(inputs, typing.dtypes, strict=False):
+        if isinstance(each, int | float) and dtype:
+            parse_literal(each).to_array(dtype, as_operand=True)
+    step = Step(name, inputs, params, len(typing.results))
+    return [Value(tensor, Output(step, position)) for position, tensor in enumerate(typing.results)]
+
+
+def next_stage(wanted: Sequence[Value], *, are_kept: bool) -> Stage | None:
+    """A job that computes these values, or as much of the way to them as fits one. None if they have been computed.
+
+    It also keeps whatever the caller holds on the way, so that a loop does not start again from its first pass.
+    """
+    roots = [each for each in wanted if isinstance(each.source, Output)]
+    if not roots:
+        return None
+    sources = _in_order(roots)
+    values = list(sources)
+    # At least one step has to fit, however many inputs it has.
+    end = max(_MOST_VALUES, 1 + next(i for i, each in enumerate(values) if isinstance(sources[each], Output)))
+    now, later = values[:end], values[end:]
+    needed = {each for value in later for each in _inputs(sources[value])} | set(roots if are_kept or later else ())
+    outputs = [] if are_kept or later else list(dict.fromkeys(roots))
+
+    names: dict[Value, str] = {}
+    tensors: dict[str, Any] = {}
+    steps: dict[Step, dict[str, Any]] = {}
+    kept: dict[str, Value] = {}
+    for value in now:
+        if not isinstance(source := sources[value], Output):
+            names[value] = name = f"t{len(tensors)}"
+            tensors[name] = Value(value.type, source).reference() if isinstance(source, Stored) else source
+            continue
+        if (step := source.step) not in steps:
+            inputs = [names[each] if isinstance(each, Value) else each for each in step.inputs]
+            results = [f"v{len(steps)}_{position}" for position in range(step.results)]
+            steps[step] = {"op": step.op, "inputs": inputs, **step.params, "outputs": results}
+        names[value] = name = steps[step]["outputs"][source.position]
+        if value in needed or (value.is_held() and value not in outputs):
+            kept[name] = value
+    job = {"tensors": tensors, "steps": list(steps.values()), "outputs": [names[each] for each in outputs]}
+    return Stage(job, outputs, kept, sources)
+
+
+def _operand(each: Operand) -> _Firm | Sent | None:
+    if isinstance(each, int | float):
+        literal = parse_literal(each)
+        return Sent(literal.dtype, (), (), literal)
+    return None if each is None else _Firm(each.type.dtype, each.type.shape)
+
+
+def _inputs(source: object) -> Iterable[Value]:
+    return [each for each in source.step.inputs if isinstance(each, Value)] if isinstance(source, Output) else []
+
+
+def _in_order(roots: Sequence[Value]) -> Mapping[Value, "Stored | Array | Output"]:
+    """Each value that they depend on, after its own inputs, with its source as it was just now."""
+    ordered: dict[Value, Any] = {}
+    pending: list[tuple[Value, Any]] = [(each, None) for each in reversed(roots)]
+    while pending:
+        value, source = pending.pop()
+        if source is not None:
+            ordered[value] = source
+        elif value not in ordered:
+            source = value.source
+            pending += (value, source), *[(each, None) for each in reversed(list(_inputs(source)))]
+    return ordered

@@ -1,0 +1,122 @@
+"""A kernel as a callable."""
+
+import base64
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gpujobs._client.graph import Value
+from gpujobs._client.jobs import Fields, Result, to_json
+from gpujobs._client.remote import RemoteArray
+from gpujobs._client.runner import Runner
+from gpujobs._client.session import Call
+from gpujobs._client.tensors import as_array
+from gpujobs._errors import InvalidJob, KernelNotFound
+from gpujobs._programs import RUNTIME, is_same_name
+from gpujobs._records import KernelRecord, ProgramRecord
+from gpujobs._wire.answer import Media
+
+Source = str | bytes | os.PathLike[str]
+Sizes = int | Sequence[int]
+
+LANGUAGES = {".cu": "cuda", ".cuh": "cuda", ".ptx": "ptx", ".cl": "opencl", ".spv": "spirv"}
+"""By a file's suffix."""
+
+_JOB_FIELDS = {"device", "label", "timeout_s", "queue_timeout_s"}
+
+
+def program_fields(source: Source, language: str | None, fields: Fields) -> dict[str, Any]:
+    if isinstance(source, os.PathLike):
+        language, source = language or LANGUAGES.get(Path(source).suffix.lower()), Path(source).read_bytes()
+    if language is None:
+        raise InvalidJob(f"give one, or the Path of a file that ends in {', '.join(LANGUAGES)}", field="language")
+    code = {"source": source} if isinstance(source, str) else {"base64": base64.b64encode(source).decode()}
+    return {"language": language, **code, **fields}
+
+
+async def post_program(runner: Runner, fields: Fields) -> ProgramRecord:
+    body = to_json({"device": runner.device, **fields}).encode()
+    answer = await runner.session.call(Call("POST", "/programs", {}, {"Content-Type": Media.JSON}, [body]))
+    record: ProgramRecord = answer.json()
+    return record
+
+
+class Kernel:
+    """Call it as in CuPy: `kernel(grid, block, (a, b, out, n))`, or for OpenCL with the global and the local size."""
+
+    def __init__(self, runner: Runner, fields: Fields, record: KernelRecord, log: str) -> None:
+        self.record = record
+        """Its name, parameters and use of registers."""
+        self.log = log
+        """The compiler's warnings."""
+        self._runner = runner
+        self._fields = fields
+
+    @classmethod
+    async def build(cls, runner: Runner, name: str | None, device: str | None, program: Fields) -> "Kernel":
+        names = [name] if name and "<" in name else []
+        built = await post_program(runner, {**program, "names": names, "device": device, "store": False})
+        found = [each for each in built["kernels"] if names or name is None or is_same_name(each["name"], name)]
+        found = [each for each in found if is_same_name(each["name"], name or "")] or found
+        if len(found) != 1:
+            listed = ", ".join(each["name"] for each in built["kernels"]) or "none"
+            raise KernelNotFound(f"{len(found)} kernels answer to {name!r}; the source has {listed}", field="name")
+        return cls(runner, {"op": "kernel", **program, "name": name, "device": device}, found[0], built["log"])
+
+    def __call__(self, grid: Sizes, block: Sizes | None, args: Sequence[Any], **fields: Any) -> Any:
+        """The arrays that it may write, local or remote, are changed in place, unless it fails.
+
+        An argument can also be in a job's own form, such as `{"local": 1024}`. Returns a `Result`, with the outputs of
+        such arguments; an `AsyncClient`'s kernel has to be awaited.
+        """
+        is_cuda = RUNTIME[self._fields["language"]] == "cuda"
+        sizes = {"grid": grid, "block": block} if is_cuda else {"global_size": grid, "local_size": block}
+        return self._runner.session.deliver(self._launch({**self._fields, **sizes, **fields}, args))
+
+    async def _launch(self, step: Fields, args: Sequence[Any]) -> Result:
+        constant = {position for position, each in enumerate(self.record["params"]) if each.get("const")}
+        forms = [_form(each, is_const=position in constant) for position, each in enumerate(args)]
+        results = {f"args[{i}]": args[i] for i, form in enumerate(forms) if _is_result(form)}
+        remote = {name: self._runner.scratch.new() for name, each in results.items() if isinstance(each, RemoteArray)}
+        result = await self._runner.run(
+            {
+                "steps": [
+                    {key: step[key] for key in step.keys() - _JOB_FIELDS} | {"args": forms, "outputs": [*results]}
+                ],
+                **{key: step[key] for key in step.keys() & _JOB_FIELDS},
+                "keep": {name: stored.id for name, stored in remote.items()},
+            }
+        )
+        for name, target in results.items():
+            if name in remote:
+                target._become(Value(target._value.type, remote[name]))
+            elif not isinstance(target, Mapping):
+                np.copyto(as_array(target), result[name])
+        sys.stdout.write("".join(report.get("stdout", "") for report in result.record["reports"]))
+        returned = [each for each in result.record["outputs"] if isinstance(results[each["name"]], Mapping)]
+        return Result(result.record | {"outputs": returned}, tuple(result[each["name"]] for each in returned))
+
+    def __repr__(self) -> str:
+        params = [" ".join(filter(None, (each["type"], each["name"]))) for each in self.record["params"]]
+        return f"<Kernel {self.record['name']}({', '.join(params)})>"
+
+
+def _form(argument: Any, *, is_const: bool) -> Any:
+    if isinstance(argument, bytes):
+        return {"bytes": base64.b64encode(argument).decode()}
+    if isinstance(argument, np.generic | complex):
+        return {"scalar": argument, "dtype": np.asarray(argument).dtype.name}
+    if isinstance(argument, list | tuple):
+        return {"in": argument} if is_const else {"scalar": argument}
+    if not hasattr(argument, "__array__"):
+        return argument
+    is_writable = isinstance(argument, RemoteArray) or as_array(argument).flags.writeable
+    return {"inout" if is_writable and not is_const else "in": argument}
+
+
+def _is_result(form: object) -> bool:
+    return isinstance(form, Mapping) and ("inout" in form or "out" in form)

@@ -1,0 +1,101 @@
+"""Jobs and arrays, sent and fetched: what the client's methods, remote arrays and kernels all stand on."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from gpujobs._client.graph import Output, Stage, Value, next_stage
+from gpujobs._client.jobs import Fields, Result, job_call, map_tensors, read_result, tensors_in
+from gpujobs._client.remote import RemoteArray, value_of
+from gpujobs._client.scratch import Scratch, Stored
+from gpujobs._client.session import Answer, Call, Session, path
+from gpujobs._client.tensors import npy_file, raw_bytes, type_of
+from gpujobs._dtypes import Array
+from gpujobs._errors import Conflict, NotAcceptable
+from gpujobs._graph import Type
+from gpujobs._wire.answer import Media
+from gpujobs._wire.npy import read_npy
+
+_WORTH_HOLDING_BYTES = 64 * 1024
+
+
+class Runner:
+    def __init__(self, session: Session, scratch: Scratch, device: str | None) -> None:
+        self.session = session
+        self.scratch = scratch
+        self.device = device
+
+    async def send(self, job: Fields, headers: Mapping[str, str] = {}) -> Answer:
+        """A job whose tensors can be local or remote arrays."""
+        values = [value_of(self, each) for each in tensors_in(job) if isinstance(each, RemoteArray)]
+        await self._compute(values, are_kept=True)
+        pending = iter(values)
+
+        def resolve(tensor: object) -> object:
+            if not isinstance(tensor, RemoteArray):
+                return tensor
+            value = next(pending)
+            return value.reference() if isinstance(value.source, Stored) else value.source
+
+        job = map_tensors(job, resolve)
+        if job.get("device") is None and self.device:
+            job["device"] = self.device
+        return await self.session.call(job_call(job, headers))
+
+    async def run(self, job: Fields) -> Result:
+        return read_result(await self.send(job))
+
+    async def fetch(self, values: Sequence[Value]) -> list[Array]:
+        fetched = await self._compute(values, are_kept=False)
+        for value, array in fetched.items():
+            if array.nbytes <= _WORTH_HOLDING_BYTES:
+                value.source = array.copy()
+        return [fetched[each] if each in fetched else await self._fetch_computed(each) for each in values]
+
+    async def put(self, call: Call, array: Array) -> Any:
+        """With the array as its body."""
+        query = {**call.query, "dtype": array.dtype.name, "shape": json.dumps(array.shape)}
+        body = [raw_bytes(array)] if array.dtype.name == "bfloat16" else npy_file(array)
+        call = call._replace(query=query, headers={"Content-Type": Media.RAW}, body=body)
+        return (await self.session.call(call)).json()
+
+    async def read(self, array_id: str) -> Array:
+        route = path("/arrays/{}/data", array_id)
+        try:
+            return await self.read_npy(route)
+        except NotAcceptable:
+            record = await self.session.json("GET", path("/arrays/{}", array_id))
+            return await self.read_raw(route, Type(record["dtype"], tuple(record["shape"])))
+
+    async def read_npy(self, route: str) -> Array:
+        body = (await self.session.call(Call("GET", route, headers={"Accept": Media.NPY}))).body
+        file = read_npy(body, 0, len(body))
+        return Type(file.dtype, file.shape).array_at(body, file.start)
+
+    async def read_raw(self, route: str, tensor: Type) -> Array:
+        body = (await self.session.call(Call("GET", route, headers={"Accept": Media.RAW}))).body
+        if len(body) != tensor.nbytes:
+            raise Conflict("the array changed while it was being read")
+        return tensor.array_at(body, 0)
+
+    async def _compute(self, values: Sequence[Value], *, are_kept: bool) -> dict[Value, Array]:
+        while stage := next_stage(values, are_kept=are_kept):
+            if fetched := await self._run_stage(stage):
+                return fetched
+        return {}
+
+    async def _run_stage(self, stage: Stage) -> dict[Value, Array]:
+        places = {name: self.scratch.new() for name in stage.kept}
+        result = await self.run({**stage.job, "keep": {name: stored.id for name, stored in places.items()}})
+        for name, value in stage.kept.items():
+            value.source = places[name]
+        return dict(zip(stage.outputs, result, strict=True))
+
+    async def _fetch_computed(self, value: Value) -> Array:
+        source = value.source
+        assert not isinstance(source, Output)
+        if not isinstance(source, Stored):
+            return source.copy()
+        if type_of(array := await self.read(source.id)) != value.type:
+            raise Conflict(f"the array {source.id!r} has changed its shape or dtype; ask for it again with remote()")
+        return array
