@@ -44,6 +44,7 @@ def page(service, browser):
         page.on("request", lambda request: urls.append(request.url))
         page.on("console", lambda message: message.type == "error" and errors.append(message.text))
         page.on("pageerror", lambda error: errors.append(str(error)))
+        page.clock.install()
         page.goto(service.url)
         yield page
         assert page.locator("main img, main b").count() == 0
@@ -54,6 +55,11 @@ def page(service, browser):
 def enter_key(page, key):
     page.get_by_label("API key").fill(key)
     page.keyboard.press("Enter")
+
+
+def set_offline(page, is_offline):
+    page.context.set_offline(is_offline)
+    page.clock.fast_forward(1000)  # To the next poll.
 
 
 def run(page, **texts):
@@ -88,9 +94,9 @@ def test_the_page_asks_for_a_key_and_then_follows_devices_and_jobs(service, page
     expect(page.locator("#queue li")).to_have_count(0)
     assert service.record(url)["status"] == "cancelled"
 
-    page.context.set_offline(True)
+    set_offline(page, True)
     expect(page.get_by_role("alert")).to_contain_text("the service does not answer")
-    page.context.set_offline(False)
+    set_offline(page, False)
     expect(page.get_by_role("status")).to_have_text("live")
     expect(card.locator(".memory")).to_contain_text(re.compile(r"[\d.]+ / [\d.]+ .iB"))
     expect(card.locator(".load .line")).to_have_attribute("d", re.compile(r"M-\d+,[\d.]+[LM]"))
