@@ -12,12 +12,13 @@ from gpujobs._dtypes import DType
 from gpujobs._graph import Type
 
 MOST_PORTS = 1024
+MOST_AXES = 64
 LARGEST_MODEL_BYTES = 2**31 - 1
 """Protocol Buffers' limit."""
 
 Text = Annotated[str, Meta(max_length=1024)]
 Size = Annotated[int, Meta(ge=0, le=2**63 - 1)]
-Shapes = Annotated[tuple[Annotated[tuple[Size, ...], Meta(max_length=64)], ...], Meta(max_length=MOST_PORTS)]
+Shapes = Annotated[tuple[Annotated[tuple[Size, ...], Meta(max_length=MOST_AXES)], ...], Meta(max_length=MOST_PORTS)]
 
 
 class Port(Struct, frozen=True):
@@ -25,7 +26,7 @@ class Port(Struct, frozen=True):
 
     name: Text
     dtype: DType
-    shape: Annotated[tuple[Size | Text | None, ...], Meta(max_length=64)] | None
+    shape: Annotated[tuple[Size | Text | None, ...], Meta(max_length=MOST_AXES)] | None
     """An open size is a name or None. The shape itself is None if even the number of axes is open."""
     is_optional: bool = False
 

@@ -131,3 +131,26 @@ def test_waiting_jobs_are_bounded_and_can_be_cancelled(tmp_path, background):
         gpu.http.post(f"/jobs/{record['id']}/cancel")
         refused(endless.result(), "cancelled", status=409)
         assert values(gpu.post(step(model, [1, 1, 1], timeout_s=3600))) == [1, 1, 1]
+
+
+def test_a_model_that_declares_that_it_mixes_rows_cannot_be_batched(gpu):
+    for graph in (
+        "(float[n, 2] x) => (float[n, n] y) { t = Transpose(x) y = MatMul(x, t) }",
+        "(float[n, k] x) => (float[k, n] y) { y = Transpose(x) }",
+    ):
+        refused(upload(gpu, graph, max_batch=4), "invalid_job", "no other can have its name")
+
+
+def test_neither_a_cancelled_neighbour_nor_a_stop_strands_a_job(tmp_path, background):
+    with Server(tmp_path, "--devices", "numpy") as gpu:
+        model = store(gpu, SPIN, max_batch=2, **PATIENT)
+        endless, good = (background(gpu.post, step(model, [n], timeout_s=3600, label=str(n))) for n in (FOR_EVER, 1))
+        running = eventually(lambda: gpu.http.get("/jobs?status=running").json()["jobs"])
+        gpu.http.post(f"/jobs/{next(each['id'] for each in running if each['label'] != '1')}/cancel")
+        refused(endless.result(), "cancelled", status=409)
+        assert values(good.result()) == [1]
+
+        waiting = background(gpu.post, step(model, [2]))
+        eventually(lambda: gpu.device("numpy")["queued"])
+        gpu.process.terminate()
+        assert values(waiting.result()) == [2]

@@ -5,8 +5,8 @@ import json
 import numpy as np
 import pytest
 
-from tests.harness import DTYPES, NPY, assert_same, npy, read_npy, refused, sample, succeeded
-from tests.models import AFFINE, FOR_EVER, LOOK_UP, POSITIVES, SPIN, SQUARE, step, store
+from tests.harness import DTYPES, NPY, Server, assert_same, eventually, npy, read_npy, refused, sample, succeeded
+from tests.models import AFFINE, FOR_EVER, LOOK_UP, NEGATE, POSITIVES, SPIN, SQUARE, step, store
 
 X, SHIFT = np.array([[1, 2], [3, 4], [5, 6]], "f4"), np.array([[10, 20], [30, 40], [50, 60]], "f4")
 
@@ -226,3 +226,38 @@ def test_float32_products_keep_all_their_bits(gpu, runner):
     model = store(gpu, "(float[n, n] a, float[n, n] b) => (float[n, n] y) { y = MatMul(a, b) }")
     a = np.full((256, 256), 1024.5, "f4")
     assert_same(gpu.run("onnx", a, np.eye(256, dtype="f4"), model=model, device=runner), a)
+
+
+def test_the_files_of_a_npy_body_go_by_position_whatever_the_models_names(gpu):
+    model = store(gpu, "(float[n] in1, float[n] in0) => (float[n] y) { y = Sub(in1, in0) }")
+    response = gpu.http.post(f"/jobs?op=onnx&model={model}", content=npy(np.float32([10]), np.float32([1])))
+    assert outputs(response) == {"y": [9]}
+
+
+def test_a_loop_of_no_passes_runs_no_model(gpu):
+    model = store(gpu, LOOK_UP.replace("float[n] y", "float[unknown] y"))
+    job = {"op": "repeat", "count": 0, "steps": [step(model, [99], outputs=["y"])], "tensors": {"y": [1.5]}}
+    assert gpu.data(job) == [1.5]
+
+
+def test_an_output_of_too_many_dimensions_is_too_large(gpu):
+    model = store(gpu, "(float[1] x, int64[n] shape) => (float[] y) { y = Reshape(x, shape) }")
+    refused(gpu.post(step(model, [1], [1] * 70)), "too_large", "70 dimensions", status=413)
+
+
+def test_a_timeout_names_the_model_only_if_it_was_at_work(tmp_path):
+    forever = {"op": "repeat", "count": FOR_EVER, "steps": [{"op": "negative", "inputs": ["y"], "outputs": ["y"]}]}
+    # Loading it takes long, since ONNX Runtime computes what is constant.
+    slow = """(float[1] x) => (float[1] y) <int64[2] shape = {2000, 2000}> {
+        a = ConstantOfShape(shape) b = MatMul(a, a) c = MatMul(b, b)
+        sum = ReduceSum<keepdims = 0>(c) y = Add(x, sum) }"""
+    with Server(tmp_path, "--devices", "numpy") as gpu:
+        slow, quick = store(gpu, slow), store(gpu, NEGATE)
+        assert "step" not in refused(gpu.post(steps=[step(quick, [1]), forever], timeout_s=1), "timeout")
+
+        def cut_short_while_loading():
+            assert gpu.data(step(quick, [1])) == [-1]
+            problem = refused(gpu.post(step(slow, [1], timeout_s=0.02)), "timeout")
+            return problem["phase"] == "build" and problem
+
+        assert "had to be loaded first" in eventually(cut_short_while_loading)["detail"]

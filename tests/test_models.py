@@ -203,3 +203,10 @@ def test_a_data_directory_from_before_models_opens_whole(tmp_path):
         jobs = {each["label"]: gpu.record(f"/jobs/{each['id']}") for each in gpu.http.get("/jobs").json()["jobs"]}
         assert {label: each["outputs"][0]["data"] for label, each in jobs.items()} == {"done": 6, "queued": [2, 4, 6]}
         assert gpu.data(step(store(gpu, SQUARE), {"array": "x"})) == [1, 4, 9]
+
+
+@pytest.mark.parametrize("name", [b"total", b"shift", b"rows"])
+def test_a_name_that_is_not_text_does_not_cost_the_worker(gpu, name):
+    restarts, damaged = gpu.device("numpy")["restarts"], parse(AFFINE).SerializeToString()
+    refused(upload(gpu, damaged.replace(name, name[:-1] + b"\xe9"), device="numpy"), "build_failed")
+    assert gpu.device("numpy")["restarts"] == restarts

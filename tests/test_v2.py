@@ -186,4 +186,16 @@ def test_wrong_framing_and_wrong_routes_get_the_protocols_errors(gpu, client):
     refused(post(gzip.compress(b" " * (40 << 20), 1), Content_Encoding="gzip"), 413, "max_json_bytes")
     refused(post(body, Origin="http://elsewhere.example"), 403, "another origin")
     refused(gpu.http.get("/v2/models/positives/infer"), 405, "takes POST")
-    refused(gpu.http.post("/v2/repository/models/positives/load"), 404, "nothing is at")
+    refused(gpu.http.post("/v2/nothing"), 404, "nothing is at")
+
+
+def test_a_stored_model_counts_as_loaded_and_other_extensions_say_that_they_are_not_offered(client):
+    client.load_model("affine")
+    for call, phrase in [
+        (lambda: client.load_model("absent"), "no model"),
+        (lambda: client.unload_model("affine"), "not offered"),
+        (lambda: client.get_inference_statistics("affine"), "not offered"),
+        (client.unregister_system_shared_memory, "not offered"),
+    ]:
+        with pytest.raises(triton.InferenceServerException, match=phrase):
+            call()

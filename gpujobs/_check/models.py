@@ -44,8 +44,9 @@ def declared_shapes(interface: Interface, inputs: Mapping[str, Shape]) -> Shapes
 def _by_name(written: list[Any] | dict[str, Any], interface: Interface) -> dict[str, tuple[str, Any]]:
     """Each input as written, with the field that it is in."""
     names = [port.name for port in interface.inputs]
-    if isinstance(written, list) and any(isinstance(each, File) and each.name in names for each in written):
-        written = {each.name: each.name for each in written}  # The parts of a form, which is in no special order.
+    parts = [each.name for each in written if isinstance(each, File) and each.is_named]
+    if set(parts) & set(names):
+        written = {name: name for name in parts}  # The parts of a form, which is in no special order.
     if isinstance(written, dict):
         for name in written.keys() - set(names):
             raise InvalidJob(f"the model has no input {brief(name)}; {suggest(name, names)}", field="inputs")

@@ -1,5 +1,6 @@
 """Steps, checked in order against the names in scope."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -118,8 +119,10 @@ class StepChecker:
         rebound = dict.fromkeys(name for inner in step.body for each in inner.walk() for name in each.fields.outputs)
         initial = {name: scope.look_up(name) for name in rebound if scope.has(name)}
         dtypes = {name: tensor.dtype for name, tensor in initial.items()}
+        never_run = () if step.fields.count else (Unshaped,)  # Not even a model, to find out its shapes.
         if any(tensor.weak for tensor in initial.values()):
-            with scope.trial():  # A bare initial value takes the dtype that one pass gives it.
+            # A bare initial value takes the dtype that one pass gives it.
+            with scope.trial(), contextlib.suppress(*never_run):
                 self.check(step.body)
                 dtypes |= {name: scope.look_up(name).dtype for name, tensor in initial.items() if tensor.weak}
         starts = {name: self._values.place(tensor, dtypes[name]) for name, tensor in initial.items()}
@@ -129,7 +132,8 @@ class StepChecker:
                 scope.bind(name, self._values.get(value), field="outputs")
 
         if step.fields.count == 0:
-            with scope.trial():
+            results: list[AnyTensor] = []
+            with scope.trial(), contextlib.suppress(*never_run):
                 _, results = self.check(step.body)
             bind_state(starts)
             if len(names := step.body[-1].fields.outputs) < len(results) or not starts.keys() >= set(names):

@@ -48,6 +48,8 @@ class File(NamedTuple):
     name: str
     start: int
     end: int
+    is_named: bool = True
+    """By the caller."""
 
 
 class Submission(NamedTuple):
@@ -88,8 +90,8 @@ def read_submission(content_type: str, query: str, body: memoryview, limits: Lim
     if stated is Format.FORM:
         job = _read_form(content_type, body, limits, fields, files)
     elif is_npy(stated, body):
-        ends = [file.end for file in split_npy(body, limits)]
-        files = [File(f"in{index}", *extent) for index, extent in enumerate(itertools.pairwise([0, *ends]))]
+        extents = itertools.pairwise([0, *[file.end for file in split_npy(body, limits)]])
+        files = [File(f"in{index}", *extent, is_named=False) for index, extent in enumerate(extents)]
     elif body or not fields:
         job = _read_job(body, limits)
 

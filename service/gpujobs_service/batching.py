@@ -28,6 +28,7 @@ from gpujobs_workers.framing import INLINE_BYTES
 T = TypeVar("T")
 
 _WORTH_A_THREAD_BYTES = 1 << 20
+_GRACE_S = 1
 
 
 class _Share(NamedTuple):
@@ -61,13 +62,13 @@ class _Line:
     changed: asyncio.Event = field(default_factory=asyncio.Event)
     servers: set[asyncio.Task[None]] = field(default_factory=set)
 
-    async def next_batch(self) -> list[_Member]:
+    async def next_batch(self, stopping: asyncio.Future[None]) -> list[_Member]:
         while self.waiting:
             totals = itertools.accumulate(each.rows for each in self.waiting)
             fitting = list(itertools.takewhile(lambda total: total <= self.batching.max_batch, totals))
             is_full = len(fitting) < len(self.waiting) or fitting[-1] == self.batching.max_batch
             left_s = self.waiting[0].since + self.batching.max_wait_ms / 1000 - time.monotonic()
-            if is_full or left_s <= 0:
+            if is_full or left_s <= 0 or stopping.done():
                 taken = [self.waiting.popleft() for _ in fitting]
                 if members := [each for each in taken if not each.share.done()]:
                     return members
@@ -82,6 +83,7 @@ class Batcher:
     def __init__(self, service: Service) -> None:
         self._service = service
         self._lines: dict[Hashable, _Line] = {}
+        service.stopping.add_done_callback(self._hurry)
 
     async def run(self, job: Job, accepted: Accepted, media: Media) -> Finished | None:
         """None if the job has to run alone: it cannot be joined, or its batch failed, which may be another's fault."""
@@ -121,8 +123,12 @@ class Batcher:
         job.check_results(outline, plan, media)
         return Finished(outline, plan, None, share.outputs)
 
+    def _hurry(self, _: object) -> None:
+        for line in self._lines.values():
+            line.changed.set()
+
     async def _serve(self, key: Hashable, line: _Line) -> None:
-        while members := await line.next_batch():
+        while members := await line.next_batch(self._service.stopping):
             shares: Sequence[_Share | None] = [None] * len(members)
             try:
                 shares = await self._run_batch(line, members) or shares
@@ -180,7 +186,7 @@ def _with_rows(tensor: Type, rows: int) -> Type:
 
 
 def _follow(batch: Ticket, members: list[_Member]) -> None:
-    """The members start when the batch does, and it is cancelled when they all have been."""
+    """The members start when the batch does. It does not long outlast one that is cancelled, which may be why."""
 
     def start() -> None:
         for each in members:
@@ -188,9 +194,11 @@ def _follow(batch: Ticket, members: list[_Member]) -> None:
                 each.ticket.device = batch.device
                 each.ticket.start()
 
-    def leave(_: object) -> None:
+    def leave(share: asyncio.Future[_Share | None]) -> None:
         if all(each.share.done() for each in members):
             batch.cancel()
+        elif share.cancelled():
+            share.get_loop().call_later(_GRACE_S, batch.cancel)
 
     batch.on_start = start
     for each in members:

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from gpujobs._check.plan import Known, Outline, Plan
 from gpujobs._errors import DeviceUnavailable, Error, KernelFault, OutOfMemory, RunFailed, Timeout, Unsupported
 from gpujobs._graph import Type
+from gpujobs._ops import OPS
 from gpujobs._programs import Signature, Wanted
 from gpujobs._records import ArrayRecord, Kept
 from gpujobs._wire.answer import Media, check_answer
@@ -185,7 +186,8 @@ class Job:
         except Error as error:
             visit.close()
             suspects = [*outline.kernels.values(), *outline.models.values()]
-            if isinstance(error, KernelFault | Timeout) and error.step is None and len(suspects) == 1:
+            is_theirs = isinstance(error, KernelFault) or (isinstance(error, Timeout) and not outline.ops & OPS.keys())
+            if is_theirs and error.step is None and len(suspects) == 1:
                 [error.step] = suspects  # Between the launches of a loop, say.
             raise
         return Finished(outline, plan, visit, outputs)

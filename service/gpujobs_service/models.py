@@ -122,10 +122,17 @@ def _describe_port(port: Port) -> PortRecord:
 
 
 def _check_batching(model: Model) -> None:
-    for port in (*model.interface.inputs, *model.interface.outputs) if model.batching else ():
+    ports = (*model.interface.inputs, *model.interface.outputs) if model.batching else ()
+    first_axes = {port.shape[0] for port in ports if port.shape and isinstance(port.shape[0], str)}
+    for port in ports:
         if port.shape is not None and (not port.shape or isinstance(port.shape[0], int)):
-            reason = f"jobs are joined along the first axis, which has to be open, but {brief(port.name)} is {port}"
-            raise InvalidJob(reason, field="max_batch")
+            fault = "which has to be open"
+        elif port.shape and first_axes & set(port.shape[1:]):
+            fault = "so no other can have its name"
+        else:
+            continue
+        reason = f"jobs are joined along the first axis, {fault}, but {brief(port.name)} is {port}"
+        raise InvalidJob(reason, field="max_batch")
 
 
 def _write(path: Path, content: memoryview) -> None:

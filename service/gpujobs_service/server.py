@@ -69,6 +69,7 @@ class _Server(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Jobs get a moment to finish. Those that do not are answered with `shutting_down`, or, if they are
         async, run at the next start."""
+        self._service.stopping.set_result(None)
         draining = asyncio.gather(self._spool.drain(), super().shutdown(sockets))
         await asyncio.wait([draining], timeout=self._service.settings.shutdown_grace_s)
         await self._service.close()

@@ -31,6 +31,7 @@ class Service:
     def __init__(self, settings: Settings, store: Store) -> None:
         self.settings = settings
         self.store = store
+        self.stopping: asyncio.Future[None] = asyncio.Future()
         self.keys = load_keys(settings)
         self.quota = Quota(settings.key_storage_bytes or (_DEFAULT_QUOTA_BYTES if self.keys else None))
         self.default_selector = parse_selector(settings.default_device)

@@ -13,7 +13,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from gpujobs._errors import Error, WorkerLost
+from gpujobs._errors import Error, Timeout, WorkerLost
 from gpujobs._records import Role
 from gpujobs_workers.buffers import Block, Buffer, Handle, Window, most_open_files, release
 from gpujobs_workers.framing import FDS_IN_MESSAGE, Adopt, Call, Forget, Reply, Shared
@@ -191,7 +191,10 @@ class Worker:
             handle.on_close.discard(self._forget)
         self._known.clear()
         self._link.close()
-        step, transcript = noted_step(self._transcript), without_paths(take_transcript(self._transcript), self._scratch)
+        step, is_loading = noted_step(self._transcript)
+        transcript = without_paths(take_transcript(self._transcript), self._scratch)
+        if is_loading and isinstance(cause, Timeout):
+            cause = Timeout(f"the model had to be loaded first, and there was {cause.reason}", phase="build")
         os.close(self._transcript)
         self._tether.cut()
         end = Exit(self._process.returncode, step, transcript, cause, call_unread)

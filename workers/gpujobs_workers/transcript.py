@@ -16,7 +16,7 @@ from gpujobs_workers.buffers import new_memfd, seal_size
 
 LONGEST = 64 * 1024
 _CAPACITY = 32 << 20  # A write that would cross the end is lost whole, and drivers write megabytes at once.
-_STEP = struct.Struct("<I")  # One more than its index, or 0.
+_STEP = struct.Struct("<I?")  # One more than its index, or 0; and whether it is loading a model.
 _CUT = "\n[the rest was cut]\n"
 
 _libc = ctypes.CDLL(None)
@@ -43,15 +43,15 @@ def take_own_transcript() -> str:
     return take_transcript(sys.stdout.fileno())
 
 
-def note_step(index: int | None) -> None:
-    os.pwrite(sys.stdout.fileno(), _STEP.pack(0 if index is None else index + 1), _CAPACITY - _STEP.size)
+def note_step(index: int | None, *, is_loading: bool = False) -> None:
+    os.pwrite(sys.stdout.fileno(), _STEP.pack(0 if index is None else index + 1, is_loading), _CAPACITY - _STEP.size)
 
 
-def noted_step(fd: int) -> int | None:
+def noted_step(fd: int) -> tuple[int | None, bool]:
     if os.lseek(fd, 0, os.SEEK_CUR) > _CAPACITY - _STEP.size:
-        return None
-    [noted] = _STEP.unpack(os.pread(fd, _STEP.size, _CAPACITY - _STEP.size))
-    return noted - 1 if noted else None
+        return None, False
+    noted, is_loading = _STEP.unpack(os.pread(fd, _STEP.size, _CAPACITY - _STEP.size))
+    return noted - 1 if noted else None, is_loading
 
 
 def without_paths(text: str, *folders: str) -> str:

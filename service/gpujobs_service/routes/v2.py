@@ -6,7 +6,7 @@ from fastapi import APIRouter, Depends, Path, Request
 from typing_extensions import TypedDict
 
 import gpujobs
-from gpujobs._errors import DeviceUnavailable
+from gpujobs._errors import DeviceUnavailable, Unsupported
 from gpujobs._models import Model, Port
 from gpujobs._wire.inference import DATATYPES, VERSION
 from gpujobs_service.problems import described
@@ -138,6 +138,27 @@ async def model_config(named: Named) -> dict[str, Any]:
 @router.post("/repository/index")
 async def repository_index(request: Request, owner: Owner) -> list[Indexed]:
     return [Indexed(name=name, version=VERSION, state="READY") for name in service_of(request).models.of(owner)]
+
+
+@router.post("/repository/models/{id}/load", responses=_ABSENT)
+async def load_model(named: Named) -> None:
+    """A stored model is always ready, so this only checks that it is there."""
+
+
+async def _not_offered() -> None:
+    raise Unsupported("this extension of Triton's is not offered; /models manages models, and /metrics has statistics")
+
+
+for _route in (
+    "/repository/models/{id}/unload",
+    "/models/{id}/stats",
+    "/models/{id}/versions/{version}/stats",
+    "/models/{id}/trace/setting",
+    "/trace/setting",
+    "/logging",
+    "/{kind}sharedmemory/{rest:path}",
+):
+    router.add_api_route(_route, _not_offered, methods=["GET", "POST"], include_in_schema=False)
 
 
 def _sizes(port: Port) -> list[int]:

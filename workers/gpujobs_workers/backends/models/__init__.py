@@ -43,6 +43,7 @@ class Models:
     ) -> "list[Result]":
         """On tensors in C order at these addresses of the device's."""
         if not job.inferred:
+            self._held.expire()
             self._recalled = self._held.pop(job.run.job, {})
         results = self._recalled.pop(step.path, None) or self._infer(job, step, inputs)
         is_first = job.inferred.setdefault(step.path, results) is results
@@ -59,12 +60,13 @@ class Models:
         raise RunFailed(reason, step=step.index)
 
     def _infer(self, job: Job, step: ModelStep, inputs: Sequence[tuple[Type, int]]) -> "list[Result]":
-        note_step(step.index)
         try:
             if (session := self._sessions.get(handle := job.run.models[step.model])) is None:
+                note_step(step.index, is_loading=True)
                 since = time.perf_counter()
                 session = self._session(handle, job.model(step.model))
                 job.ran.build_s += time.perf_counter() - since
+            note_step(step.index)
             return session.run(dict(zip(step.names, inputs, strict=True)))
         except Error as error:
             error.step = step.index

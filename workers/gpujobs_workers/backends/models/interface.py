@@ -39,8 +39,11 @@ def read_graph(file: memoryview) -> dict[str, bool]:
 
 
 def read_interface(has_shape: Mapping[str, bool], runtime: Any) -> Interface:
-    inputs = [_port(each, "input", has_shape) for each in runtime.get_inputs()]
-    outputs = {each.name: _port(each, "output", has_shape) for each in runtime.get_outputs()}
+    try:
+        inputs = [_port(each, "input", has_shape) for each in runtime.get_inputs()]
+        outputs = {each.name: _port(each, "output", has_shape) for each in runtime.get_outputs()}
+    except UnicodeDecodeError as error:
+        raise BuildFailed(f"the model is damaged: the name {brief(error.object)} is not UTF-8", phase="build") from None
     if not outputs:
         raise Unsupported("the model has no outputs")
     try:

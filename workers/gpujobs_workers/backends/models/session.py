@@ -14,8 +14,9 @@ import psutil
 from onnx import TensorProto, helper
 
 from gpujobs._dtypes import NUMPY, Array
-from gpujobs._errors import BuildFailed, Error, OutOfMemory, Phase, RunFailed, Unsupported
+from gpujobs._errors import BuildFailed, Error, OutOfMemory, Phase, RunFailed, TooLarge, Unsupported
 from gpujobs._graph import Type
+from gpujobs._models import MOST_AXES
 from gpujobs_workers.transcript import without_paths
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
@@ -55,8 +56,8 @@ class Session:
         self._device = ("cpu", 0) if gpu is None else ("cuda", gpu)
         with _translating(BuildFailed, "ONNX Runtime cannot load the model", "build"):
             self.runtime = _open_on_cpu(model) if gpu is None else _open_on_cuda(model, gpu)
+            self._outputs = list(dict.fromkeys(each.name for each in self.runtime.get_outputs()))
         self.runtime._model_bytes = None  # Which it would keep, in order to fall back.
-        self._outputs = list(dict.fromkeys(each.name for each in self.runtime.get_outputs()))
         self._options = onnxruntime.RunOptions()
         self._options.log_severity_level = _FATAL_ONLY
         self._options.add_run_config_entry("gpu_graph_id", "-1")  # No graphs. Unset, it costs each run a C++ exception.
@@ -75,6 +76,8 @@ class Session:
         results, lent = [], {address for _, address in inputs.values()}
         for value in binding.get_outputs():
             tensor = Type(_DTYPES[value.element_type()], tuple(value.shape()))
+            if len(tensor.shape) > MOST_AXES:
+                raise TooLarge(f"the model gave {len(tensor.shape)} dimensions, past the limit max_dimensions")
             address = value.data_ptr() if tensor.size else 0
             results.append(Result(tensor, address, address in lent, (value, binding)))
         return results
