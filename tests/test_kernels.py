@@ -129,6 +129,8 @@ def test_an_unknown_type_fails_the_build_with_the_log(gpu, dialect):
     assert (problem["phase"], problem["step"]) == ("build", 0)
     assert "kernel.cu(3)" in problem["log"] or "kernel.cl:3:" in problem["log"]
     assert str(gpu.data_dir) not in problem["log"]
+    timing = gpu.record(f"/jobs/{problem['job']}")["timing"]
+    assert timing["build_ms"] > timing["run_ms"] == 0
 
 
 def test_an_unknown_option_fails_the_build(gpu, dialect):

@@ -107,8 +107,10 @@ class Device:
         if binary := await self._builds.find(key):
             return binary
         before_s = budget.worked_s
-        built, _ = await self._lane(owner).call(Build(await fetch(), names), [], Built, budget)
-        budget.build_s += budget.worked_s - before_s
+        try:
+            built, _ = await self._lane(owner).call(Build(await fetch(), names), [], Built, budget)
+        finally:
+            budget.build_s += budget.worked_s - before_s
         return await self._builds.add(key, built)
 
     async def load_model(self, owner: str, model: Window, budget: Budget) -> Interface:

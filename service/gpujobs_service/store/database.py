@@ -48,6 +48,7 @@ MIGRATIONS = (
     """,
     """
     CREATE TABLE models (owner TEXT NOT NULL, id TEXT NOT NULL, description TEXT NOT NULL, PRIMARY KEY (owner, id));
+    CREATE INDEX jobs_by_status ON jobs (owner, status, id);
     """,
 )
 

@@ -144,8 +144,8 @@ class JobTable:
 
     async def records(self, owner: str, status: Status | None, before: str, limit: int) -> list[JobRecord]:
         query = (
-            "SELECT record FROM jobs WHERE owner = ? AND id < ? AND ended_at IS NOT NULL "
-            "AND status = COALESCE(?, status) ORDER BY id DESC LIMIT ?"
+            f"SELECT record FROM jobs WHERE owner = ? AND id < ? AND {'status = ?' if status else '? IS NULL'} "
+            "AND ended_at IS NOT NULL ORDER BY id DESC LIMIT ?"
         )
         return [
             msgspec.json.decode(each) for [each] in await self._database.execute(query, (owner, before, status, limit))
