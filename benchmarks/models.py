@@ -50,8 +50,17 @@ def check(answer: memoryview, expected: np.ndarray) -> None:
     np.testing.assert_allclose(np.frombuffer(answer[-expected.nbytes :], "f4"), expected.ravel(), atol=1e-4)
 
 
+def settle() -> None:
+    """After a run, ONNX Runtime's threads spin for up to a second or so, which would slow whoever comes next."""
+    while True:
+        before = time.process_time()
+        time.sleep(0.05)
+        if time.process_time() - before < 0.01:
+            return
+
+
 def median_ms(call: Callable[[], object], count: int = 100) -> float:
-    time.sleep(0.2)  # Until the threads of whoever came before have stopped spinning.
+    settle()
     times = []
     for _ in range(count):
         since = time.perf_counter()
@@ -80,6 +89,7 @@ def one_client(client: Client, local: onnxruntime.InferenceSession, rounds: int)
 def many_clients(port: int, local: onnxruntime.InferenceSession, seconds: float) -> list[float]:
     feeds = [sentence() for _ in range(CLIENTS)]
     expected = [local.run(None, feed)[0] for feed in feeds]
+    settle()
     deadline = time.perf_counter() + seconds
 
     def call(feed: Feed, wanted: np.ndarray) -> list[float]:

@@ -72,6 +72,13 @@ def test_any_layout_gives_the_same(client, values):
     assert_same(np.asarray(client.array(values) + 1), values + 1)
 
 
+def test_a_large_answer_is_never_overwritten_while_any_view_of_it_lives(client):
+    views = [client.run("full", shape=300_000, fill_value=n)[5:][::2] for n in range(4)]
+    del views[1]
+    views += [client.run("full", shape=300_000, fill_value=n).T for n in (4, 5)]
+    assert [set(each) for each in map(np.unique, views)] == [{0}, {2}, {3}, {4}, {5}]
+
+
 def test_a_job_takes_arrays_wherever_it_takes_tensors(client):
     x, remote = np.arange(5, dtype="i1"), client.array(np.float32([1, 2, 3]))
     result = client.job(

@@ -17,7 +17,7 @@ from urllib.parse import quote
 
 import httpx
 
-from gpujobs._client.transfers import Upload, download
+from gpujobs._client.transfers import Landing, Upload, download
 from gpujobs._client.transport import DirectTransport
 from gpujobs._errors import ERRORS, Error, InvalidJob, QueueTimeout, Unauthorized, UnexpectedAnswer, Unreachable, brief
 from gpujobs._records import Problem
@@ -81,6 +81,7 @@ class Session(abc.ABC):
 
     def __init__(self, options: Options) -> None:
         self.options = options
+        self._landing = Landing()
 
     async def call(self, call: Call, *, may_retry: bool = True) -> Answer:
         """A job that was told to retry has changed nothing, so that is always safe."""
@@ -134,7 +135,7 @@ class BlockingSession(Session):
 
     async def _exchange(self, request: httpx.Request) -> tuple[httpx.Response, memoryview]:
         with contextlib.closing(self.http.send(request, stream=True)) as response:
-            return response, await download(response, progress=self.options.progress)
+            return response, await download(response, self._landing, progress=self.options.progress)
 
     async def _sleep(self, seconds: float) -> None:
         time.sleep(seconds)
@@ -155,7 +156,7 @@ class AsyncSession(Session):
 
     async def _exchange(self, request: httpx.Request) -> tuple[httpx.Response, memoryview]:
         async with contextlib.aclosing(await self.http.send(request, stream=True)) as response:
-            return response, await download(response, progress=self.options.progress)
+            return response, await download(response, self._landing, progress=self.options.progress)
 
     async def _sleep(self, seconds: float) -> None:
         await asyncio.sleep(seconds)

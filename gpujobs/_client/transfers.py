@@ -2,6 +2,8 @@
 
 import contextlib
 import sys
+import weakref
+from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from typing import Any
 
@@ -9,9 +11,11 @@ import httpx
 import numpy as np
 
 from gpujobs._client.transport import READ_INTO
+from gpujobs._dtypes import Array
 from gpujobs._wire.answer import Chunk
 
 _PIECE_BYTES = 1 << 20
+_LARGEST_SPARE_BYTES = 256 << 20
 _WORTH_A_BAR_BYTES = 4 << 20
 _BAR_AFTER_S = 1
 
@@ -34,12 +38,33 @@ class Upload(httpx.SyncByteStream, httpx.AsyncByteStream):
             yield piece
 
 
-async def download(response: httpx.Response, *, progress: bool | None) -> memoryview:
+class Landing:
+    """Memory for answers. Touching new memory takes about as long as receiving into it, so it holds on to one large
+    buffer whose arrays have all been dropped."""
+
+    def __init__(self) -> None:
+        self._spare: deque[Array] = deque(maxlen=1)
+
+    def take(self, nbytes: int) -> memoryview:
+        if not _PIECE_BYTES <= nbytes <= _LARGEST_SPARE_BYTES:
+            return np.empty(nbytes, np.uint8).data
+        try:
+            memory = self._spare.pop()
+        except IndexError:
+            memory = np.empty(0, np.uint8)
+        if not nbytes <= len(memory) <= 2 * nbytes:
+            memory = np.empty(nbytes + 4096, np.uint8)  # The next answer's record may be a little longer.
+        lent = np.frombuffer(memory.data, np.uint8, nbytes)
+        weakref.finalize(lent, self._spare.append, memory)
+        return lent.data
+
+
+async def download(response: httpx.Response, landing: Landing, *, progress: bool | None) -> memoryview:
     """The whole body, in writable memory that is aligned for any dtype. It only suspends for an async response."""
     is_async = not isinstance(response.stream, httpx.SyncByteStream)
     if "content-length" not in response.headers or "content-encoding" in response.headers:  # A proxy's doing.
         return memoryview(bytearray(await response.aread() if is_async else response.read()))
-    body, filled = np.empty(int(response.headers["content-length"]), np.uint8).data, 0
+    body, filled = landing.take(int(response.headers["content-length"])), 0
     with _bar("receiving", len(body), progress) as advance:
 
         def add(piece: bytes) -> None:
