@@ -5,14 +5,13 @@
 It needs the extra `examples`, and downloads the model (90 MB, Apache 2.0) from Hugging Face.
 """
 
-import argparse
 import sys
-from pathlib import Path
 from typing import Any
 
-import httpx
 from huggingface_hub import hf_hub_download
 from tokenizers import Padding, Tokenizer
+
+import gpujobs
 
 REPOSITORY = "Xenova/all-MiniLM-L6-v2"
 SENTENCES = [
@@ -52,25 +51,14 @@ def tokenize(sentences: list[str]) -> dict[str, Any]:
     }
 
 
-def checked(response: httpx.Response) -> Any:
-    if response.is_error:
-        sys.exit(response.json()["detail"])
-    return response.json()
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("query")
-    parser.add_argument("--url", default="http://localhost:8000")
-    options = parser.parse_args()
-
-    with httpx.Client(base_url=options.url, timeout=120) as http:
-        checked(http.put("/models/minilm", content=Path(hf_hub_download(REPOSITORY, "onnx/model.onnx")).read_bytes()))
-        checked(http.post("/jobs", json={"tensors": tokenize(SENTENCES), "steps": EMBED, "keep": "sentences"}))
-        record = checked(http.post("/jobs", json={"tensors": tokenize([options.query]), "steps": EMBED + SEARCH}))
-    for score, row in zip(*(output["data"] for output in record["outputs"]), strict=True):
+def main(query: str) -> None:
+    with gpujobs.Client() as gpu:
+        gpu.put_model("minilm", hf_hub_download(REPOSITORY, "onnx/model.onnx"))
+        gpu.job(EMBED, tensors=tokenize(SENTENCES), keep="sentences")
+        scores, rows = gpu.job(EMBED + SEARCH, tensors=tokenize([query]))
+    for score, row in zip(scores, rows, strict=True):
         print(f"{score:.5f}  {SENTENCES[row]}")
 
 
 if __name__ == "__main__":
-    main()
+    main(" ".join(sys.argv[1:]) or "What should I cook tonight?")

@@ -1,5 +1,7 @@
 """The examples, run as their readers would."""
 
+import json
+import os
 import re
 import runpy
 import subprocess
@@ -7,11 +9,65 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 from huggingface_hub import hf_hub_download
+from PIL import Image
 
 from tests.models import local_session
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+@pytest.fixture
+def run(gpu, monkeypatch, capsys):
+    """What an example prints, as a script with these arguments."""
+    monkeypatch.setenv("GPUJOBS_URL", gpu.url)
+
+    def run(name, *arguments):
+        monkeypatch.setattr("sys.argv", [name, *map(str, arguments)])
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+def output(gpu, *command):
+    env = os.environ | {"GPUJOBS_URL": gpu.url}
+    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=150, check=False)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_the_tour_with_curl(gpu):
+    records = [json.loads(line) for line in output(gpu, EXAMPLES / "curl.sh").splitlines() if '"outputs"' in line]
+    assert [each["outputs"][0]["data"] for each in records] == [[12, 34], 2, [1, 8, 27], 42]
+
+
+def test_the_search_finds_the_rows_that_the_queries_came_from(run):
+    found = re.findall(r"row (\d+) with noise is nearest to row (\d+)", run("search.py", 2000))
+    assert [wanted == nearest for wanted, nearest in found] == [True] * 3
+
+
+def test_k_means_gives_numpys_centres(run):
+    from_truth, from_numpy = map(float, re.findall(r"within (\S+)", run("kmeans.py", 8000)))
+    assert from_truth < 0.2
+    assert from_numpy < 1e-4
+
+
+def test_the_reaction_is_drawn_as_numpy_would_have_it(run, tmp_path):
+    assert "200 steps took" in run("reaction.py", tmp_path / "coral.png", 32, 200)
+    cells = runpy.run_path(EXAMPLES / "reaction.py")["seeded"](32)
+    reference = runpy.run_path(EXAMPLES / "test_reaction.py")["reference"]
+    for _ in range(200):
+        cells = reference(cells)
+    with Image.open(tmp_path / "coral.png") as picture:
+        assert np.corrcoef(np.ravel(picture.convert("L")), cells[..., 1].ravel())[0, 1] > 0.99
+
+
+def test_the_kernels_unit_test_passes(gpu, monkeypatch):
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    command = sys.executable, "-m", "pytest", "-c", os.devnull, "-p", "no:cacheprovider", EXAMPLES / "test_reaction.py"
+    assert "3 passed" in output(gpu, *command)
 
 
 def matmul(gpu, dialect, tmp_path, mistake=("", "")):
@@ -34,10 +90,9 @@ def test_a_matmul_that_leaves_out_its_last_column_is_found_out(gpu, dialect, tmp
     assert re.match(r"(99|100) values are wrong, .* the first is at \([01], 99\)", done.stderr)
 
 
-def test_sentences_are_embedded_and_searched_as_local_onnx_runtime_would(gpu):
+def test_sentences_are_embedded_and_searched_as_local_onnx_runtime_would(gpu, run):
     example, query = runpy.run_path(EXAMPLES / "embed.py"), "What should I cook tonight?"
-    command = [sys.executable, EXAMPLES / "embed.py", query, "--url", gpu.url]
-    printed = subprocess.run(command, stdout=subprocess.PIPE, text=True, timeout=150, check=True).stdout
+    printed = run("embed.py", query)
     session = local_session(hf_hub_download(example["REPOSITORY"], "onnx/model.onnx"))
 
     def embed(sentences):
