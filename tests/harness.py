@@ -32,7 +32,7 @@ _SYSTEM_OPENCL = {"OCL_ICD_VENDORS": next(filter(os.path.isdir, ["/etc/OpenCL/ve
 EVERY_OPENCL = {"OCL_ICD_VENDORS": os.environ.get("OCL_ICD_VENDORS", "")}
 _COMMAND = (sys.executable, "-m", "gpujobs_service")
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["gpujobs_service.cli", __name__])
+_FORKS.set_forkserver_preload(["gpujobs_service.cli.serve", __name__])
 
 
 class Forked:

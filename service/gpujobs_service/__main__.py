@@ -1,3 +1,5 @@
+import sys
+
 from gpujobs_service.cli import main
 
-main()
+sys.exit(main())

@@ -1,4 +1,4 @@
-"""The `gpujobs` command."""
+"""`gpujobs serve`."""
 
 import argparse
 import contextlib
@@ -8,7 +8,6 @@ from typing import Any
 import uvloop
 from pydantic import ValidationError
 
-import gpujobs
 from gpujobs._limits import Limits
 from gpujobs_service.logs import start_logging
 from gpujobs_service.server import listen, serve
@@ -16,26 +15,19 @@ from gpujobs_service.settings import Settings, is_loopback
 from gpujobs_service.store import Store, StoreError
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="gpujobs", description="A team's GPUs behind plain HTTP.")
-    parser.add_argument("--version", action="version", version=gpujobs.__version__)
-    commands = parser.add_subparsers(required=True, dest="command")
-    serving = commands.add_parser(
-        "serve",
-        help="start the service",
-        description="Each option is also an environment variable: --data-dir is GPUJOBS_DATA_DIR.",
-        allow_abbrev=False,
-    )
-    limits = serving.add_argument_group("limits")
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.description = "Each option is also an environment variable: --data-dir is GPUJOBS_DATA_DIR."
+    limits = parser.add_argument_group("limits")
     for name, field in Settings.model_fields.items():
         default = "" if field.default_factory else f" [{field.default}]"
-        group = limits if name in Limits.model_fields else serving
+        group = limits if name in Limits.model_fields else parser
         switch: dict[str, Any] = {"nargs": "?", "const": "true"} if field.annotation is bool else {}
         group.add_argument(
             _flag(name), metavar="VALUE", default=argparse.SUPPRESS, help=f"{field.description}{default}", **switch
         )
-    options = vars(parser.parse_args())
-    del options["command"]
+
+
+def run(options: dict[str, Any]) -> None:
     with contextlib.suppress(KeyboardInterrupt):
         _serve(options)
 

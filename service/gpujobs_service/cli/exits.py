@@ -1,0 +1,35 @@
+"""How a command ends."""
+
+import enum
+
+from gpujobs._errors import Error
+
+
+class Exit(enum.IntEnum):
+    OK = 0
+    WRONG = 1
+    USAGE = 2
+    JOB = 3
+    SERVICE = 4
+    INTERRUPTED = 130
+    BROKEN_PIPE = 141
+
+
+class Usage(Error):
+    """The command line is wrong"""
+
+
+class BadFile(Error):
+    """A file cannot be read or written"""
+
+
+class Interrupted(Error):
+    """The command was interrupted"""
+
+
+def exit_for(error: Error) -> Exit:
+    if isinstance(error, Interrupted):
+        return Exit.INTERRUPTED
+    if isinstance(error, Usage | BadFile):
+        return Exit.USAGE
+    return Exit.SERVICE if error.status in (0, 401, 403, 408, 429, 503, 507) else Exit.JOB
