@@ -109,3 +109,13 @@ def test_sentences_are_embedded_and_searched_as_local_onnx_runtime_would(gpu, ru
     found_scores, found = zip(*[line.split("  ") for line in printed.splitlines()], strict=True)
     assert list(found) == [example["SENTENCES"][row] for row in best]
     np.testing.assert_allclose(np.array(found_scores, float), scores[best], atol=2e-5)
+
+
+def test_the_pages_kernel_runs(gpu, dialect):
+    presets = (EXAMPLES.parent / "service/gpujobs_service/page/presets.js").read_text()
+    jobs = [
+        json.loads(job) | {"source": code}
+        for code, job in re.findall(r"source: `(.*?)`,\s*job: `(.*?)`", presets, re.DOTALL)
+    ]
+    [job] = [each for each in jobs if each["language"] == dialect.language]
+    assert gpu.data(job, device=dialect.device) == [12.5, 25, 37.5, 50]

@@ -2,13 +2,20 @@
 
 import functools
 from collections.abc import Callable, Coroutine
-from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
+from typing import Any, Concatenate, Generic, ParamSpec, Protocol, Self, TypeVar, overload
 
-if TYPE_CHECKING:
-    from gpujobs._client.clients import AsyncClient, Client
+from gpujobs._client.session import AsyncSession, BlockingSession
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+
+class _Blocking(Protocol):
+    _session: BlockingSession
+
+
+class _Async(Protocol):
+    _session: AsyncSession
 
 
 class operation(Generic[P, T]):
@@ -17,9 +24,9 @@ class operation(Generic[P, T]):
         self.__doc__ = method.__doc__
 
     @overload
-    def __get__(self, client: "Client", owner: object) -> Callable[P, T]: ...
+    def __get__(self, client: _Blocking, owner: object) -> Callable[P, T]: ...
     @overload
-    def __get__(self, client: "AsyncClient", owner: object) -> Callable[P, Coroutine[Any, Any, T]]: ...
+    def __get__(self, client: _Async, owner: object) -> Callable[P, Coroutine[Any, Any, T]]: ...
     @overload
     def __get__(self, client: object, owner: object) -> Self: ...
     def __get__(self, client: Any, owner: object) -> Any:
