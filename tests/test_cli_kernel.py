@@ -115,7 +115,8 @@ def test_the_example_is_swept_over_its_tile_size(cli, dialect, suffix):  # noqa:
         ("1 [1] [1] --size 1 --block 1 --sweep N", 2, "TILE=8,16,32"),
         ("1 [1] [1] --size 1 --block 1 -o x=x.npy", 2, "results (y)"),
         ("1 inout:[1] [1] --size 1 --block 1 --expect 2", 2, "results (x, y)"),
-        ("1 [1] --size 1 --block 1 -o y.npy", 3, "3"),
+        ("1 [1] [1] --size 1 --block 1 --expect [1,2]", 3, "--expect: got shape (2,), but y has (1,)"),
+        ("1 [1] --size 1 --block 1 -o y.npy", 3, "args"),
         ("1 [1] [1] --size 1 --block 1 --name saxpy", 3, "axpy"),
     ],
 )

@@ -75,7 +75,7 @@ def _answer(parser: Parser, words: list[str]) -> Exit:
     except Error as error:
         failure = error
     if failure.log:
-        warn(failure.log)
+        warn(failure.log.rstrip())
     # A compiler's errors would be there twice, and the second time under a name that no editor can find.
     reason = re.sub(r"(did not compile): .*?(?=\. The source has|$)", r"\1", str(failure)) if failure.log else failure
     warn("; ".join(filter(None, [f"gpujobs: {reason}", _HINTS.get(type(failure))])))

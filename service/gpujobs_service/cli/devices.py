@@ -6,7 +6,7 @@ from time import sleep
 from gpujobs._client import Client
 from gpujobs._records import DeviceList, DeviceRecord
 from gpujobs_service.cli.command import Options, Parser, report, seconds
-from gpujobs_service.cli.output import one_line, size_text, table
+from gpujobs_service.cli.output import is_terminal, one_line, size_text, table
 
 _HEADINGS = ("id", "type", "state", "free", "memory", "load", "queued", "name")
 _CLEAR = "\x1b[H\x1b[J"
@@ -22,7 +22,7 @@ def configure(parser: Parser) -> None:
 def _list(client: Client, options: Options) -> None:
     while True:
         listing = client.devices(options.device)
-        if options.watch and not options.json and sys.stdout.isatty():
+        if options.watch and not options.json and is_terminal():
             sys.stdout.write(_CLEAR)
         report(options, listing, _text(listing))
         if not options.watch:

@@ -1,6 +1,7 @@
 """Tensors from the command line, and results to files."""
 
 import contextlib
+import io
 import json
 import os
 import secrets
@@ -28,9 +29,10 @@ def read_array(path: Path) -> Array:
     with _explained("read", path), path.open("rb") as file:
         if not file.peek().startswith(MAGIC):
             raise BadFile(f"cannot read {path}: it is not a .npy file, such as numpy.save writes")
+        source = file if file.seekable() else io.BytesIO(file.read())
         try:
             with warnings.catch_warnings(action="ignore"):
-                array: Array = np.lib.format.read_array(file, allow_pickle=False)
+                array: Array = np.lib.format.read_array(source, allow_pickle=False)
         except Exception as error:  # NumPy evaluates the header as a Python literal, which can fail in many ways.
             raise BadFile(f"cannot read {path}: {error}") from None
     if array.dtype.name not in NUMPY:

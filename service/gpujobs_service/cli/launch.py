@@ -9,6 +9,7 @@ import numpy as np
 
 from gpujobs._client import Client, Result
 from gpujobs._dtypes import NUMPY, Array, Shape
+from gpujobs._errors import InvalidJob
 from gpujobs._literals import to_json
 from gpujobs._records import ParameterRecord
 from gpujobs_service.cli.exits import Usage
@@ -102,10 +103,12 @@ class Launch:
     ) -> dict[str, Any]:
         steps: list[dict[str, Any]] = [{"op": "kernel", **step, "args": self.args, "outputs": list(self.results)}]
         for name, tensor in expected.items():
+            if (shape := _shape_of(tensor)) not in ((), self._shape(name)):
+                raise InvalidJob(f"got shape {shape}, but {name} has {self._shape(name)}", field="--expect")
             verdict = [f"{name}.{each}" for each in _VERDICT]
             steps.append({"op": "compare", "inputs": [name, tensor], **tolerances, "outputs": verdict})
             if 0 not in self._shape(name):
-                sides = {"actual": name} | ({} if _shape_of(tensor) == () else {"expected": tensor})
+                sides = {"actual": name} | ({"expected": tensor} if shape else {})
                 steps += [
                     {"op": "take", "inputs": [values, verdict[-1]], "outputs": [f"{name}.{side}"]}
                     for side, values in sides.items()

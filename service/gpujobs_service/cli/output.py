@@ -16,6 +16,7 @@ from gpujobs._records import problem
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _PIPE_COLUMNS = 1 << 20
+_NARROWEST_FOLD = 10
 
 
 def say(text: str) -> None:
@@ -30,19 +31,26 @@ def say_json(document: object) -> None:
     print(json.dumps(document), flush=True)
 
 
+def is_terminal() -> bool:
+    return sys.stdout is not None and sys.stdout.isatty()
+
+
 def as_problem(error: Error) -> dict[str, Any]:
     """It has a `status` only if that came from the service."""
     return {key: value for key, value in problem(error, error.job).items() if value != 0 or key != "status"}
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    """Folded to fit a terminal, apart from the first column. In a pipe, each row is one whole line."""
+    """On a terminal, the widest column is folded to fit. In a pipe, each row is one whole line."""
+    cells = [[Text(one_line("-" if cell in (None, "") else str(cell))) for cell in row] for row in rows]
+    widths = [max(map(len, column)) + 2 for column in zip(headings, *cells, strict=True)]
+    width = shutil.get_terminal_size().columns if is_terminal() else _PIPE_COLUMNS
+    do_others_fit = sum(widths) - max(widths) + _NARROWEST_FOLD <= width
     laid_out = Table(box=None, pad_edge=False)
-    for position, heading in enumerate(headings):
-        laid_out.add_column(heading.upper(), overflow="fold", no_wrap=position == 0)
-    for row in rows:
-        laid_out.add_row(*[Text(one_line("-" if cell in (None, "") else str(cell))) for cell in row])
-    width = shutil.get_terminal_size().columns if sys.stdout.isatty() else _PIPE_COLUMNS
+    for heading, needed in zip(headings, widths, strict=True):
+        laid_out.add_column(heading.upper(), overflow="fold", no_wrap=do_others_fit and needed < max(widths))
+    for row in cells:
+        laid_out.add_row(*row)
     console = Console(width=width, height=1, color_system=None, force_terminal=False, force_jupyter=False)
     return "\n".join("".join(part.text for part in line).rstrip() for line in console.render_lines(laid_out, pad=False))
 

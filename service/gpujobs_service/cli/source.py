@@ -36,6 +36,7 @@ class Source:
 
     def diagnostics(self, log: str) -> str:
         """Each compiler's own form, as `FILE:LINE:COLUMN: error: …` with the files' names here."""
+        log = log.replace('compilation of "kernel.cu"', f'compilation of "{self.path}"')
         log = _POCL.sub(r"\2: \1: ", log)
         log = _PTXAS.sub(r"kernel.cu:\1:1: error:", log)
         log = _NVRTC.sub(lambda at: f"{at['file']}:{at['line']}:{len(at['indent'] or '') + 1}: {at['message']}", log)
