@@ -20,7 +20,7 @@ def main(rows: int = 200_000) -> None:
         corpus /= np.linalg.norm(corpus, axis=1, keepdims=True)  # Computed with the first query, and kept.
         for row in random.integers(rows, size=3):
             query = embeddings[row] + random.standard_normal(WIDTH, np.float32)
-            scores, found = gpu.fetch(*(corpus @ (query / np.linalg.norm(query))).top_k(k=10))
+            scores, found = gpu.fetch((corpus @ (query / np.linalg.norm(query))).top_k(k=10))
             print(f"row {row} with noise is nearest to row {found[0]}; the best scores are {scores[:3].round(2)}")
 
 

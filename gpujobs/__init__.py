@@ -46,7 +46,18 @@ from gpujobs._errors import (
 )
 
 if TYPE_CHECKING:
-    from gpujobs._client import AsyncClient, Client, Kernel, RemoteArray, Result
+    from gpujobs._client import (
+        ArrayRecord,
+        AsyncClient,
+        Client,
+        DeviceRecord,
+        JobRecord,
+        Kernel,
+        ModelRecord,
+        ProgramRecord,
+        RemoteArray,
+        Result,
+    )
 else:
 
     def __getattr__(name: str) -> object:
@@ -58,6 +69,7 @@ else:
 __version__ = "0.1.0"
 __all__ = [
     "ArrayNotFound",
+    "ArrayRecord",
     "AsyncClient",
     "BuildFailed",
     "Cancelled",
@@ -65,6 +77,7 @@ __all__ = [
     "Conflict",
     "DeviceBusy",
     "DeviceNotFound",
+    "DeviceRecord",
     "DeviceUnavailable",
     "Error",
     "Forbidden",
@@ -72,16 +85,19 @@ __all__ = [
     "InvalidLaunch",
     "InvalidSelector",
     "InvalidTensor",
+    "JobRecord",
     "Kernel",
     "KernelFault",
     "KernelNotFound",
     "MalformedRequest",
     "MethodNotAllowed",
     "ModelNotFound",
+    "ModelRecord",
     "NotAcceptable",
     "NotFound",
     "OutOfMemory",
     "ProgramNotFound",
+    "ProgramRecord",
     "QueueFull",
     "QueueTimeout",
     "RemoteArray",

@@ -2,12 +2,15 @@ import gc
 from concurrent.futures import ThreadPoolExecutor
 
 import hypothesis
+import numpy as np
 import pytest
 
 import gpujobs
+from gpujobs_service.cli import main
 
 pytest.register_assert_rewrite("tests.harness", "tests.reference")
 
+from tests.callers import Finished  # noqa: E402
 from tests.harness import EVERY_OPENCL, HAS_NVIDIA_GPU, Server  # noqa: E402
 from tests.kernels import Dialect  # noqa: E402
 
@@ -96,3 +99,20 @@ def runner(request, gpu):
 def client(gpu):
     with gpujobs.Client(gpu.url, "", device="cuda,numpy") as client:
         yield client
+
+
+@pytest.fixture
+def cli(gpu, capsys, monkeypatch, tmp_path):
+    """Runs a command in an empty folder, to which it first saves the arrays that it is given."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("GPUJOBS_URL", gpu.url)
+    monkeypatch.delenv("GPUJOBS_API_KEY", raising=False)
+
+    def cli(line, *words, code=0, **arrays):
+        for name, array in arrays.items():
+            np.save(name, array)
+        finished = Finished(main([*line.split(), *map(str, words)]), *capsys.readouterr())
+        assert finished.code == code, finished
+        return finished
+
+    return cli

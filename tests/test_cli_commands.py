@@ -8,7 +8,6 @@ import subprocess
 import sys
 import uuid
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -17,33 +16,6 @@ import gpujobs
 from gpujobs_service.cli import main
 from tests import models
 from tests.harness import assert_same, npy, sample
-
-
-class Finished(NamedTuple):
-    code: int
-    out: str
-    err: str
-
-    @property
-    def json(self):
-        return json.loads(self.out)
-
-
-@pytest.fixture
-def cli(gpu, capsys, monkeypatch, tmp_path):
-    """Runs a command in an empty folder, to which it first saves the arrays that it is given."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("GPUJOBS_URL", gpu.url)
-    monkeypatch.delenv("GPUJOBS_API_KEY", raising=False)
-
-    def cli(line, *words, code=0, **arrays):
-        for name, array in arrays.items():
-            np.save(name, array)
-        finished = Finished(main([*line.split(), *map(str, words)]), *capsys.readouterr())
-        assert finished.code == code, finished
-        return finished
-
-    return cli
 
 
 @pytest.fixture

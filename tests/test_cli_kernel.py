@@ -9,7 +9,6 @@ import pytest
 import gpujobs
 from gpujobs_service.cli.source import Source
 from tests.harness import assert_same, sample
-from tests.test_cli_commands import cli  # noqa: F401
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 AXPY = "KERNEL axpy(float a, GLOBAL const float* x, GLOBAL float* y) { y[ID0] += a * x[ID0]; }"
@@ -21,7 +20,7 @@ def suffix(dialect):
 
 
 @pytest.fixture
-def kernel(cli, dialect, suffix):  # noqa: F811
+def kernel(cli, dialect, suffix):
     """Runs the command on a source, which it saves in the folder `src`."""
     Path("src/lib").mkdir(parents=True)
 
@@ -92,7 +91,7 @@ def test_a_sweep_ranks_the_right_variants_and_gives_reasons_for_the_rest(kernel,
     assert "BY=3 block=6: wrong: y is wrong" in kernel(source, line.replace(",2,oops,2.0f", ""), code=1).out
 
 
-def test_the_example_is_swept_over_its_tile_size(cli, dialect, suffix):  # noqa: F811
+def test_the_example_is_swept_over_its_tile_size(cli, dialect, suffix):
     a, b = sample((10, 7), "f4"), sample((7, 13), "f4", seed=1)
     name = ["--name", "matmul<float, TILE>"] if suffix == ".cu" else []
     line = f"a.npy b.npy out:10,13 10 13 7 --size 13,10 --expect c.npy --repeat 2 --device {dialect.device}"

@@ -14,22 +14,11 @@ import numpy as np
 import pytest
 
 import gpujobs
+from tests.callers import Spy
 from tests.harness import DTYPES, HAS_NVIDIA_GPU, Server, assert_same, eventually, sample, stopped
 from tests.models import parse
 
 DOUBLE = parse("(float[n] x) => (float[n] y) { y = Add(x, x) }").SerializeToString()
-
-
-class Spy(httpx.HTTPTransport):
-    """The usual transport, which notes the requests."""
-
-    def __init__(self):
-        super().__init__(verify=False)
-        self.requests = []
-
-    def handle_request(self, request):
-        self.requests.append(request)
-        return super().handle_request(request)
 
 
 def test_the_readmes_snippet_runs_as_written_and_its_last_line_is_one_job(gpu):
@@ -279,13 +268,23 @@ def test_cancelling_the_task_cancels_the_job(gpu):
         asyncio.run(main())
 
 
-def test_it_imports_no_server_package_and_tidies_up_at_exit(gpu):
+def test_it_imports_no_server_package_survives_a_fork_and_tidies_up_at_exit(gpu):
     script = f"""
-import sys, gpujobs
+import multiprocessing, sys, warnings, gpujobs
 assert "numpy" not in sys.modules
-client = gpujobs.Client({gpu.url!r}, "")
+client = gpujobs.Client({gpu.url!r}, "", device="numpy")
 x = client.array([0] * 7919)
 assert [7919] in [each["shape"] for each in client.arrays()]
+
+def ask(start):
+    assert [(client.array(n) + 1).item() for n in range(start, start + 20)] == list(range(start + 1, start + 21))
+    client.close()
+
+warnings.filterwarnings("ignore", ".*multi-threaded")
+children = [multiprocessing.get_context("fork").Process(target=ask, args=(n,), daemon=True) for n in (0, 100)]
+[each.start() for each in children]
+assert [each.join(60) or each.exitcode for each in children] == [0, 0]
+assert x.size == len(x.tolist())
 print(*sys.modules)
 """
     done = subprocess.run([sys.executable, "-Werror", "-c", script], capture_output=True, text=True, timeout=100)

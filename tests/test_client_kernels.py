@@ -38,6 +38,15 @@ def test_it_changes_local_and_remote_arrays_in_place_and_stores_no_program(clien
     assert client.programs() == programs
 
 
+def test_a_write_that_would_be_lost_is_refused(client, dialect):
+    axpy, local, remote = build(client, dialect, AXPY.replace("const ", "")), np.ones(4, "f4"), client.array([1.0])
+    for pair in ((local[:3], local[1:]), (remote, remote)):
+        with pytest.raises(gpujobs.InvalidLaunch, match="share memory"):
+            axpy(*sizes(dialect, 1), (1, *pair))
+    with pytest.raises(ValueError, match="a view of"):
+        axpy(*sizes(dialect, 1), (1, local, remote.ravel()))
+
+
 def test_a_fault_raises_and_changes_nothing(client, dialect):
     y = np.zeros(3, "f4")
     with pytest.raises(gpujobs.KernelFault, match=r"args\[2\]: the kernel wrote element 3"):

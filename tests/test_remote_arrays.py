@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import gpujobs
+from tests.callers import Spy
 from tests.harness import assert_same, eventually, sample
 
 LOCAL = {
@@ -31,6 +32,7 @@ np.linalg.norm(t); np.linalg.norm(n, axis=1); np.linalg.norm(v, 1); np.linalg.no
 np.linalg.solve(x @ x.T + np.eye(4), v[:4]); np.fft.rfft(v); np.zeros_like(n); np.full_like(x, 2.5, int)
 np.isclose(odd, odd); np.isclose(odd, 1, equal_nan=True); np.isclose(n, 1); np.allclose(x, x + 1e-9); np.allclose(x, 0)
 np.array_equal(x, here); np.array_equal(x, v); np.shape(x); float(v.max()); bool(x.any()); f"{v[0]:.2f}"; len(t)
+1 in n; 7 in n; np.tensordot(x, v, np.int64(1)); np.linalg.norm(v, np.int64(1))
 v[n]; x[[0, -1]]; t[:, n]; t[0, :, [1, 2]]; t[:, 0, [1, 2]]; t[1, None, [0, 1]]; x[[]]; np.take(x, n, 1); sum(x)
 """.replace("\n", ";")
     .strip(";")
@@ -71,6 +73,11 @@ def test_basic_indexing_agrees_with_numpy(client, index):
         ("x[x > 0]", TypeError, "np.where"),
         ("x[4]", IndexError, "index 4 is outside axis 0"),
         ("x[0, 0, 0]", IndexError, "too many"),
+        ("np.add(x[0], 1, out=x[0])", ValueError, "a view of"),
+        ("x[[n.argmax()]]", TypeError, "would download"),
+        ("x == None", TypeError, "None cannot be"),
+        ("x.ravel('F')", TypeError, "with order"),
+        ("x.sum().item()", gpujobs.Unreachable, "closed"),
         ("x.sort()", AttributeError, "no 'sort'"),
         ("bool(x)", ValueError, "not one value"),
         ("x @ x", gpujobs.InvalidJob, "inner sizes 6 and 4"),
@@ -86,7 +93,7 @@ def test_what_is_wrong_or_not_offered_raises_without_a_request(gpu, expression, 
 
 def test_ops_that_numpy_lacks_are_methods(client):
     v, remote = LOCAL["v"], client.array(LOCAL["v"])
-    values, places = client.fetch(*remote.top_k(k=2))
+    values, places = client.fetch(remote.top_k(k=2))
     assert_same(values, np.sort(v)[:-3:-1])
     assert_same(v[places], values)
     np.testing.assert_allclose(np.asarray(remote.layer_norm(bias=v, eps=1e-12)), (v - v.mean()) / v.std() + v)
@@ -97,7 +104,7 @@ def test_values_are_those_at_the_time_of_writing(client):
     before, alias = x + local, x
     local[:] = 7
     x += np.full(3, 2.0)
-    for fetched, expected in zip(client.fetch(before, alias), (1, 2), strict=True):
+    for fetched, expected in zip(client.fetch([before, alias]), (1, 2), strict=True):
         assert_same(fetched, np.full(3, expected, "f4"))
     np.asarray(before)[:] = 0
     assert before.tolist() == [1, 1, 1]
@@ -134,10 +141,42 @@ def test_a_chain_too_long_for_one_job_takes_several(client):
     assert_same(np.asarray(x + first), 2 * np.arange(3) + 1100)
 
 
-def test_a_stored_array_that_has_changed_its_type_is_never_misread(client):
+def test_a_stored_array_that_has_changed_is_never_misread(gpu, client):
     client.put_array("client-changing", np.zeros(4), durable=False)
     x = client.remote("client-changing")
-    client.append("client-changing", [1])
+    gpu.http.post("/arrays/client-changing/append", json=[1])
     for use, error in ((np.sum, gpujobs.InvalidTensor), (np.copy, gpujobs.Conflict)):
         with pytest.raises(error, match="shape"):
             np.asarray(use(x))
+    x = client.remote("client-changing")
+    doubled = x * 2
+    client.put_array("client-changing", x + 1, durable=False)
+    with pytest.raises(gpujobs.Conflict, match="changed since"):
+        np.asarray(doubled)
+    assert client.remote("client-changing").tolist() == [1, 1, 1, 1, 2]
+
+
+def test_a_lost_array_says_how_that_can_happen(client):
+    x = client.array(np.zeros(7901))
+    client.delete_array(next(each["id"] for each in client.arrays() if each["shape"] == [7901]))
+    for lost in (x, x + 1):
+        with pytest.raises(gpujobs.ArrayNotFound, match="restarted"):
+            np.asarray(lost)
+
+
+def test_a_reductions_result_is_never_changed_in_place(client):
+    total, history = client.array(np.arange(3)).sum(), []
+    for _ in range(2):
+        total /= 2
+        history.append(total)
+    assert [each.item() for each in history] == [1.5, 0.75]
+
+
+@pytest.mark.parametrize("look", [np.asarray, lambda x: x.astype(float).sum().item()])
+def test_a_loop_that_looks_at_each_pass_does_not_start_again(gpu, look):
+    spy = Spy()
+    with gpujobs.Client(gpu.url, "", device="numpy", transport=spy) as client:
+        x = client.array(np.ones(10_000))
+        for _ in range(8):
+            look(x := np.tanh(x))
+    assert max(b"".join(each.stream).count(b"tanh") for each in spy.requests if each.method == "POST") in (1, 2)

@@ -4,5 +4,17 @@ from gpujobs._client.clients import AsyncClient, Client
 from gpujobs._client.jobs import Result
 from gpujobs._client.kernel import Kernel
 from gpujobs._client.remote import RemoteArray
+from gpujobs._records import ArrayRecord, DeviceRecord, JobRecord, ModelRecord, ProgramRecord
 
-__all__ = ["AsyncClient", "Client", "Kernel", "RemoteArray", "Result"]
+__all__ = [
+    "ArrayRecord",
+    "AsyncClient",
+    "Client",
+    "DeviceRecord",
+    "JobRecord",
+    "Kernel",
+    "ModelRecord",
+    "ProgramRecord",
+    "RemoteArray",
+    "Result",
+]

@@ -8,8 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from gpujobs._client.remote import RemoteArray, apply_on, one
-from gpujobs._client.tensors import as_array
+from gpujobs._client.remote import RemoteArray, apply_on, as_local, one
 from gpujobs._dtypes import KIND, Shape
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -20,7 +19,7 @@ FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {
     np.size: lambda a, axis=None: a.size if axis is None else a.shape[axis],
     np.copy: RemoteArray.copy,
     np.astype: RemoteArray.astype,
-    np.ravel: RemoteArray.flatten,
+    np.ravel: lambda a, order="C": np.reshape(a, -1, order),
 }
 
 
@@ -29,7 +28,7 @@ def _offering(function: Callable[..., Any]) -> Callable[[F], F]:
 
 
 def _array(each: Any) -> Any:
-    return each if isinstance(each, RemoteArray) else as_array(each)
+    return each if isinstance(each, RemoteArray) else as_local(each)
 
 
 def _only(kinds: str, name: str, composition: Callable[..., Any]) -> Callable[..., RemoteArray]:
@@ -72,7 +71,7 @@ def _dot(a: Any, b: Any) -> Any:
 @_offering(np.tensordot)
 def _tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
     a, b = _array(a), _array(b)
-    ours, theirs = (range(-axes, 0), range(axes)) if isinstance(axes, int) else axes
+    ours, theirs = (range(-axes, 0), range(axes)) if isinstance(axes, int | np.integer) else axes
     ours, theirs = normalize_axis_tuple(ours, a.ndim), normalize_axis_tuple(theirs, b.ndim)
     if (inner := [a.shape[axis] for axis in ours]) != [b.shape[axis] for axis in theirs]:
         raise ValueError(f"axes {ours} of shape {a.shape} do not match axes {theirs} of shape {b.shape}")
@@ -98,10 +97,11 @@ def _norm(x: Any, ord: float | str | None = None, axis: Any = None, keepdims: bo
     over = {"axis": axis, "keepdims": keepdims}
     if (ord is None and (axis is None or rank <= 2)) or (ord, rank) in ((2, 1), ("fro", 2)):
         return np.sqrt((sizes * sizes).sum(**over))
-    if rank != 1 or not isinstance(ord, int | float):
+    if rank != 1 or ord is None or isinstance(ord, str):
         raise TypeError(f"the norm {ord!r} over {rank} axes is not offered on remote arrays")
     if math.isinf(ord):
         return sizes.max(**over) if ord > 0 else sizes.min(**over)
+    ord = float(ord)
     return (sizes != 0).astype(sizes.dtype).sum(**over) if ord == 0 else (sizes**ord).sum(**over) ** (1 / ord)
 
 
@@ -131,6 +131,8 @@ def _count_nonzero(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
 
 @_offering(np.diff)
 def _diff(a: Any, n: int = 1, axis: int = -1) -> Any:
+    if n < 0:
+        raise ValueError(f"the order is {n}, but cannot be negative")
     before = (slice(None),) * normalize_axis_index(axis, a.ndim)
     for _ in range(n):
         later, earlier = a[*before, 1:], a[*before, :-1]
@@ -184,6 +186,8 @@ def _hollow(function: Callable[..., Any], array: RemoteArray, *args: Any, **kwar
 
 
 def _reshaping(function: Callable[..., Any], a: RemoteArray, *args: Any, **kwargs: Any) -> RemoteArray:
+    if args and function in (np.atleast_1d, np.atleast_2d):
+        raise TypeError(f"NumPy's {function.__name__} takes one remote array at a time")
     return a.reshape(_hollow(function, a, *args, **kwargs))
 
 

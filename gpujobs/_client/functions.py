@@ -68,6 +68,7 @@ def _into(out: object, result: RemoteArray) -> RemoteArray:
         return result
     if not isinstance(out, RemoteArray):
         raise TypeError("the result is remote, so it cannot go into a local array; np.asarray(x) downloads it")
+    out._check_writable()
     if out.shape != result.shape:
         raise ValueError(f"the result has the shape {result.shape}, so it cannot go into {out.shape}")
     if not np.can_cast(result.dtype, out.dtype, "same_kind"):

@@ -2,6 +2,7 @@
 
 import json
 import secrets
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -20,14 +21,25 @@ _MOST_VALUES = 1000
 """In one job, which keeps it within the service's default limits on steps and parts."""
 
 
+class _Held:
+    pass
+
+
 @dataclass(eq=False)
 class Value:
     """It never changes, but its `source` gives way to a nearer one once it has been computed."""
 
     type: Type
     source: "Stored | Array | Output"
-    is_held: Callable[[], bool] = lambda: False
-    """Whether the caller still has an array of this value, and so may use it again."""
+    holder: Callable[[], object] = lambda: None
+    """Gives None unless the caller still has an array of this value, and so may use it again."""
+    was_fetched: bool = False
+
+    def hold(self) -> object:
+        """What its arrays keep, all the same one."""
+        held = self.holder() or _Held()
+        self.holder = weakref.ref(held)
+        return held
 
     def reference(self) -> Fields:
         """With its type, so that a job fails if somebody has changed that meanwhile."""
@@ -100,6 +112,8 @@ def next_stage(wanted: Sequence[Value], *, are_kept: bool) -> Stage | None:
     now, later = values[:end], values[end:]
     needed = {each for value in later for each in _inputs(sources[value])} | set(roots if are_kept or later else ())
     outputs = [] if are_kept or later else list(dict.fromkeys(roots))
+    # What is fetched is seldom used again, so it is only kept once that has been seen to happen.
+    is_repeating = any(each.was_fetched and isinstance(sources[each], Output) for each in now)
 
     names: dict[Value, str] = {}
     tensors: dict[str, Any] = {}
@@ -115,7 +129,7 @@ def next_stage(wanted: Sequence[Value], *, are_kept: bool) -> Stage | None:
             results = [f"v{len(steps)}_{position}" for position in range(step.results)]
             steps[step] = {"op": step.op, "inputs": inputs, **step.params, "outputs": results}
         names[value] = name = steps[step]["outputs"][source.position]
-        if value in needed or (value.is_held() and value not in outputs):
+        if value in needed or (value.holder() and (is_repeating or value not in outputs)):
             kept[name] = value
     job = {"tensors": tensors, "steps": list(steps.values()), "outputs": [names[each] for each in outputs]}
     return Stage(job, outputs, kept, sources)

@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gpujobs._client.remote import RemoteArray, one
-from gpujobs._client.tensors import as_array
+from gpujobs._client.remote import RemoteArray, as_local, one
 
 
 def select(array: RemoteArray, index: Any) -> RemoteArray:
@@ -40,7 +39,7 @@ def select(array: RemoteArray, index: Any) -> RemoteArray:
 def _entry(each: Any) -> Any:
     if _is_basic(each):
         return each
-    indices = each if isinstance(each, RemoteArray) else as_array(each)
+    indices = each if isinstance(each, RemoteArray) else as_local(each)
     if indices.dtype.kind == "b":
         raise TypeError("a mask would give a shape that depends on the values; use np.where")
     if isinstance(each, list) and not indices.size:

@@ -35,6 +35,9 @@ class Result:
     def __iter__(self) -> Iterator[Array]:
         return iter(self.outputs)
 
+    def __len__(self) -> int:
+        return len(self.outputs)
+
     def __getitem__(self, key: str | int) -> Array:
         positions = {each["name"]: position for position, each in enumerate(self.record["outputs"])}
         return self.outputs[positions[key] if isinstance(key, str) else key]

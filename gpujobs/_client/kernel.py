@@ -1,6 +1,7 @@
 """A kernel as a callable."""
 
 import base64
+import itertools
 import os
 import sys
 from collections.abc import Mapping, Sequence
@@ -15,7 +16,7 @@ from gpujobs._client.remote import RemoteArray
 from gpujobs._client.runner import Runner
 from gpujobs._client.session import Call
 from gpujobs._client.tensors import as_array
-from gpujobs._errors import InvalidJob, KernelNotFound
+from gpujobs._errors import InvalidJob, InvalidLaunch, KernelNotFound
 from gpujobs._programs import RUNTIME, is_same_name
 from gpujobs._records import KernelRecord, ProgramRecord
 from gpujobs._wire.answer import Media
@@ -81,6 +82,7 @@ class Kernel:
         constant = {position for position, each in enumerate(self.record["params"]) if each.get("const")}
         forms = [_form(each, is_const=position in constant) for position, each in enumerate(args)]
         results = {f"args[{i}]": args[i] for i, form in enumerate(forms) if _is_result(form)}
+        _check_targets([each for each in results.values() if not isinstance(each, Mapping)])
         remote = {name: self._runner.scratch.new() for name, each in results.items() if isinstance(each, RemoteArray)}
         result = await self._runner.run(
             {
@@ -116,6 +118,17 @@ def _form(argument: Any, *, is_const: bool) -> Any:
         return argument
     is_writable = isinstance(argument, RemoteArray) or as_array(argument).flags.writeable
     return {"inout" if is_writable and not is_const else "in": argument}
+
+
+def _check_targets(targets: Sequence[Any]) -> None:
+    """The kernel gets a copy of each, so of two that share memory, one's changes would be lost."""
+    for each in targets:
+        if isinstance(each, RemoteArray):
+            each._check_writable()
+    for pair in itertools.combinations(targets, 2):
+        is_local = not any(isinstance(each, RemoteArray) for each in pair)
+        if pair[0] is pair[1] or (is_local and np.shares_memory(as_array(pair[0]), as_array(pair[1]))):
+            raise InvalidLaunch("two arrays that it may write share memory; make one parameter const", field="args")
 
 
 def _is_result(form: object) -> bool:

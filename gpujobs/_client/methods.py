@@ -12,11 +12,10 @@ from gpujobs._client.graph import Value
 from gpujobs._client.jobs import Fields, Result, read_result, tensors_in, to_json
 from gpujobs._client.kernel import Kernel, Source, post_program, program_fields
 from gpujobs._client.operation import operation
-from gpujobs._client.remote import RemoteArray, apply_on, value_of
+from gpujobs._client.remote import RemoteArray, apply_on, as_local, value_of
 from gpujobs._client.runner import Runner
-from gpujobs._client.scratch import Stored
 from gpujobs._client.session import Call, Session, as_error, path
-from gpujobs._client.tensors import as_array, as_torch, is_torch, type_of
+from gpujobs._client.tensors import as_torch, is_torch, type_of
 from gpujobs._dtypes import Array
 from gpujobs._errors import NotAcceptable, NotFound
 from gpujobs._graph import Type
@@ -37,6 +36,7 @@ from gpujobs._wire.answer import Media, output_types
 
 _POLL_S = 30  # Less than proxies commonly let a request be silent.
 _PAGE = 1000
+_HEALTH_S = 90  # A worker may have to start first.
 
 
 class Methods:
@@ -114,7 +114,7 @@ class Methods:
         """Upload it, for as long as it is in use."""
         if isinstance(values, RemoteArray):
             return RemoteArray(self._runner, value_of(self._runner, values))
-        array, stored = as_array(values), self._runner.scratch.new()
+        array, stored = as_local(values), self._runner.scratch.new()
         query = {"durable": False, "device": self._runner.device}
         await self._runner.put(Call("PUT", f"/arrays/{stored.id}", query), array)
         return RemoteArray(self._runner, Value(type_of(array), stored))
@@ -123,17 +123,20 @@ class Methods:
     async def remote(self, array_id: str) -> RemoteArray:
         """An array that is stored already, and stays so."""
         record = await self._session.json("GET", path("/arrays/{}", array_id))
-        return RemoteArray(self._runner, Value(Type(record["dtype"], tuple(record["shape"])), Stored(array_id)))
+        return RemoteArray(
+            self._runner, Value(Type(record["dtype"], tuple(record["shape"])), self._runner.refer(array_id))
+        )
 
     def lazy(self, op: str, /, *inputs: Any, **params: Any) -> Any:
-        """As `run`, but the results are remote, and nothing is sent yet: `lazy("random_normal", shape=(9, 9))`."""
+        """Any op, with remote results, for which nothing is sent yet: `lazy("random_normal", shape=(9, 9))`."""
         return apply_on(self._runner, op, inputs, params)
 
     @operation
-    async def fetch(self, *arrays: RemoteArray) -> Any:
-        """Compute them together, and download them: one array, or a tuple."""
-        fetched = await self._runner.fetch([value_of(self._runner, each) for each in arrays])
-        return fetched[0] if len(fetched) == 1 else tuple(fetched)
+    async def fetch(self, arrays: RemoteArray | Sequence[RemoteArray]) -> Any:
+        """Download one, or a list of them, which are computed together."""
+        listed = [arrays] if isinstance(arrays, RemoteArray) else arrays
+        fetched = await self._runner.fetch([value_of(self._runner, each) for each in listed])
+        return fetched[0] if isinstance(arrays, RemoteArray) else fetched
 
     # Stored arrays
 
@@ -145,7 +148,9 @@ class Methods:
         route = path("/arrays/{}", array_id)
         if not isinstance(values, RemoteArray):
             call = Call("PUT", route, {"durable": durable, "device": device})
-            return cast(ArrayRecord, await self._runner.put(call, as_array(values)))
+            record: ArrayRecord = await self._runner.put(call, as_local(values))
+            self._runner.outdate(array_id)
+            return record
         job = {"op": "astype", "inputs": [values], "dtype": values.dtype, "device": device}
         await self._runner.run({**job, "keep": array_id, "durable": durable})
         return await self._patch(route, durable)
@@ -156,8 +161,11 @@ class Methods:
         call = Call("POST", path("/arrays/{}/append", array_id))
         if isinstance(rows, list | tuple):
             call = call._replace(headers={"Content-Type": Media.JSON}, body=[to_json(rows).encode()])
-            return cast(Appended, (await self._session.call(call)).json())
-        return cast(Appended, await self._runner.put(call, as_array(rows)))
+            record: Appended = (await self._session.call(call)).json()
+        else:
+            record = await self._runner.put(call, as_local(rows))
+        self._runner.outdate(array_id)
+        return record
 
     @operation
     async def read_array(self, array_id: str) -> Array:
@@ -178,6 +186,7 @@ class Methods:
     @operation
     async def delete_array(self, array_id: str) -> None:
         await self._session.call(Call("DELETE", path("/arrays/{}", array_id)))
+        self._runner.outdate(array_id)
 
     # Kernels and programs
 
@@ -261,7 +270,7 @@ class Methods:
     async def check_health(self, device_id: str | None = None, *, live: bool = False) -> None:
         """Raise unless a job can run; or unless that device computes; or, with `live`, unless the service answers."""
         route = path("/devices/{}/health", device_id) if device_id else "/health/live" if live else "/health"
-        (await self._session.call(Call("GET", route), may_retry=False)).json()
+        (await self._session.call(Call("GET", route, timeout_s=_HEALTH_S), may_retry=False)).json()
 
     @operation
     async def metrics(self) -> str:

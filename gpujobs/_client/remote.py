@@ -17,6 +17,7 @@ from gpujobs._ops import OPS, find_op
 if TYPE_CHECKING:
     from gpujobs._client.runner import Runner
 
+_VIEWS = {"reshape", "slice", "transpose"}
 _METHODS = {"clip", "dot", "ravel", "squeeze", "swapaxes", "take"}
 """NumPy's functions that its arrays also have as methods, besides those that are ops."""
 
@@ -26,6 +27,8 @@ class RemoteArray(NDArrayOperatorsMixin):
 
     def __init__(self, runner: "Runner", value: graph.Value) -> None:
         self._runner = runner
+        self._base: Callable[[], RemoteArray | None] = lambda: None
+        """The array whose memory it would share in NumPy, while the caller has that."""
         self._become(value)
 
     @property
@@ -65,7 +68,7 @@ class RemoteArray(NDArrayOperatorsMixin):
         return one("transpose", self, axes=axes[0] if len(axes) == 1 else axes or None)
 
     def flatten(self) -> "RemoteArray":
-        return self.reshape(-1)
+        return self.reshape(-1).copy()
 
     def item(self) -> Any:
         if self.size != 1:
@@ -91,6 +94,9 @@ class RemoteArray(NDArrayOperatorsMixin):
 
     def __iter__(self) -> Iterator["RemoteArray"]:
         return (self[row] for row in range(len(self)))
+
+    def __contains__(self, value: object) -> bool:
+        return bool((self == value).any())
 
     def __getitem__(self, index: Any) -> "RemoteArray":
         from gpujobs._client.indexing import select
@@ -141,10 +147,22 @@ class RemoteArray(NDArrayOperatorsMixin):
 
         return call_function(function, args, kwargs)
 
+    def _check_writable(self) -> None:
+        if self._base() is not None:
+            raise ValueError("in NumPy this would change the array that it is a view of; write to its copy() instead")
+
     def _become(self, value: graph.Value) -> None:
-        self._value = value
-        array, held = weakref.ref(self), weakref.ref(value)
-        value.is_held = lambda: getattr(array(), "_value", None) is held()
+        self._value, self._held = value, value.hold()
+
+
+def _in_place(name: str) -> Callable[[RemoteArray, object], object]:
+    """Where NumPy would have a scalar, which never changes, `+=` only rebinds the name."""
+    changing, plain = (getattr(NDArrayOperatorsMixin, f"__{prefix}{name}__") for prefix in ("i", ""))
+    return lambda self, other: (changing if self.ndim else plain)(self, other)
+
+
+for _name in ("add", "sub", "mul", "truediv", "pow", "and", "or", "xor"):
+    setattr(RemoteArray, f"__i{_name}__", _in_place(_name))
 
 
 def apply(op: str, /, *inputs: Any, **params: Any) -> Any:
@@ -165,8 +183,12 @@ def apply_on(runner: "Runner", op: str, inputs: Sequence[Any], params: Mapping[s
         inputs, params = [*inputs, *map(params.get, named)], {key: params[key] for key in params.keys() - set(named)}
     if params.get("dtype") is not None:
         params = {**params, "dtype": dtype_name(params["dtype"])}
+    if any(each is None for each in inputs[: None if declared.variadic else declared.required]):
+        raise TypeError(f"None cannot be an input of {op}")
     operands = [_operand(runner, each, inputs) for each in inputs]
     results = [RemoteArray(runner, each) for each in graph.apply(op, operands, params)]
+    if op in _VIEWS and isinstance(whole := inputs[0], RemoteArray):
+        results[0]._base = weakref.ref(whole) if whole._base() is None else whole._base
     return results[0] if len(results) == 1 else tuple(results)
 
 
@@ -174,6 +196,17 @@ def value_of(runner: "Runner", array: RemoteArray) -> graph.Value:
     if array._runner is not runner:
         raise ValueError("this array belongs to another client; download it with np.asarray first")
     return array._value
+
+
+def as_local(value: Any) -> Array:
+    """As `as_array`, which would download any remote arrays in it."""
+    pending = [value]
+    while pending:
+        if isinstance(each := pending.pop(), RemoteArray):
+            raise TypeError("this would download a remote array; join them with np.stack, or use np.asarray first")
+        if isinstance(each, list | tuple):
+            pending += each
+    return as_array(value)
 
 
 def _operand(runner: "Runner", each: Any, beside: Sequence[Any]) -> graph.Operand:
@@ -184,5 +217,5 @@ def _operand(runner: "Runner", each: Any, beside: Sequence[Any]) -> graph.Operan
         return bare
     if type(each) is complex:  # A job has no bare complex numbers, so it gets here the dtype that NumPy would give it.
         each = np.array(each, np.result_type(each, *[other.dtype for other in beside if hasattr(other, "dtype")]))
-    array = as_array(each).copy()  # The caller may change it before it is sent.
+    array = as_local(each).copy()  # The caller may change it before it is sent.
     return graph.Value(type_of(array), array)

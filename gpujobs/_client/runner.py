@@ -1,17 +1,19 @@
 """Jobs and arrays, sent and fetched: what the client's methods, remote arrays and kernels all stand on."""
 
+import contextlib
 import json
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from gpujobs._client.graph import Output, Stage, Value, next_stage
 from gpujobs._client.jobs import Fields, Result, job_call, map_tensors, read_result, tensors_in
 from gpujobs._client.remote import RemoteArray, value_of
-from gpujobs._client.scratch import Scratch, Stored
+from gpujobs._client.scratch import SCRATCH_PREFIX, Scratch, Stored
 from gpujobs._client.session import Answer, Call, Session, path
 from gpujobs._client.tensors import npy_file, raw_bytes, type_of
 from gpujobs._dtypes import Array
-from gpujobs._errors import Conflict, NotAcceptable
+from gpujobs._errors import ArrayNotFound, Conflict, NotAcceptable, NotFound
 from gpujobs._graph import Type
 from gpujobs._wire.answer import Media
 from gpujobs._wire.npy import read_npy
@@ -24,6 +26,15 @@ class Runner:
         self.session = session
         self.scratch = scratch
         self.device = device
+        self._named: weakref.WeakValueDictionary[str, Stored] = weakref.WeakValueDictionary()
+
+    def refer(self, array_id: str) -> Stored:
+        return self._named.setdefault(array_id, Stored(array_id))
+
+    def outdate(self, array_id: str) -> None:
+        """Remote arrays that were to be computed from its old value fail, rather than use the new one."""
+        if stored := self._named.pop(array_id, None):
+            stored.is_outdated = True
 
     async def send(self, job: Fields, headers: Mapping[str, str] = {}) -> Answer:
         """A job whose tensors can be local or remote arrays."""
@@ -40,7 +51,12 @@ class Runner:
         job = map_tensors(job, resolve)
         if job.get("device") is None and self.device:
             job["device"] = self.device
-        return await self.session.call(job_call(job, headers))
+        with _explaining_loss():
+            answer = await self.session.call(job_call(job, headers))
+        keep = job.get("keep") or {}
+        for array_id in keep.values() if isinstance(keep, Mapping) else [keep]:
+            self.outdate(array_id)
+        return answer
 
     async def run(self, job: Fields) -> Result:
         return read_result(await self.send(job))
@@ -48,6 +64,7 @@ class Runner:
     async def fetch(self, values: Sequence[Value]) -> list[Array]:
         fetched = await self._compute(values, are_kept=False)
         for value, array in fetched.items():
+            value.was_fetched = True
             if array.nbytes <= _WORTH_HOLDING_BYTES:
                 value.source = array.copy()
         return [fetched[each] if each in fetched else await self._fetch_computed(each) for each in values]
@@ -96,6 +113,20 @@ class Runner:
         assert not isinstance(source, Output)
         if not isinstance(source, Stored):
             return source.copy()
-        if type_of(array := await self.read(source.id)) != value.type:
+        with _explaining_loss():
+            array = await self.read(source.id)
+        if type_of(array) != value.type:
             raise Conflict(f"the array {source.id!r} has changed its shape or dtype; ask for it again with remote()")
         return array
+
+
+@contextlib.contextmanager
+def _explaining_loss() -> Iterator[None]:
+    try:
+        yield
+    except (ArrayNotFound, NotFound) as error:
+        if f"'{SCRATCH_PREFIX}" not in error.reason:
+            raise
+        raise ArrayNotFound(
+            "a remote array is gone: the service has restarted, or it was unused for too long"
+        ) from None

@@ -1,24 +1,34 @@
 """Arrays on the service that live as long as a Python object does."""
 
-import contextlib
+import os
 import queue
 import secrets
 import threading
 import weakref
+from collections.abc import Callable
 
 import httpx
 
 from gpujobs._client.session import Options
 from gpujobs._client.transport import DirectTransport
+from gpujobs._errors import Conflict
 
-_PATIENCE_S = 5
+SCRATCH_PREFIX = "scratch-"
+_REQUEST_S, _CLOSING_S = 5, 30
 
 
 class Stored:
     """An array's id. If `Scratch` made it, the array goes when this does."""
 
     def __init__(self, array_id: str) -> None:
-        self.id = array_id
+        self._id = array_id
+        self.is_outdated = False
+
+    @property
+    def id(self) -> str:
+        if self.is_outdated:
+            raise Conflict(f"the array {self._id!r} has been changed since remote() gave it; ask for it again")
+        return self._id
 
 
 class Scratch:
@@ -27,32 +37,44 @@ class Scratch:
     def __init__(self, options: Options, transport: httpx.BaseTransport | None) -> None:
         self._options = options
         self._transport = transport
-        self._garbage: queue.SimpleQueue[str | None] = queue.SimpleQueue()
-        self._alive: weakref.WeakKeyDictionary[Stored, weakref.finalize[[str], Stored]] = weakref.WeakKeyDictionary()
-        self._sweeper: threading.Thread | None = None
-        self._starting = threading.Lock()
+        self._sweepers: dict[int, _Sweeper] = {}
+        """By process: a forked child has no threads, and must leave its parent's arrays alone."""
 
     def new(self) -> Stored:
-        with self._starting:
-            if self._sweeper is None:
-                self._sweeper = threading.Thread(target=self._sweep, name="gpujobs-scratch", daemon=True)
-                self._sweeper.start()
-        stored = Stored(f"scratch-{secrets.token_hex(8)}")
-        self._alive[stored] = weakref.finalize(stored, self._garbage.put, stored.id)
+        if (sweeper := self._sweepers.get(os.getpid())) is None:
+            made = _Sweeper(self._options, self._transport)
+            if (sweeper := self._sweepers.setdefault(os.getpid(), made)) is made:
+                made.start()
+        stored = Stored(f"{SCRATCH_PREFIX}{secrets.token_hex(8)}")
+        sweeper.alive[stored] = weakref.finalize(stored, sweeper.garbage.put, stored.id)
         return stored
 
     def close(self) -> None:
-        """Delete them all. Should the service be out of reach, they expire there in the end."""
-        for finalizer in list(self._alive.values()):
-            finalizer()
-        self._garbage.put(None)
-        if self._sweeper and self._sweeper is not threading.current_thread():
-            self._sweeper.join(_PATIENCE_S)
+        """Delete them all. Any that are out of reach expire on the service in the end."""
+        if sweeper := self._sweepers.pop(os.getpid(), None):
+            sweeper.is_closing = True
+            for finalizer in list(sweeper.alive.values()):
+                finalizer()
+            sweeper.garbage.put(None)
+            if sweeper is not threading.current_thread():
+                sweeper.join(_CLOSING_S)
 
-    def _sweep(self) -> None:
-        http = httpx.Client(**self._options.for_httpx(), transport=self._transport or DirectTransport())
-        for array_id in iter(self._garbage.get, None):
-            with contextlib.suppress(httpx.TransportError):
-                http.delete(f"/arrays/{array_id}", timeout=_PATIENCE_S)
-        if self._transport is None:
-            http.close()
+
+class _Sweeper(threading.Thread):
+    def __init__(self, options: Options, transport: httpx.BaseTransport | None) -> None:
+        super().__init__(name="gpujobs-scratch", daemon=True)
+        self.garbage: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+        self.alive: weakref.WeakKeyDictionary[Stored, Callable[[], object]] = weakref.WeakKeyDictionary()
+        self.is_closing = False
+        self._owns_transport = transport is None
+        self._http = httpx.Client(**options.for_httpx(), transport=transport or DirectTransport())
+
+    def run(self) -> None:
+        for array_id in iter(self.garbage.get, None):
+            try:
+                self._http.delete(f"/arrays/{array_id}", timeout=_REQUEST_S)
+            except httpx.TransportError:
+                if self.is_closing:
+                    break
+        if self._owns_transport:
+            self._http.close()

@@ -36,6 +36,8 @@ class Call(NamedTuple):
     """Those that are None are left out."""
     headers: Mapping[str, str] = {}
     body: Sequence[Chunk] = ()
+    timeout_s: float | None = None
+    """A job has its own limits, so by default an answer may take any time."""
 
 
 class Answer(NamedTuple):
@@ -71,9 +73,8 @@ class Options(NamedTuple):
         raise Unreachable(f"{brief(url)} is not a URL such as http://localhost:8000")
 
     def for_httpx(self) -> dict[str, Any]:
-        """A job has its own time limits, so an answer may take any time."""
         headers = {"Accept-Encoding": "identity"} | ({"Authorization": f"Bearer {self.key}"} if self.key else {})
-        return {"base_url": self.url, "headers": headers, "timeout": httpx.Timeout(None, connect=_CONNECT_S)}
+        return {"base_url": self.url, "headers": headers}
 
 
 class Session(abc.ABC):
@@ -85,6 +86,8 @@ class Session(abc.ABC):
 
     async def call(self, call: Call, *, may_retry: bool = True) -> Answer:
         """A job that was told to retry has changed nothing, so that is always safe."""
+        if self.http.is_closed:
+            raise Unreachable("the client has been closed, and its remote arrays have ended with it")
         for attempt in itertools.count():
             try:
                 response, body = await self._exchange(self._request(call))
@@ -108,7 +111,8 @@ class Session(abc.ABC):
         upload = Upload(call.body, progress=self.options.progress)
         query = {name: value for name, value in call.query.items() if value is not None}
         headers = {**call.headers, "Content-Length": str(upload.nbytes)} if call.body else call.headers
-        request = self.http.build_request(call.method, call.path, params=query, headers=headers)
+        timeout = httpx.Timeout(call.timeout_s, connect=_CONNECT_S)
+        request = self.http.build_request(call.method, call.path, params=query, headers=headers, timeout=timeout)
         request.stream = upload
         return request
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import os
 import selectors
 import socket
 import time
@@ -17,7 +18,8 @@ READ_INTO = "gpujobs.read_into"
 
 _LONGEST_IDLE_S = 30  # Less than the service waits before it hangs up.
 
-_Idle = deque[tuple[http.client.HTTPConnection, float]]
+_Idle = deque[tuple[http.client.HTTPConnection, float, int]]
+"""Each with the time, and the process that opened it: after a fork, two would take each other's answers."""
 
 
 class DirectTransport(httpx.BaseTransport):
@@ -38,7 +40,7 @@ class DirectTransport(httpx.BaseTransport):
             with contextlib.suppress(ConnectionError):  # A refusal can come before the body has been read.
                 _send(connection, request)
             answer = connection.getresponse()
-        body = _Body(connection, answer, lambda: self._idle.append((connection, time.monotonic())))
+        body = _Body(connection, answer, lambda: self._idle.append((connection, time.monotonic(), os.getpid())))
         return httpx.Response(
             answer.status, headers=answer.getheaders(), stream=body, extensions={READ_INTO: body.read_into}
         )
@@ -49,9 +51,10 @@ class DirectTransport(httpx.BaseTransport):
     def _reuse(self) -> http.client.HTTPConnection | None:
         with contextlib.suppress(IndexError), selectors.DefaultSelector() as selector:
             while True:
-                connection, since = self._idle.pop()
+                connection, since, pid = self._idle.pop()
                 selector.register(connection.sock, selectors.EVENT_READ)
-                if time.monotonic() - since < _LONGEST_IDLE_S and not selector.select(0):  # Only a hang-up is readable.
+                is_fresh = pid == os.getpid() and time.monotonic() - since < _LONGEST_IDLE_S
+                if is_fresh and not selector.select(0):  # Only a hang-up is readable.
                     return connection
                 selector.unregister(connection.sock)
                 connection.close()

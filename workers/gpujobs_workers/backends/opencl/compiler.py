@@ -19,6 +19,7 @@ from gpujobs_workers.backends.programs import build_failed, compiling, element_t
 _SOURCE_FILE = re.compile(r"(?:<kernel>|\btempfile[-_]\w[\w-]*\.cl|^\d+|(?<=from )\d+):(\d+):", re.MULTILINE)
 _CHATTER = re.compile(
     r"^((Compilation|Linking|Device build|Build Program) (started|done|completed).*|Kernel \S+ was .*vectorized.*"
+    r"|remark: <unknown>:0:0: .*"
     r"|Options used by backend.*|Done\.|\(\): Warning: Function \S+ is a kernel, so overriding.*)$\n?",
     re.MULTILINE,
 )
