@@ -1,4 +1,4 @@
-"""Waking a process takes about as long as a small job on a GPU, so around one, both sides poll for a moment."""
+"""Waking a process takes as long as a small job, so around a GPU's or a model's, both sides poll for a moment."""
 
 import asyncio
 import os
@@ -6,14 +6,16 @@ import time
 
 from gpujobs_workers.spec import DeviceSpec
 
-POLL_S = 0.002
+POLL_S = 0.005
 
 _has_cores_to_spare = len(os.sched_getaffinity(0)) >= 4
 _until = 0.0
 
 
-def is_eager(device: DeviceSpec | None) -> bool:
-    return _has_cores_to_spare and device is not None and device.type != "cpu"
+def is_eager(device: DeviceSpec | None, role: str) -> bool:
+    if not _has_cores_to_spare or device is None:
+        return False
+    return device.type != "cpu" or (role == "user" and "onnx" in device.ops)
 
 
 def stay_awake(loop: asyncio.AbstractEventLoop) -> None:

@@ -185,7 +185,7 @@ class Lane:
         cap = None
         if isinstance(request, Build | Load):
             cap = loop.create_task(limit_memory(worker, request, blocks, self._policy.build_memory_bytes))
-        if is_eager(self._device):
+        if is_eager(self._device, self._role):
             stay_awake(loop)
         try:
             return await worker.call(request, blocks, handles, self._grant)

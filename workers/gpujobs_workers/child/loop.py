@@ -34,6 +34,7 @@ def serve(connection: socket.socket, role: str, confinement: Confinement | None)
             return
         case messages.Open(DeviceSpec() as device, model_cache_bytes), _:
             engine = _start_engine(device, model_cache_bytes, channel, confinement)
+            channel.is_eager = is_eager(device, role)
             handle = functools.partial(_compute, engine)
         case messages.Open(), _ if role == "monitor":
             from gpujobs_workers.child.monitor import Monitor
@@ -77,7 +78,6 @@ def _start_engine(
     engine.descriptor, engine.hold_card = channel.descriptors.__getitem__, hold_card
     engine.give_up = lambda error: channel.reply(Failed.from_error(error, fatal=True, ran=engine.ran))
     channel.pin, channel.on_forget = engine.pin, engine.forget
-    channel.is_eager = is_eager(device)
     if confinement:
         confinement.restrict_calls()
         channel.is_exposed = device.type == "cpu"
