@@ -57,17 +57,6 @@ class Kernel:
         self._runner = runner
         self._fields = fields
 
-    @classmethod
-    async def build(cls, runner: Runner, name: str | None, device: str | None, program: Fields) -> "Kernel":
-        names = [name] if name and "<" in name else []
-        built = await post_program(runner, {**program, "names": names, "device": device, "store": False})
-        found = [each for each in built["kernels"] if names or name is None or is_same_name(each["name"], name)]
-        found = [each for each in found if is_same_name(each["name"], name or "")] or found
-        if len(found) != 1:
-            listed = ", ".join(each["name"] for each in built["kernels"]) or "none"
-            raise KernelNotFound(f"{len(found)} kernels answer to {name!r}; the source has {listed}", field="name")
-        return cls(runner, {"op": "kernel", **program, "name": name, "device": device}, found[0], built["log"])
-
     def __call__(self, grid: Sizes, block: Sizes | None, args: Sequence[Any], **fields: Any) -> Any:
         """The arrays that it may write, local or remote, are changed in place, unless it fails.
 
@@ -105,6 +94,17 @@ class Kernel:
     def __repr__(self) -> str:
         params = [" ".join(filter(None, (each["type"], each["name"]))) for each in self.record["params"]]
         return f"<Kernel {self.record['name']}({', '.join(params)})>"
+
+
+async def build_kernel(runner: Runner, name: str | None, device: str | None, program: Fields) -> Kernel:
+    names = [name] if name and "<" in name else []
+    built = await post_program(runner, {**program, "names": names, "device": device, "store": False})
+    found = [each for each in built["kernels"] if names or name is None or is_same_name(each["name"], name)]
+    found = [each for each in found if is_same_name(each["name"], name or "")] or found
+    if len(found) != 1:
+        listed = ", ".join(each["name"] for each in built["kernels"]) or "none"
+        raise KernelNotFound(f"{len(found)} kernels answer to {name!r}; the source has {listed}", field="name")
+    return Kernel(runner, {"op": "kernel", **program, "name": name, "device": device}, found[0], built["log"])
 
 
 def _form(argument: Any, *, is_const: bool) -> Any:

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from gpujobs._client.graph import Value
 from gpujobs._client.jobs import Fields, Result, read_result, tensors_in, to_json
-from gpujobs._client.kernel import Kernel, Source, post_program, program_fields
+from gpujobs._client.kernel import Kernel, Source, build_kernel, post_program, program_fields
 from gpujobs._client.operation import operation
 from gpujobs._client.remote import RemoteArray, apply_on, as_local, value_of
 from gpujobs._client.runner import Runner
@@ -203,7 +203,7 @@ class Methods:
     ) -> Kernel:
         """Build it, from text or a `Path`. `fields` can be `options`, `defines` and `headers`."""
         program = program_fields(source, language, fields)
-        return await Kernel.build(self._runner, name, device or self._runner.device, program)
+        return await build_kernel(self._runner, name, device or self._runner.device, program)
 
     @operation
     async def put_program(self, /, source: Source, *, language: str | None = None, **fields: Any) -> ProgramRecord:
