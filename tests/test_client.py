@@ -44,6 +44,9 @@ def test_every_dtype_goes_and_comes_back_as_an_ordinary_array(client, dtype):
         assert_same(result, values)
         assert result.flags.writeable
         assert result.flags.aligned
+    job_id = client.submit({"op": "transpose", "inputs": [values.T]})["id"]
+    client.get_job(job_id, wait_s=100)
+    assert_same(client.output(job_id, "out0"), values)
 
 
 @pytest.mark.parametrize(

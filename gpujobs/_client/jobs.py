@@ -11,7 +11,7 @@ from urllib.parse import quote_plus
 import numpy as np
 
 from gpujobs._client.session import Answer, Call
-from gpujobs._client.tensors import as_array, dtype_name, npy_file, raw_bytes
+from gpujobs._client.tensors import as_array, as_file, dtype_name, is_raw
 from gpujobs._dtypes import Array
 from gpujobs._ops import OPS
 from gpujobs._records import JobRecord
@@ -75,19 +75,23 @@ def job_call(job: Fields, headers: Mapping[str, str]) -> Call:
         if id(tensor) not in arrays:
             arrays[id(tensor)] = f"in{len(arrays)}", as_array(tensor), tensor
         name, array, _ = arrays[id(tensor)]
-        return {"part": name} | ({"dtype": "bfloat16", "shape": array.shape} if _is_raw(array) else {})
+        return {"part": name} | ({"dtype": "bfloat16", "shape": array.shape} if is_raw(array) else {})
 
     text = to_json(map_tensors(job, refer))
-    files = {name: [raw_bytes(array)] if _is_raw(array) else npy_file(array) for name, array, _ in arrays.values()}
+    files = {name: as_file(array) for name, array, _ in arrays.values()}
     query: dict[str, str] = {}
     body: list[Chunk]
     if not files:
         content_type, body = str(Media.JSON), [text.encode()]
-    elif len(quote_plus(text)) <= _LONGEST_QUERY and not any(_is_raw(array) for _, array, _ in arrays.values()):
+    elif len(quote_plus(text)) <= _LONGEST_QUERY and not any(is_raw(array) for _, array, _ in arrays.values()):
         content_type, body, query = Media.NPY, [chunk for file in files.values() for chunk in file], {"job": text}
     else:
         content_type, body = _form(text, files)
     return Call("POST", "/jobs", query, {"Content-Type": content_type, "Accept": Media.MULTIPART, **headers}, body)
+
+
+def json_call(method: str, path: str, document: object) -> Call:
+    return Call(method, path, {}, {"Content-Type": Media.JSON}, [to_json(document).encode()])
 
 
 def read_result(answer: Answer) -> Result:
@@ -114,10 +118,6 @@ def _plain(value: object) -> object:
     if isinstance(value, complex):
         return value.real, value.imag
     raise TypeError(f"a {type(value).__name__} cannot stand there in a job")
-
-
-def _is_raw(array: Array) -> bool:
-    return array.dtype.name == "bfloat16"  # Which .npy lacks.
 
 
 def _form(job: str, files: Mapping[str, list[Any]]) -> tuple[str, list[Chunk]]:

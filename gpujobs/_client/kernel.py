@@ -11,15 +11,13 @@ from typing import Any
 import numpy as np
 
 from gpujobs._client.graph import Value
-from gpujobs._client.jobs import Fields, Result, to_json
+from gpujobs._client.jobs import Fields, Result, json_call
 from gpujobs._client.remote import RemoteArray
 from gpujobs._client.runner import Runner
-from gpujobs._client.session import Call
 from gpujobs._client.tensors import as_array
 from gpujobs._errors import InvalidJob, InvalidLaunch, KernelNotFound
 from gpujobs._programs import RUNTIME, is_same_name
 from gpujobs._records import KernelRecord, ProgramRecord
-from gpujobs._wire.answer import Media
 
 Source = str | bytes | os.PathLike[str]
 Sizes = int | Sequence[int]
@@ -40,8 +38,7 @@ def program_fields(source: Source, language: str | None, fields: Fields) -> dict
 
 
 async def post_program(runner: Runner, fields: Fields) -> ProgramRecord:
-    body = to_json({"device": runner.device, **fields}).encode()
-    answer = await runner.session.call(Call("POST", "/programs", {}, {"Content-Type": Media.JSON}, [body]))
+    answer = await runner.session.call(json_call("POST", "/programs", {"device": runner.device, **fields}))
     record: ProgramRecord = answer.json()
     return record
 

@@ -9,7 +9,7 @@ from urllib.parse import quote
 from numpy.typing import ArrayLike
 
 from gpujobs._client.graph import Value
-from gpujobs._client.jobs import Fields, Result, read_result, tensors_in, to_json
+from gpujobs._client.jobs import Fields, Result, json_call, read_result, tensors_in
 from gpujobs._client.kernel import Kernel, Source, build_kernel, post_program, program_fields
 from gpujobs._client.operation import operation
 from gpujobs._client.remote import RemoteArray, apply_on, as_local, value_of
@@ -17,7 +17,7 @@ from gpujobs._client.runner import Runner
 from gpujobs._client.session import Call, Session, as_error, path
 from gpujobs._client.tensors import as_torch, is_torch, type_of
 from gpujobs._dtypes import Array
-from gpujobs._errors import NotAcceptable, NotFound
+from gpujobs._errors import NotFound
 from gpujobs._graph import Type
 from gpujobs._records import (
     Appended,
@@ -78,12 +78,12 @@ class Methods:
     @operation
     async def output(self, job_id: str, name: str) -> Array:
         """One output of a submitted job that has succeeded."""
-        route = path("/jobs/{}/outputs/{}", job_id, name)
-        try:
-            return await self._runner.read_npy(route)
-        except NotAcceptable:
-            named = [each for each in (await self._record(job_id, 0))["outputs"] if each["name"] == name]
-            return await self._runner.read_raw(route, output_types(named)[0])
+
+        async def find_type() -> Type:
+            outputs = (await self._record(job_id, 0))["outputs"]
+            return output_types([each for each in outputs if each["name"] == name])[0]
+
+        return await self._runner.read(path("/jobs/{}/outputs/{}", job_id, name), find_type)
 
     @operation
     async def get_job(self, job_id: str, *, wait_s: float = 0) -> JobRecord:
@@ -122,10 +122,8 @@ class Methods:
     @operation
     async def remote(self, array_id: str) -> RemoteArray:
         """An array that is stored already, and stays so."""
-        record = await self._session.json("GET", path("/arrays/{}", array_id))
-        return RemoteArray(
-            self._runner, Value(Type(record["dtype"], tuple(record["shape"])), self._runner.refer(array_id))
-        )
+        tensor = await self._runner.stored_type(array_id)
+        return RemoteArray(self._runner, Value(tensor, self._runner.refer(array_id)))
 
     def lazy(self, op: str, /, *inputs: Any, **params: Any) -> Any:
         """Any op, with remote results, for which nothing is sent yet: `lazy("random_normal", shape=(9, 9))`."""
@@ -158,18 +156,17 @@ class Methods:
     @operation
     async def append(self, array_id: str, rows: ArrayLike) -> Appended:
         """Plain lists take the array's dtype."""
-        call = Call("POST", path("/arrays/{}/append", array_id))
+        route = path("/arrays/{}/append", array_id)
         if isinstance(rows, list | tuple):
-            call = call._replace(headers={"Content-Type": Media.JSON}, body=[to_json(rows).encode()])
-            record: Appended = (await self._session.call(call)).json()
+            record: Appended = (await self._session.call(json_call("POST", route, rows))).json()
         else:
-            record = await self._runner.put(call, as_local(rows))
+            record = await self._runner.put(Call("POST", route), as_local(rows))
         self._runner.outdate(array_id)
         return record
 
     @operation
     async def read_array(self, array_id: str) -> Array:
-        return await self._runner.read(array_id)
+        return await self._runner.read_array(array_id)
 
     @operation
     async def get_array(self, array_id: str) -> ArrayRecord:
@@ -286,7 +283,7 @@ class Methods:
         return cast(JobRecord, await self._session.json("GET", path("/jobs/{}", job_id), wait=wait_s, data=False))
 
     async def _patch(self, route: str, durable: bool) -> ArrayRecord:
-        call = Call("PATCH", route, {}, {"Content-Type": Media.JSON}, [to_json({"durable": durable}).encode()])
+        call = json_call("PATCH", route, {"durable": durable})
         return cast(ArrayRecord, (await self._session.call(call)).json())
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from gpujobs._client.graph import Output, Stage, Value, next_stage
@@ -11,11 +11,11 @@ from gpujobs._client.jobs import Fields, Result, job_call, map_tensors, read_res
 from gpujobs._client.remote import RemoteArray, value_of
 from gpujobs._client.scratch import SCRATCH_PREFIX, Scratch, Stored
 from gpujobs._client.session import Answer, Call, Session, path
-from gpujobs._client.tensors import npy_file, raw_bytes, type_of
+from gpujobs._client.tensors import as_file, type_of
 from gpujobs._dtypes import Array
 from gpujobs._errors import ArrayNotFound, Conflict, NotAcceptable, NotFound
 from gpujobs._graph import Type
-from gpujobs._wire.answer import Media
+from gpujobs._wire.answer import Media, output_types
 from gpujobs._wire.npy import read_npy
 
 _WORTH_HOLDING_BYTES = 64 * 1024
@@ -72,24 +72,22 @@ class Runner:
     async def put(self, call: Call, array: Array) -> Any:
         """With the array as its body."""
         query = {**call.query, "dtype": array.dtype.name, "shape": json.dumps(array.shape)}
-        body = [raw_bytes(array)] if array.dtype.name == "bfloat16" else npy_file(array)
-        call = call._replace(query=query, headers={"Content-Type": Media.RAW}, body=body)
+        call = call._replace(query=query, headers={"Content-Type": Media.RAW}, body=as_file(array))
         return (await self.session.call(call)).json()
 
-    async def read(self, array_id: str) -> Array:
-        route = path("/arrays/{}/data", array_id)
-        try:
-            return await self.read_npy(route)
-        except NotAcceptable:
-            record = await self.session.json("GET", path("/arrays/{}", array_id))
-            return await self.read_raw(route, Type(record["dtype"], tuple(record["shape"])))
+    async def stored_type(self, array_id: str) -> Type:
+        return output_types([await self.session.json("GET", path("/arrays/{}", array_id))])[0]
 
-    async def read_npy(self, route: str) -> Array:
-        body = (await self.session.call(Call("GET", route, headers={"Accept": Media.NPY}))).body
-        file = read_npy(body, 0, len(body))
-        return Type(file.dtype, file.shape).array_at(body, file.start)
+    async def read_array(self, array_id: str) -> Array:
+        return await self.read(path("/arrays/{}/data", array_id), lambda: self.stored_type(array_id))
 
-    async def read_raw(self, route: str, tensor: Type) -> Array:
+    async def read(self, route: str, find_type: Callable[[], Awaitable[Type]]) -> Array:
+        """As .npy; or, where that lacks the dtype, as bare bytes, whose type takes another request."""
+        with contextlib.suppress(NotAcceptable):
+            body = (await self.session.call(Call("GET", route, headers={"Accept": Media.NPY}))).body
+            file = read_npy(body, 0, len(body))
+            return Type(file.dtype, file.shape).array_at(body, file.start)
+        tensor = await find_type()
         body = (await self.session.call(Call("GET", route, headers={"Accept": Media.RAW}))).body
         if len(body) != tensor.nbytes:
             raise Conflict("the array changed while it was being read")
@@ -114,7 +112,7 @@ class Runner:
         if not isinstance(source, Stored):
             return source.copy()
         with _explaining_loss():
-            array = await self.read(source.id)
+            array = await self.read_array(source.id)
         if type_of(array) != value.type:
             raise Conflict(f"the array {source.id!r} has changed its shape or dtype; ask for it again with remote()")
         return array

@@ -52,3 +52,12 @@ def raw_bytes(array: Array) -> memoryview:
 
 def npy_file(array: Array) -> list[Chunk]:
     return [npy_header(type_of(array)), raw_bytes(array)]
+
+
+def is_raw(array: Array) -> bool:
+    """Whether it has to travel as bare bytes, with its type stated beside them, since .npy lacks its dtype."""
+    return bool(array.dtype.name == "bfloat16")
+
+
+def as_file(array: Array) -> list[Chunk]:
+    return [raw_bytes(array)] if is_raw(array) else npy_file(array)

@@ -31,11 +31,8 @@ class DirectTransport(httpx.BaseTransport):
 
     def handle_request(self, request: httpx.Request) -> httpx.Response:
         timeouts = request.extensions["timeout"]
-        connection = self._reuse() or _new_connection(request.url, timeouts["connect"])
+        connection = self._reuse() or _connect(request.url, timeouts["connect"])
         with _closing_on_failure(connection):
-            if not connection.sock:
-                connection.connect()
-            connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
             connection.sock.settimeout(timeouts["read"])
             with contextlib.suppress(ConnectionError):  # A refusal can come before the body has been read.
                 _send(connection, request)
@@ -87,9 +84,12 @@ class _Body(httpx.SyncByteStream):
             self._connection.close()
 
 
-def _new_connection(url: httpx.URL, timeout_s: float) -> http.client.HTTPConnection:
+def _connect(url: httpx.URL, timeout_s: float) -> http.client.HTTPConnection:
     kind = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
-    return kind(url.host, url.port or kind.default_port, timeout=timeout_s)
+    with _closing_on_failure(connection := kind(url.host, url.port or kind.default_port, timeout=timeout_s)):
+        connection.connect()
+        connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    return connection
 
 
 def _send(connection: http.client.HTTPConnection, request: httpx.Request) -> None:

@@ -75,8 +75,8 @@ _NONE = TensorParameters.model_construct()
 
 def read_inference(model: str, body: memoryview, json_bytes: int, limits: Limits) -> tuple[Asked, bytearray]:
     """Binary tensors stay where they are. The others are in the literals, which come second."""
-    limits.check("max_json_bytes", json_bytes, "bytes of JSON", advice="send large tensors in binary")
-    request = validate(InferenceRequest, read_json(body[:json_bytes], limits), InvalidJob)
+    raw = read_json(body[:json_bytes], limits, advice="send large tensors in binary")
+    request = validate(InferenceRequest, raw, InvalidJob)
     values, inputs, end = Values(limits), dict[str, Laid](), json_bytes
     for position, each in enumerate(request.inputs):
         try:

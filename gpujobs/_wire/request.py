@@ -154,8 +154,8 @@ def _read_job(text: memoryview, limits: Limits) -> dict[str, Any]:
     return job
 
 
-def read_json(text: memoryview, limits: Limits) -> Any:
-    limits.check("max_json_bytes", len(text), "bytes of JSON", advice="send large tensors as .npy")
+def read_json(text: memoryview, limits: Limits, *, advice: str = "send large tensors as .npy") -> Any:
+    limits.check("max_json_bytes", len(text), "bytes of JSON", advice=advice)
     try:
         return json.loads(bytes(text))
     except RecursionError:
