@@ -60,8 +60,8 @@ def test_a_flag_beats_the_environment(tmp_path):
 def test_a_device_keeps_its_number_when_others_come_and_go(tmp_path):
     for present, numbers in [("ab", [0, 1]), ("cb", [2, 1]), ("bca", [1, 2, 0])]:
         with contextlib.closing(Store(tmp_path)) as store:
-            assert [store.device_number("cuda", card) for card in present] == numbers
-            assert store.device_number("opencl", "a") == 0
+            assert [store.device_number("", "cuda", card) for card in present] == numbers
+            assert store.device_number("", "opencl", "a") == 0
 
 
 def test_a_data_directory_from_a_later_release_is_left_alone(tmp_path):

@@ -1,6 +1,5 @@
 """What users' code cannot reach. Every target here is a file, socket or process that the test made."""
 
-import asyncio
 import contextlib
 import fcntl
 import json
@@ -17,12 +16,6 @@ import numpy as np
 import psutil
 import pytest
 
-from gpujobs._programs import Program
-from gpujobs._selector import parse_selector
-from gpujobs_workers.builds import Builds
-from gpujobs_workers.policy import Budget, Policy
-from gpujobs_workers.spawn import Site
-from gpujobs_workers.supervisor import Supervisor
 from tests.harness import Server, assert_same, eventually, is_gone, kill, refused
 
 EPERM, EBADF, EACCES, EXDEV, EFBIG, ENOSYS = -1, -9, -13, -18, -27, -38
@@ -229,30 +222,12 @@ def test_a_forged_reply_costs_only_its_own_job(gpu, cpu, forged):
     assert gpu.data(cpu.good()) == [43]
 
 
-def test_owners_share_no_worker_and_no_build(tmp_path):
-    program = Program("opencl", b"kernel void k(global int* x) {}")
-    fetched = []
-
-    async def fetch():
-        fetched.append(program)
-        return program
-
-    async def user_workers():
-        (tmp_path / "builds").mkdir()
-        supervisor = Supervisor(
-            Policy(Site(tmp_path), 8, 120, 600, 1 << 32, 1 << 30, 10), Builds(tmp_path / "builds", 1 << 30)
-        )
-        numbers = iter(range(99))
-        await supervisor.start(parse_selector("opencl:cpu:0"), lambda _: next(numbers))
-        [device] = supervisor.devices
-        try:
-            for owner in ("one", "other", "one"):
-                await device.build(owner, program.identify(), (), fetch, Budget(120))
-            return {worker.pid for role, worker in device.workers if role == "user"}
-        finally:
-            await supervisor.close()
-
-    assert (len(asyncio.run(user_workers())), len(fetched)) == (2, 2)
+def test_each_owner_has_a_worker_and_a_build_of_its_own(tmp_path, cpu):
+    with Server(tmp_path, "--devices", cpu.device, env={"GPUJOBS_API_KEYS": "a:one,b:other"}, key="one") as gpu:
+        for key in ("one", "other", "one"):
+            assert gpu.with_key(key).data(cpu.good()) == [43]
+        users = [each for each in gpu.device(cpu.device)["workers"] if each["role"] == "user"]
+        assert (len(users), len(list((gpu.data_dir / "builds").iterdir()))) == (2, 2)
 
 
 def test_a_host_without_landlock_is_reported_at_start_and_in_devices(tmp_path, cpu):

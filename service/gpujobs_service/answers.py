@@ -7,9 +7,9 @@ from gpujobs._graph import Type, pack
 from gpujobs._records import Encoding, JobRecord, Output
 from gpujobs._wire.answer import Chunk, Media, list_values, output_types, write_json, write_multipart, write_npy
 from gpujobs_workers.buffers import Block, Holdings, view_of
+from gpujobs_workers.converters import Converters
 from gpujobs_workers.framing import INLINE_BYTES
 from gpujobs_workers.messages import Render, Rendered
-from gpujobs_workers.supervisor import Supervisor
 
 _LIST_VALUES_ON_LOOP = 8192
 _BYTES_A_LIST_VALUE = 20
@@ -26,7 +26,7 @@ def rendering_bytes(types: Sequence[Type], media: Media, encoding: Encoding) -> 
 
 
 async def write_job(
-    supervisor: Supervisor, record: JobRecord, outputs: Block, media: Media, encoding: Encoding, holdings: Holdings
+    converters: Converters, record: JobRecord, outputs: Block, media: Media, encoding: Encoding, holdings: Holdings
 ) -> tuple[list[Chunk], str]:
     """The body, and its Content-Type."""
     if media is Media.MULTIPART:
@@ -35,21 +35,21 @@ async def write_job(
     types = output_types(record["outputs"])
     if media is Media.NPY:
         return write_npy(types, view_of(outputs)), media
-    return [await _render(supervisor, record, types, encoding, outputs, holdings)], media
+    return [await _render(converters, record, types, encoding, outputs, holdings)], media
 
 
 async def write_tensor(
-    supervisor: Supervisor, described: Output, values: Block, media: Media, encoding: Encoding, holdings: Holdings
+    converters: Converters, described: Output, values: Block, media: Media, encoding: Encoding, holdings: Holdings
 ) -> list[Chunk]:
     types = output_types([described])
     if media is Media.JSON:
         await holdings.account.admit(rendering_bytes(types, media, encoding))
-        return [await _render(supervisor, described, types, encoding, values, holdings)]
+        return [await _render(converters, described, types, encoding, values, holdings)]
     return write_npy(types, view_of(values)) if media is Media.NPY else [view_of(values)]
 
 
 async def _render(
-    supervisor: Supervisor,
+    converters: Converters,
     record: JobRecord | Output,
     types: Sequence[Type],
     encoding: Encoding,
@@ -58,5 +58,5 @@ async def _render(
 ) -> Chunk:
     if not rendering_bytes(types, Media.JSON, encoding):
         return write_json(record, encoding, view_of(block))
-    _, text = await supervisor.convert(Render(record, encoding), block, Rendered, holdings.owner)
+    _, text = await converters.convert(Render(record, encoding), block, Rendered, holdings.owner)
     return view_of(holdings.adopt(text))

@@ -81,7 +81,7 @@ class Catalog:
             shape=list(tensor.shape),
             nbytes=tensor.nbytes,
             durable=entry.durable,
-            devices=[device.id for device in entry.storage.copies],
+            devices=self._residency.device_ids(entry.storage),
             expires_at=None if entry.durable else datetime.fromtimestamp(expiry, UTC).isoformat("T", "milliseconds"),
         )
 

@@ -18,8 +18,8 @@ from gpujobs_service.bodies import Upload
 from gpujobs_service.memo import LookUp, Memo, split
 from gpujobs_workers import messages
 from gpujobs_workers.buffers import Block, Holdings, view_of
+from gpujobs_workers.converters import Converters
 from gpujobs_workers.framing import INLINE_BYTES
-from gpujobs_workers.supervisor import Supervisor
 
 
 class Composed(NamedTuple):
@@ -31,10 +31,10 @@ class Composed(NamedTuple):
 
 
 class Checker:
-    def __init__(self, limits: Limits, supervisor: Supervisor) -> None:
+    def __init__(self, limits: Limits, converters: Converters) -> None:
         self._limits = limits
         self._limit_values: dict[str, Any] = limits.model_dump(include=set(Limits.model_fields))
-        self._supervisor = supervisor
+        self._converters = converters
         self._memo = Memo()
         self._check_composed = functools.lru_cache(1024)(functools.partial(_check_composed, limits))
 
@@ -50,7 +50,7 @@ class Checker:
             stored = None
             while True:
                 call = messages.Check(content_type, query, self._limit_values, known, stored)
-                result, literals = await self._supervisor.convert(call, body, messages.Checked, holdings.owner)
+                result, literals = await self._converters.convert(call, body, messages.Checked, holdings.owner)
                 if result.outline:
                     holdings.account.charge(len(literals))
                     return result.outline, result.plan, holdings.adopt(literals)
@@ -72,7 +72,7 @@ class Checker:
         if json_bytes <= INLINE_BYTES:
             return read_inference(model, view_of(body), json_bytes, self._limits)
         call = messages.CheckInference(model, json_bytes, self._limit_values)
-        result, literals = await self._supervisor.convert(call, body, messages.CheckedInference, holdings.owner)
+        result, literals = await self._converters.convert(call, body, messages.CheckedInference, holdings.owner)
         holdings.account.charge(len(literals))
         return result.asked, holdings.adopt(literals)
 
@@ -81,7 +81,7 @@ class Checker:
         if len(body) <= INLINE_BYTES:
             return check_program(content_type, query, view_of(body), self._limits)
         request = messages.CheckProgram(content_type, query, self._limit_values)
-        return (await self._supervisor.convert(request, body, messages.CheckedProgram, owner))[0].posted
+        return (await self._converters.convert(request, body, messages.CheckedProgram, owner))[0].posted
 
     async def check_array(self, upload: Upload, extending: Type | None, holdings: Holdings) -> tuple[Type, Array]:
         """The values are a view of the request, in whatever order and byte order they came."""
@@ -89,7 +89,7 @@ class Checker:
         literals: Block
         if len(body) > INLINE_BYTES and is_json(content_type, query, view_of(body), is_extending=extending is not None):
             request = messages.CheckArray(content_type, query, self._limit_values, extending)
-            result, literals = await self._supervisor.convert(request, body, messages.CheckedArray, holdings.owner)
+            result, literals = await self._converters.convert(request, body, messages.CheckedArray, holdings.owner)
             tensor, sent, source = result.stored, result.sent, result.source
             holdings.account.charge(len(holdings.adopt(literals)))
         else:

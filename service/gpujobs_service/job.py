@@ -21,11 +21,11 @@ from gpujobs_service.scheduler import Needs, candidates
 from gpujobs_service.service import Service
 from gpujobs_service.store.database import Work
 from gpujobs_service.tickets import Ticket
-from gpujobs_workers.arrays.visit import Code, Visit
 from gpujobs_workers.buffers import Block, Holdings
 from gpujobs_workers.builds import Binary
 from gpujobs_workers.device import Device
 from gpujobs_workers.policy import Budget
+from gpujobs_workers.visit import Code, Visit
 
 _NOTHING = Known()
 _PLANS_A_MODEL_STEP = 2
@@ -84,7 +84,9 @@ class Job:
             service.catalog.promise(outline.kept_ids, self.arrays or {}, self._claims)
         needs = Needs(outline.ops, self._languages(outline), plan.dtypes if plan else set())
         storages = [value[0] for value in (self.arrays or {}).values() if value]
-        devices = candidates(await service.discovered(), service.selector(outline.device), needs, storages)
+        devices = candidates(
+            await service.discovered(), service.selector(outline.device), needs, storages, is_due=not is_first
+        )
         return Accepted(outline, plan, literals, devices)
 
     async def run(self, accepted: Accepted, media: Media, waited_s: float = 0) -> Finished:
@@ -160,7 +162,9 @@ class Job:
         if outline.kernels:
             signatures, binaries = await self._build(device, outline)
             _, plan, literals = await self._check(known := replace(known, signatures=tuple(signatures.items())))
-        code = Code(self.ticket.id, list(binaries), [each.block() for each in self.models.values()])
+        code = Code(
+            self.ticket.id, {each.ref: each.block for each in binaries}, [each.block() for each in self.models.values()]
+        )
         plans_left = _PLANS_A_MODEL_STEP * outline.model_steps
         while True:
             assert plan is not None
@@ -179,8 +183,8 @@ class Job:
         if reason := Needs(dtypes=plan.dtypes).unmet_by(device):
             raise Unsupported(reason)
         arrays = [value for array_id in plan.array_ids if self.arrays and (value := self.arrays[array_id])]
-        visit = Visit(self._service.residency, device, self.holdings, self.ticket.budget, code)
-        self.holdings.defer(Visit.close, visit)
+        visit = self._service.fleet.visit(device, self.holdings, self.ticket.budget, code)
+        self.holdings.defer(type(visit).close, visit)
         try:
             self.ticket.ran, outputs = await visit.run(plan, self.body, literals, arrays)
         except Error as error:

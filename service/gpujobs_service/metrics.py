@@ -10,7 +10,8 @@ from prometheus_client.registry import Collector
 
 from gpujobs_service.tickets import Ticket
 from gpujobs_workers.admission import Admission
-from gpujobs_workers.supervisor import Supervisor
+from gpujobs_workers.device import Device
+from gpujobs_workers.fleet import Fleet
 
 log = logging.getLogger("gpujobs")
 
@@ -25,10 +26,10 @@ _READINGS = {
 
 
 class Metrics(Collector):
-    def __init__(self, supervisor: Supervisor, admission: Admission) -> None:
+    def __init__(self, fleet: Fleet[Device], admission: Admission) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = registry = CollectorRegistry()
-        self._supervisor = supervisor
+        self._fleet = fleet
         self._admission = admission
         self._ended: list[Ticket] = []
         self._jobs = Counter("gpujobs_jobs", "Jobs that ended.", ("op", "device", "outcome"), registry=registry)
@@ -64,14 +65,15 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         yield GaugeMetricFamily("gpujobs_request_memory_bytes", "Held by requests.", self._admission.used_bytes)
-        devices, telemetry = self._supervisor.devices, self._supervisor.telemetry
+        devices = self._fleet.devices
+        conditions = list(map(self._fleet.condition, devices))
         gauges: dict[str, tuple[str, Sequence[float | None]]] = {
-            "ready": ("Whether it has a worker.", [each.builtin.state == "ready" for each in devices]),
+            "ready": ("Whether it has a worker.", [each.state == "ready" for each in devices]),
             "queued_jobs": ("Jobs waiting.", [each.queued for each in devices]),
             "memory_total_bytes": ("Its memory.", [each.spec.total_bytes for each in devices]),
-            "memory_free_bytes": ("As last measured.", [each.free_bytes for each in devices]),
+            "memory_free_bytes": ("As last measured.", [each.free_bytes for each in conditions]),
             **{
-                name: ("From NVML.", [telemetry.of(each.spec).get(field) for each in devices])
+                name: ("From NVML.", [each.telemetry.get(field) for each in conditions])
                 for field, name in _READINGS.items()
             },
         }
@@ -82,6 +84,6 @@ class Metrics(Collector):
                     family.add_metric([device.id], value)
             yield family
         restarts = CounterMetricFamily("gpujobs_device_restarts", "Workers that were replaced.", labels=["device"])
-        for device in devices:
-            restarts.add_metric([device.id], device.restarts)
+        for device, condition in zip(devices, conditions, strict=True):
+            restarts.add_metric([device.id], condition.restarts)
         yield restarts

@@ -1,7 +1,6 @@
 """Stored programs, and the way from a step's program and name to a built kernel."""
 
 import asyncio
-import functools
 from collections import defaultdict
 from collections.abc import Mapping
 
@@ -14,14 +13,16 @@ from gpujobs_service.quota import Quota
 from gpujobs_service.store.database import Key
 from gpujobs_service.store.programs import Listed, ProgramTable, stored_bytes
 from gpujobs_workers.buffers import Holdings
-from gpujobs_workers.builds import Binary
+from gpujobs_workers.builds import Binary, Builds, build_key
 from gpujobs_workers.device import Device
+from gpujobs_workers.messages import Build
 from gpujobs_workers.policy import Budget
 
 
 class Programs:
-    def __init__(self, table: ProgramTable, most: int, quota: Quota) -> None:
+    def __init__(self, table: ProgramTable, builds: Builds, most: int, quota: Quota) -> None:
         self._table = table
+        self._builds = builds
         self._most = most
         self._quota = quota
         self._index = table.load()
@@ -116,7 +117,17 @@ class Programs:
     async def _build(
         self, key: Key, sent: Mapping[str, Program], names: tuple[str, ...], device: Device, budget: Budget
     ) -> Binary:
-        return await device.build(*key, names, functools.partial(self._fetch, key, sent), budget)
+        """The caller pins the result before it next waits."""
+        owner, program_id = key
+        built_as = build_key(owner, device.toolchain, program_id, names)
+        if binary := await self._builds.find(built_as):
+            return binary
+        before_s = budget.worked_s
+        try:
+            built = await device.build(owner, Build(await self._fetch(key, sent), names), budget)
+        finally:
+            budget.build_s += budget.worked_s - before_s
+        return await self._builds.add(built_as, built)
 
     async def _fetch(self, key: Key, sent: Mapping[str, Program]) -> Program:
         if program := sent.get(key[1]) or await self._table.program(key):

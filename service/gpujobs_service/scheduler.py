@@ -8,7 +8,7 @@ from gpujobs._programs import RUNTIME
 from gpujobs._selector import REACHED_BY_OPENCL, Selector
 from gpujobs_workers.arrays.storage import Storage
 from gpujobs_workers.device import Device
-from gpujobs_workers.supervisor import Supervisor, preference
+from gpujobs_workers.fleet import Fleet, preference
 
 
 class Needs(NamedTuple):
@@ -29,40 +29,42 @@ class Needs(NamedTuple):
 
 
 def candidates(
-    supervisor: Supervisor, selector: Selector, needs: Needs, arrays: Sequence[Storage] = ()
+    fleet: Fleet[Device], selector: Selector, needs: Needs, arrays: Sequence[Storage] = (), *, is_due: bool = False
 ) -> list[Device]:
-    """The matching devices that can run the whole job, best first. There is at least one."""
-    matches = selector.select(supervisor.devices)
+    """The matching devices that can run the whole job, best first. There is at least one.
+
+    A job that `is_due` has done its waiting, so those that are still waiting outside the lanes are not in its way.
+    """
+    matches = selector.select(fleet.devices)
     if not matches:
-        present = ", ".join(f"{device.id} ({device.type})" for device in supervisor.devices) or "none"
+        present = ", ".join(f"{device.id} ({device.type})" for device in fleet.devices) or "none"
         named = {each.backend or ("cuda" if each.type == "gpu" else "") for each in selector.filters}
-        reason = f"{brief(selector.text)} matches no device; the devices are {present}{_hints(supervisor, named)}"
+        reason = f"{brief(selector.text)} matches no device; the devices are {present}{_hints(fleet, named)}"
         raise DeviceNotFound(reason, field="device")
 
     able = [device for device in matches if not needs.unmet_by(device)]
     if not able:
         reasons = "; ".join(filter(None, map(needs.unmet_by, matches)))
-        others = ", ".join(device.id for device in supervisor.devices if not needs.unmet_by(device))
-        raise Unsupported(f"{reasons}; {others} can run it" if others else reasons + _language_hints(supervisor, needs))
+        others = ", ".join(device.id for device in fleet.devices if not needs.unmet_by(device))
+        raise Unsupported(f"{reasons}; {others} can run it" if others else reasons + _language_hints(fleet, needs))
 
     def rank(device: Device) -> tuple[int, ...]:
         kind, backend = preference(device.spec)
-        # Every CPU device reads the same memory.
-        held = sum(each.type.nbytes for each in arrays if device in each.copies and device.type != "cpu")
-        return device.builtin.state == "failed", kind, -held, backend, device.load
+        on_device, on_node = fleet.nearness(device, arrays) if arrays else (0, 0)
+        return device.state == "failed", kind, -on_device, -on_node, backend, device.load(with_expected=not is_due)
 
     return sorted(able, key=rank) if len(able) > 1 else able
 
 
-def _language_hints(supervisor: Supervisor, needs: Needs) -> str:
-    hints = _hints(supervisor, {runtime for language, runtime in RUNTIME.items() if language in needs.languages})
+def _language_hints(fleet: Fleet[Device], needs: Needs) -> str:
+    hints = _hints(fleet, {runtime for language, runtime in RUNTIME.items() if language in needs.languages})
     return hints + ". For a CPU device that runs SPIR-V: pip install '.[spirv]'" * ("spirv" in needs.languages)
 
 
-def _hints(supervisor: Supervisor, backends: Set[str]) -> str:
+def _hints(fleet: Fleet[Device], backends: Set[str]) -> str:
     hints = [
         f". {each['backend']} is unavailable: {each['reason']} ({each['hint']})"
-        for each in supervisor.unavailable
+        for each in fleet.unavailable
         if each["backend"] in backends
     ]
     if not backends.isdisjoint(REACHED_BY_OPENCL):

@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import resource
 import socket
 
 import uvicorn
@@ -10,6 +9,7 @@ import uvicorn
 from gpujobs_service.app import create_app
 from gpujobs_service.connection import Connection
 from gpujobs_service.logs import flush_log
+from gpujobs_service.machine import allow_open_files
 from gpujobs_service.service import Service
 from gpujobs_service.settings import Settings
 from gpujobs_service.spool import Spool
@@ -32,8 +32,7 @@ def listen(settings: Settings) -> socket.socket:
 
 
 async def serve(settings: Settings, store: Store, listener: socket.socket) -> None:
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # Every shared buffer is a descriptor.
+    allow_open_files()
     service = Service(settings, store)
     spool = Spool(service)
     config = uvicorn.Config(
@@ -80,16 +79,18 @@ class _Server(uvicorn.Server):
 
 async def _announce(service: Service, url: str) -> None:
     print(f"gpujobs is listening on {url}", flush=True)
-    supervisor = await service.discovered()
-    lines = []
-    for device in supervisor.devices:
-        await device.builtin.settled()
-        spec = device.spec
-        trouble = f"  FAILED: {device.builtin.failure}" if device.builtin.state == "failed" else ""
-        lines.append(f"  {device.id:<10}{spec.type:<5}{spec.total_bytes / 2**30:6.1f} GiB  {spec.name}{trouble}")
-    lines += [f"  {each['backend']:<10}unavailable: {each['reason']}" for each in supervisor.unavailable]
-    if any(device.spec.runs_users_code for device in supervisor.devices):
-        lines += [f"WARNING: {text}" for name, text in _EXPOSED.items() if name not in supervisor.protections]
+    fleet = await service.discovered()
+    await fleet.settled()
+    lines, lacking = [], set()
+    for device in fleet.devices:
+        spec, condition = device.spec, fleet.condition(device)
+        place = f", on {device.node_name}" if fleet.can_grow else ""
+        trouble = f"  FAILED: {condition.failure}" if condition.state == "failed" else ""
+        lines.append(f"  {device.id:<10}{spec.type:<5}{spec.total_bytes / 2**30:6.1f} GiB  {spec.name}{place}{trouble}")
+        if spec.runs_users_code:
+            lacking |= _EXPOSED.keys() - condition.protections
+    lines += [f"  {each['backend']:<10}unavailable: {each['reason']}" for each in fleet.unavailable]
+    lines += [f"WARNING: {_EXPOSED[name]}" for name in sorted(lacking)]
     example = """{"op": "add", "inputs": [[1, 2], [3, 4]]}"""
     key = " -H 'Authorization: Bearer KEY'" if service.keys else ""
     print(*lines, f"Try:  curl {url}/jobs{key} -d '{example}'", f"Docs: {url}/docs", sep="\n", flush=True)

@@ -9,8 +9,8 @@ import psutil
 
 from gpujobs._errors import DeviceUnavailable, Error, QueueFull, QueueTimeout, Timeout, WorkerLost
 from gpujobs_workers import selftest
-from gpujobs_workers.device import Device
 from gpujobs_workers.lane import Lane
+from gpujobs_workers.local import LocalDevice
 from gpujobs_workers.messages import Measure, Ran
 from gpujobs_workers.policy import Budget
 from gpujobs_workers.process import Worker
@@ -22,14 +22,14 @@ _LEAST_SILENCE_S = 5.0
 _OWNER = " health"  # Anyone can ask for a check, so checks have a queue of their own.
 
 
-def is_at_work(device: Device) -> bool:
+def is_at_work(device: LocalDevice) -> bool:
     """Whether it is in the middle of a job that is within its deadline. A probe would only queue behind that."""
     lane = device.builtin
     is_in_job = lane.state == "ready" and lane.running not in (None, selftest.SUM, Measure())
     return is_in_job and lane.worker is not None and _pulse(lane.worker) is not None
 
 
-async def probe(device: Device) -> None:
+async def probe(device: LocalDevice) -> None:
     """Do real work now, and raise unless it comes out right. Beside a long job, another worker does it."""
     if device.builtin.state in ("starting", "restarting"):
         raise DeviceUnavailable(f"{device.id} is {device.builtin.state}")
@@ -44,7 +44,7 @@ async def probe(device: Device) -> None:
         raise DeviceUnavailable(error.reason) from None
 
 
-async def watch(device: Device, interval_s: float) -> None:
+async def watch(device: LocalDevice, interval_s: float) -> None:
     """So that a fault is found, and its worker replaced, before the next job or health check comes upon it."""
     silence_s = max(interval_s, _LEAST_SILENCE_S)
     pulses: weakref.WeakKeyDictionary[Worker, tuple[object, float]] = weakref.WeakKeyDictionary()

@@ -3,27 +3,19 @@
 import asyncio
 import logging
 import time
-from collections import Counter
 from collections.abc import Callable, Sequence
 
-from gpujobs._errors import (
-    DeviceUnavailable,
-    Error,
-    QueueFull,
-    QueueTimeout,
-    ShuttingDown,
-    WorkerLost,
-)
+from gpujobs._errors import DeviceUnavailable, Error, ShuttingDown, WorkerLost
 from gpujobs._records import DeviceState, Role
 from gpujobs_workers.buffers import Block, Handle
 from gpujobs_workers.card import Card
 from gpujobs_workers.eagerness import is_eager, stay_awake
+from gpujobs_workers.line import Line
 from gpujobs_workers.messages import Build, Failed, Holding, Load, Proceed, Request, Result
 from gpujobs_workers.policy import Budget, Policy
 from gpujobs_workers.process import Answer, Exit, Worker
 from gpujobs_workers.spec import DeviceSpec
 from gpujobs_workers.start import R, Spare, start_worker
-from gpujobs_workers.turns import Turns
 from gpujobs_workers.watchdog import blame, limit_memory, limit_time, phase_of
 
 log = logging.getLogger("gpujobs")
@@ -33,11 +25,7 @@ _FIRST_BACKOFF_S, _LAST_BACKOFF_S = 0.2, 10.0
 _DELIVERIES = 3
 
 
-def queue_full(name: str, waiting: int) -> QueueFull:
-    return QueueFull(f"{name} has {waiting} of your jobs waiting, which is the limit max_queued_jobs")
-
-
-class Lane:
+class Lane(Line):
     """A built-in lane always has a worker. Any other starts one when it is called, and lets it go when idle."""
 
     def __init__(
@@ -50,14 +38,12 @@ class Lane:
         on_fault: Callable[[Error], None] = lambda _: None,
         spare: Spare | None = None,
     ) -> None:
-        self.name = name
+        super().__init__(name, policy.max_queued)
         self.state: DeviceState = "starting"
         self.failure = ""
         """Why the last start failed."""
         self.worker: Worker | None = None
         self.running: Request | None = None
-        self.queued = 0
-        self.queued_by: Counter[str] = Counter()
         self._role = role
         self._device = device
         self._policy = policy
@@ -65,23 +51,13 @@ class Lane:
         card.users.append(self)
         self._on_fault = on_fault
         self._spare = spare
-        self._turn = Turns()
-        self._changed = asyncio.Event()
         self._keeper: asyncio.Task[None] | None = None
         self._last_used = 0.0
         self._closed = False
 
     @property
-    def busy(self) -> bool:
-        return self._turn.holder is not None
-
-    @property
     def idle_s(self) -> float:
         return 0 if self.busy or self.queued else time.monotonic() - self._last_used
-
-    @property
-    def load(self) -> int:
-        return self.queued + self.busy
 
     def start(self) -> None:
         if self._keeper is None and not self._closed:
@@ -113,8 +89,7 @@ class Lane:
         on_turn: Callable[[], None] | None = None,
     ) -> tuple[R, Answer]:
         """`on_turn` can give the turn up, by raising."""
-        if (waiting := self.queued_by[budget.owner]) >= self._policy.max_queued:
-            raise queue_full(self.name, waiting)
+        self._check_room(budget.owner)
         self.start()
         await self._wait(budget, for_turn=True)
         try:
@@ -131,37 +106,6 @@ class Lane:
         finally:
             self._last_used = time.monotonic()
             self._turn.release()
-
-    def wake(self) -> None:
-        self._changed.set()
-        self._changed = asyncio.Event()
-
-    async def _wait(self, budget: Budget, *, for_turn: bool) -> None:
-        """Until this call is first in line and there is a worker to take it."""
-        if for_turn and not self.busy and not self.queued and self._usable():
-            await self._turn.take(budget.owner)
-            return
-        limit = budget.queue_timeout_s
-        since, acquired = time.monotonic(), False
-        self.queued += 1
-        self.queued_by[budget.owner] += 1
-        try:
-            async with asyncio.timeout(None if limit is None else limit - budget.queued_s):
-                if for_turn:
-                    await self._turn.take(budget.owner)
-                    acquired = True
-                while not self._usable():
-                    await self._changed.wait()
-        except BaseException as error:
-            if acquired:
-                self._turn.release()
-            if isinstance(error, TimeoutError):
-                raise QueueTimeout(f"waited {limit:g} s for {self.name}, which is the job's queue_timeout_s") from None
-            raise
-        finally:
-            self.queued -= 1
-            self.queued_by[budget.owner] -= 1
-            budget.queued_s += time.monotonic() - since
 
     def _usable(self) -> bool:
         if self._closed:

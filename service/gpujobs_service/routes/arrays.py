@@ -93,7 +93,7 @@ async def put_array(
     storage = await service.residency.create(tensor, values, on_disk=durable)
     holdings.defer(service.residency.release, storage)
     if target:
-        await service.residency.place(storage, target)
+        await service.fleet.place(target, storage)
     if await service.catalog.bind({key: storage}, durable):
         response.status_code = 200
     return service.catalog.describe(key)
@@ -116,7 +116,7 @@ async def get_array_data(request: Request, key: ArrayKey, holdings: Held, encodi
     check_format([tensor], media, encoding, service.settings)
     block = holdings.pin(await service.residency.on_host(storage)).block(0, tensor.nbytes)
     record = Output(dtype=tensor.dtype, shape=list(tensor.shape))  # type: ignore[typeddict-item]
-    return ChunksResponse(await write_tensor(service.supervisor, record, block, media, encoding, holdings), media)
+    return ChunksResponse(await write_tensor(service.converters, record, block, media, encoding, holdings), media)
 
 
 @router.post(

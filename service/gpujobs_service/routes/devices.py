@@ -1,12 +1,11 @@
 """What there is to run on."""
 
-import socket
 from typing import Annotated
 
 from fastapi import APIRouter, Path, Query, Request
 
 from gpujobs._errors import NotFound, brief
-from gpujobs._records import DeviceList, DeviceRecord, Memory, WorkerRecord
+from gpujobs._records import DeviceList, DeviceRecord, Memory
 from gpujobs._selector import parse_selector
 from gpujobs_service.keys import owner_of
 from gpujobs_service.problems import described
@@ -24,14 +23,14 @@ async def list_devices(
 ) -> DeviceList:
     """The devices in order of preference, and the backends that have none, with the reason."""
     wanted = parse_selector(selector, "selector")
-    supervisor = await service_of(request).discovered()
-    await supervisor.refresh(devices := wanted.select(supervisor.devices))
-    return DeviceList(devices=[_describe(each, request) for each in devices], unavailable=supervisor.unavailable)
+    fleet = await service_of(request).discovered()
+    await fleet.refresh(devices := wanted.select(fleet.devices))
+    return DeviceList(devices=[_describe(each, request) for each in devices], unavailable=fleet.unavailable)
 
 
 @router.get("/devices/{id}", responses=described(status_404="There is no such device."))
 async def get_device(request: Request, device_id: DeviceId) -> DeviceRecord:
-    await service_of(request).supervisor.refresh([device := await find_device(request, device_id)])
+    await service_of(request).fleet.refresh([device := await find_device(request, device_id)])
     return _describe(device, request)
 
 
@@ -43,25 +42,25 @@ async def find_device(request: Request, device_id: str) -> Device:
 
 
 def _describe(device: Device, request: Request) -> DeviceRecord:
-    spec, supervisor = device.spec, service_of(request).supervisor
+    spec, condition = device.spec, service_of(request).fleet.condition(device)
     return DeviceRecord(
         id=device.id,
         backend=spec.backend,
         type=spec.type,
         name=spec.name,
         uuid=spec.uuid,
-        node=socket.gethostname(),
+        node=device.node_name,
         runtime_version=spec.runtime_version,
-        state=device.builtin.state,
-        memory=Memory(total_bytes=spec.total_bytes, free_bytes=device.free_bytes),
+        state=condition.state,
+        memory=Memory(total_bytes=spec.total_bytes, free_bytes=condition.free_bytes),
         ops=sorted(spec.ops),
         dtypes=sorted(spec.dtypes),
         languages=sorted(spec.languages),
-        protections=supervisor.protections if spec.runs_users_code else [],
+        protections=condition.protections if spec.runs_users_code else [],
         queued=device.queued,
-        restarts=device.restarts,
-        last_fault=device.last_fault(owner_of(request.scope)),
+        restarts=condition.restarts,
+        last_fault=condition.last_fault_for(owner_of(request.scope)),
         properties=spec.properties | ({"no_models": spec.no_models} if spec.no_models else {}),
-        telemetry=supervisor.telemetry.of(spec),
-        workers=[WorkerRecord(pid=each.pid, role=role, protections=each.protections) for role, each in device.workers],
+        telemetry=condition.telemetry,
+        workers=condition.workers,
     )

@@ -9,7 +9,6 @@ from gpujobs_service.problems import described
 from gpujobs_service.routes import service_of
 from gpujobs_service.routes.devices import DeviceId, find_device
 from gpujobs_service.service import Service
-from gpujobs_workers.health import is_at_work, probe
 
 router = APIRouter(tags=["health"])
 
@@ -32,13 +31,11 @@ async def _check(service: Service) -> Health:
     if service.is_discovering:
         raise DeviceUnavailable("the service is still looking for devices")
     reasons = []
-    for device in service.default_selector.select(service.supervisor.devices):
-        if device.builtin.state == "starting":  # The job would wait for it.
+    for device in service.default_selector.select(service.fleet.devices):
+        if device.state == "starting":  # The job would wait for it.
             raise DeviceUnavailable(f"{device.id} is starting")
-        if is_at_work(device):
-            return _OK
         try:
-            await probe(device)
+            await service.fleet.probe(device, unless_at_work=True)
         except DeviceUnavailable as error:
             reasons.append(error.reason)
         else:
@@ -59,5 +56,5 @@ async def live() -> Health:
 )
 async def device_health(request: Request, device_id: DeviceId) -> Health:
     """200 when the device got a sum of fresh random numbers right just now."""
-    await probe(await find_device(request, device_id))
+    await service_of(request).fleet.probe(await find_device(request, device_id))
     return _OK

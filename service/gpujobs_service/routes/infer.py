@@ -98,7 +98,7 @@ class Infer:
         head: Chunk
         if nbytes := rendering_bytes(listed, Media.JSON, "list"):
             await holdings.account.admit(nbytes)
-            convert = self._service.supervisor.convert
+            convert = self._service.converters.convert
             _, text = await convert(RenderInference(answer), finished.outputs, Rendered, holdings.owner)
             head = view_of(holdings.adopt(text))
         else:

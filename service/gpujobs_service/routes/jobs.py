@@ -103,7 +103,7 @@ async def get_output(request: Request, key: JobKey, name: str, holdings: Held, e
     media = negotiate(request.headers.get("accept", ""), FOR_OUTPUTS)
     check_format([types[position]], media, encoding, service.settings)
     values = part_of(await _outputs(service, key, holdings), pack(types)[0][position], types[position].nbytes)
-    chunks = await write_tensor(service.supervisor, record["outputs"][position], values, media, encoding, holdings)
+    chunks = await write_tensor(service.converters, record["outputs"][position], values, media, encoding, holdings)
     return ChunksResponse(chunks, media)
 
 
@@ -140,7 +140,7 @@ async def results_response(
     check_format(types := output_types(record["outputs"]), media, encoding, service.settings)
     await holdings.account.admit(rendering_bytes(types, media, encoding))
     outputs = await _outputs(service, (holdings.owner, record["id"]), holdings)
-    chunks, content_type = await write_job(service.supervisor, record, outputs, media, encoding, holdings)
+    chunks, content_type = await write_job(service.converters, record, outputs, media, encoding, holdings)
     return ChunksResponse(
         chunks, content_type, {b"gpujobs-job": record["id"], b"gpujobs-device": record["device"] or ""}
     )

@@ -67,7 +67,7 @@ class SubmitJob:
             chunks, content_type = write_npy(plan.output_types, view_of(outputs)), str(media)
         else:
             chunks, content_type = await write_job(
-                service.supervisor, ticket.record(), outputs, media, outline.encoding, holdings
+                service.converters, ticket.record(), outputs, media, outline.encoding, holdings
             )
         headers = {b"content-type": content_type, b"gpujobs-job": ticket.id, b"gpujobs-device": ticket.device or ""}
         await send_chunks(exchange, send, headers, chunks)

@@ -105,8 +105,8 @@ async def model_metadata(named: Named) -> ModelMetadata:
 async def model_ready(request: Request, named: Named) -> ModelReady:
     service = service_of(request)
     [best, *_] = candidates(await service.discovered(), service.default_selector, Needs(ops={"onnx"}))
-    if best.builtin.state == "failed":
-        raise DeviceUnavailable(f"{best.id} has failed: {best.builtin.failure}")
+    if best.state == "failed":
+        raise DeviceUnavailable(f"{best.id} has failed: {service.fleet.condition(best).failure}")
     return ModelReady(name=named[0], ready=True)
 
 

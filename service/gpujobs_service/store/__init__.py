@@ -11,8 +11,6 @@ from gpujobs_service.store.jobs import JobTable
 from gpujobs_service.store.models import ModelTable
 from gpujobs_service.store.programs import ProgramTable
 
-_THIS_NODE = ""  # Not the host name, which a container changes at every start.
-
 
 class StoreError(Exception):
     pass
@@ -47,9 +45,9 @@ class Store:
         self._database.close()
         self._lock.close()
 
-    def device_number(self, backend: str, identity: str) -> int:
+    def device_number(self, node: str, backend: str, identity: str) -> int:
         """The index in a device's id: the same as last time, or else one that was never given out."""
-        key = _THIS_NODE, backend, identity
+        key = node, backend, identity
         adding = (
             "INSERT OR IGNORE INTO devices SELECT ?, ?, ?, COALESCE(MAX(number) + 1, 0) FROM devices WHERE backend = ?"
         )

@@ -14,9 +14,9 @@ from gpujobs._graph import Type
 from gpujobs_workers.arrays import moves
 from gpujobs_workers.arrays.host import HostCopy, InMemory, OnDisk, Small
 from gpujobs_workers.arrays.storage import DeviceCopy, Storage
-from gpujobs_workers.buffers import BufferPool, most_open_files, view_of
+from gpujobs_workers.buffers import Buffer, BufferPool, most_open_files, view_of
 from gpujobs_workers.card import Card
-from gpujobs_workers.device import Device
+from gpujobs_workers.local import LocalDevice
 
 SHARED_BYTES = 2 << 20
 """The grain of shareable device memory. Anything smaller lives on the host."""
@@ -64,7 +64,10 @@ class Residency:
             for copy in list(storage.copies.values()):
                 self.drop(copy)
 
-    def touch(self, storage: Storage, device: Device) -> None:
+    def device_ids(self, storage: Storage) -> list[str]:
+        return [device.id for device in storage.copies]
+
+    def touch(self, storage: Storage, device: LocalDevice) -> None:
         if storage in self._in_memory:
             self._in_memory.move_to_end(storage)
         if (copy := storage.copies.get(device)) in self._on_cards[device.card]:
@@ -103,7 +106,7 @@ class Residency:
             if not isinstance(host, OnDisk):
                 self._count_in_memory(storage, host)
 
-    async def place(self, storage: Storage, device: Device) -> None:
+    async def place(self, storage: Storage, device: LocalDevice) -> None:
         """Bring the device's copy up to date, if there is room. Where there is none, jobs upload what they need."""
         async with self._moving(storage):
             nbytes, earlier = storage.type.nbytes, storage.copies.get(device)
@@ -130,7 +133,7 @@ class Residency:
                         self.adopt(storage, copy)
                         return
 
-    def reserve(self, device: Device, nbytes: int) -> DeviceCopy | None:
+    def reserve(self, device: LocalDevice, nbytes: int) -> DeviceCopy | None:
         """An empty copy, counted against its card's limit, to be adopted or dropped; or None if there is no room."""
         copy = DeviceCopy(device, nbytes, shared=device.spec.shares_memory and nbytes >= SHARED_BYTES)
         if device.type != "cpu":  # Which reads the host's copy.
@@ -139,7 +142,7 @@ class Residency:
             self._on_cards[device.card].enter(copy, nbytes)
         return copy
 
-    async def make_room(self, device: Device, nbytes: int) -> None:
+    async def make_room(self, device: LocalDevice, nbytes: int) -> None:
         if nbytes <= self._limit(device):
             await self._evict(device.card, self._limit(device) - nbytes)
 
@@ -155,7 +158,7 @@ class Residency:
             copy.storage = None
         copy.close()
 
-    async def relieve(self, device: Device) -> bool:
+    async def relieve(self, device: LocalDevice) -> bool:
         """A job has run out of memory: free an eighth of the card. False if no array could be moved off it."""
         ledger = self._on_cards[device.card]
         before = ledger.total
@@ -167,7 +170,7 @@ class Residency:
         least = self._host_bytes // most_open_files() if isinstance(host, InMemory) else 0
         self._in_memory.enter(storage, max(storage.type.nbytes, least))
 
-    def _limit(self, device: Device) -> int:
+    def _limit(self, device: LocalDevice) -> int:
         return int(_DEFAULT_SHARE * device.spec.total_bytes) if self._device_bytes is None else self._device_bytes
 
     async def _fill(self, copy: DeviceCopy, host: HostCopy, earlier: DeviceCopy | None) -> None:
@@ -203,13 +206,16 @@ class Residency:
         """An array that is not on the host was kept on one device, and has not been appended to."""
         if storage.host:
             return storage.host
-        [copy] = storage.copies.values()
-        buffer = self._pool.take(_OWNER, copy.nbytes)
+        buffer = self._pool.take(_OWNER, storage.type.nbytes)
         try:
-            await moves.download(copy, buffer)
-            return await self._rehouse(storage, copy.nbytes, np.frombuffer(buffer.view, np.uint8), on_disk=on_disk)
+            await self._download(storage, buffer)
+            return await self._rehouse(storage, len(buffer), np.frombuffer(buffer.view, np.uint8), on_disk=on_disk)
         finally:
             buffer.release()
+
+    async def _download(self, storage: Storage, into: Buffer) -> None:
+        [copy] = storage.copies.values()
+        await moves.download(copy, into)
 
     async def _rehouse(self, storage: Storage, room: int, values: Array | None = None, *, on_disk: bool) -> HostCopy:
         """Give the array a new host copy with this much room, from `values` or else from its old one."""

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from gpujobs._graph import Type
 from gpujobs_workers.arrays.host import HostCopy
 from gpujobs_workers.buffers import Handle
-from gpujobs_workers.device import Device
+from gpujobs_workers.local import LocalDevice
 
 
 class DeviceCopy(Handle):
@@ -16,7 +16,7 @@ class DeviceCopy(Handle):
     built-in worker, which makes it again from the host's if need be.
     """
 
-    def __init__(self, device: Device, nbytes: int, *, shared: bool) -> None:
+    def __init__(self, device: LocalDevice, nbytes: int, *, shared: bool) -> None:
         super().__init__(None)
         self.device = device
         self.nbytes = nbytes
@@ -30,7 +30,7 @@ class Storage:
     def __init__(self, tensor: Type, host: HostCopy | None = None) -> None:
         self.type = tensor
         self.host = host
-        self.copies: dict[Device, DeviceCopy] = {}
+        self.copies: dict[LocalDevice, DeviceCopy] = {}
         self.holders = 1
         self.on_free: Callable[[], None] | None = None
         self.moving = asyncio.Lock()

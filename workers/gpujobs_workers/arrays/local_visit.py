@@ -1,47 +1,29 @@
-"""A job on a device, with the arrays that it reads and those that it leaves behind."""
+"""A visit to one of this machine's devices."""
 
-import asyncio
 import contextlib
-import time
-from collections.abc import Coroutine, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Sequence
 
 from gpujobs._check.plan import Plan
-from gpujobs._errors import DeviceBusy, OutOfMemory, QueueTimeout, WorkerLost
+from gpujobs._errors import DeviceBusy, WorkerLost
 from gpujobs._graph import Type, pack
 from gpujobs_workers.arrays.residency import SHARED_BYTES, Residency
 from gpujobs_workers.arrays.storage import DeviceCopy, Storage
-from gpujobs_workers.buffers import Block, Handle, Holdings, Window, view_of
-from gpujobs_workers.builds import Binary
-from gpujobs_workers.device import Device
+from gpujobs_workers.buffers import Block, Handle, Holdings, view_of
 from gpujobs_workers.framing import FDS_IN_MESSAGE, INLINE_BYTES
+from gpujobs_workers.local import LocalDevice
 from gpujobs_workers.messages import ArrayRef, Keeping, Ran, Run
 from gpujobs_workers.policy import Budget
-
-T = TypeVar("T")
-
-_SHORTEST_WAIT_S = 0.01
-_moves: set[asyncio.Task[Any]] = set()
-
-
-class Code(NamedTuple):
-    """What a job brings besides built-in ops. With any, it runs in its owner's confined worker."""
-
-    job: str
-    binaries: Sequence[Binary]
-    models: Sequence[Window]
-
-    @property
-    def is_users(self) -> bool:
-        return bool(self.binaries or self.models)
+from gpujobs_workers.visit import Arrays, Code, Visit, check_fit, wait_for
 
 
 class _NoRoom(Exception):
     pass
 
 
-class Visit:
-    def __init__(self, residency: Residency, device: Device, holdings: Holdings, budget: Budget, code: Code) -> None:
+class LocalVisit(Visit):
+    def __init__(
+        self, residency: Residency, device: LocalDevice, holdings: Holdings, budget: Budget, code: Code
+    ) -> None:
         self._residency = residency
         self._device = device
         self._holdings = holdings
@@ -55,14 +37,8 @@ class Visit:
         self._outputs: Block = b""
         self._unadmitted_bytes = 0
 
-    async def run(
-        self, plan: Plan, body: Block, literals: Block, arrays: Sequence[tuple[Storage, Type]]
-    ) -> tuple[Ran, Block]:
-        device, needed = self._device, sum(tensor.nbytes for tensor in (*dict(arrays).values(), *plan.kept_types))
-        if needed > device.spec.total_bytes:
-            raise OutOfMemory(
-                f"the job's arrays take {needed:,} bytes, but {device.id} has {device.spec.total_bytes:,}"
-            )
+    async def run(self, plan: Plan, body: Block, literals: Block, arrays: Arrays) -> tuple[Ran, Block]:
+        check_fit(device := self._device, plan, arrays)
         with contextlib.ExitStack() as pins:
             read = [await self._read(storage, tensor, pins) for storage, tensor in arrays]
             keeping = [await self._keep(tensor) for tensor in plan.kept_types]
@@ -77,16 +53,16 @@ class Visit:
             owner = None
             if (code := self._code).is_users:
                 owner, run.job = self._holdings.owner, code.job
-                run.builds, run.models = [each.ref for each in code.binaries], [each.handle.id for each in code.models]
-                blocks += *[each.block for each in code.binaries], *code.models
+                run.builds, run.models = list(code.builds), [each.handle.id for each in code.models]
+                blocks += *code.builds.values(), *code.models
             while True:
                 try:
                     ran, answer = await device.run(owner, run, blocks, self._handles, self._budget, self._admit)
                     break
                 except _NoRoom:
-                    await self._wait_for(self._holdings.account.wait_for_room(nbytes))
+                    await wait_for(self._holdings.account.wait_for_room(nbytes), self._budget)
                 except DeviceBusy:
-                    if not await self._wait_for(self._residency.relieve(device)):
+                    if not await wait_for(self._residency.relieve(device), self._budget):
                         raise
         for copy, fd in zip([copy for _, copy in self._kept if copy and copy.shared], answer.fds, strict=True):
             copy.fd = fd
@@ -96,7 +72,6 @@ class Visit:
         return ran, self._outputs
 
     async def collect(self, on_disk: Sequence[bool]) -> list[Storage]:
-        """What the job kept. The holdings hold each, and whoever wants one for longer adds to its holders."""
         storages, starts = [], iter(self._kept_starts)
         for (tensor, copy), is_durable in zip(self._kept, on_disk, strict=True):
             if copy and copy.shared:
@@ -112,7 +87,6 @@ class Visit:
         return storages
 
     def close(self) -> None:
-        """Drop what was reserved for results that are not wanted after all."""
         for _, copy in self._kept:
             if copy and not copy.storage:
                 self._residency.drop(copy)
@@ -128,7 +102,7 @@ class Visit:
         device = self._device
         copy = storage.copies.get(device)
         if (copy is None or copy.nbytes < tensor.nbytes) and self._is_worth_a_copy(tensor):
-            await self._wait_for(self._residency.place(storage, device))
+            await wait_for(self._residency.place(storage, device), self._budget)
         self._residency.touch(storage, device)
         copy = storage.copies.get(device)
         ref = ArrayRef(tensor.nbytes)
@@ -138,7 +112,7 @@ class Visit:
             if copy.shared:
                 return ref, b""
         while storage.host is None:
-            await self._wait_for(self._residency.on_host(storage))
+            await wait_for(self._residency.on_host(storage), self._budget)
         pins.enter_context(storage.host.pinned())
         return ref, storage.host.block(0, ref.nbytes)
 
@@ -147,7 +121,7 @@ class Visit:
         if self._is_worth_a_copy(tensor) and len(self._kept) < FDS_IN_MESSAGE:
             copy = residency.reserve(self._device, tensor.nbytes)
             if copy is None:
-                await self._wait_for(residency.make_room(self._device, tensor.nbytes))
+                await wait_for(residency.make_room(self._device, tensor.nbytes), self._budget)
                 copy = residency.reserve(self._device, tensor.nbytes)
         self._kept.append((tensor, copy))
         if copy is None or self._device.type == "cpu" or not tensor.nbytes:
@@ -158,26 +132,3 @@ class Visit:
     def _is_worth_a_copy(self, tensor: Type) -> bool:
         shares = self._device.spec.shares_memory and tensor.nbytes >= SHARED_BYTES
         return shares or self._caches or self._device.type == "cpu"
-
-    async def _wait_for(self, move: Coroutine[Any, Any, T]) -> T:
-        """A move counts as waiting. It runs to its end even if the job is given up, so it is never left half done."""
-        budget, since = self._budget, time.monotonic()
-        task = asyncio.create_task(move)
-        _moves.add(task)
-        task.add_done_callback(_forget)
-        limit = budget.queue_timeout_s
-        try:
-            async with asyncio.timeout(None if limit is None else max(limit - budget.queued_s, _SHORTEST_WAIT_S)):
-                return await asyncio.shield(task)
-        except TimeoutError:
-            raise QueueTimeout(
-                f"waited its queue_timeout_s, {limit:g} s, for memory or for its arrays to be moved"
-            ) from None
-        finally:
-            budget.queued_s += time.monotonic() - since
-
-
-def _forget(move: asyncio.Task[Any]) -> None:
-    _moves.discard(move)
-    if not move.cancelled():
-        move.exception()  # Its job has heard of any, or has gone.

@@ -1,0 +1,80 @@
+"""A job on a device, with the arrays that it reads and those that it leaves behind."""
+
+import asyncio
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Coroutine, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from gpujobs._check.plan import Plan
+from gpujobs._errors import OutOfMemory, QueueTimeout
+from gpujobs._graph import Type
+from gpujobs_workers.arrays.storage import Storage
+from gpujobs_workers.buffers import Block, Window
+from gpujobs_workers.device import Device
+from gpujobs_workers.messages import BuildRef, Ran
+from gpujobs_workers.policy import Budget
+
+T = TypeVar("T")
+
+Arrays = Sequence[tuple[Storage, Type]]
+"""Each with the type that it had when the job was accepted."""
+
+_SHORTEST_WAIT_S = 0.01
+_moves: set[asyncio.Task[Any]] = set()
+
+
+class Code(NamedTuple):
+    """What a job brings besides built-in ops. With any, it runs in its owner's confined worker."""
+
+    job: str
+    builds: dict[BuildRef, Window]
+    models: Sequence[Window]
+
+    @property
+    def is_users(self) -> bool:
+        return bool(self.builds or self.models)
+
+
+class Visit(ABC):
+    @abstractmethod
+    async def run(self, plan: Plan, body: Block, literals: Block, arrays: Arrays) -> tuple[Ran, Block]:
+        """The block begins with the outputs. This can be cancelled, and changes nothing."""
+
+    @abstractmethod
+    async def collect(self, on_disk: Sequence[bool]) -> list[Storage]:
+        """What the job kept. The holdings hold each, and whoever wants one for longer adds to its holders."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Drop what was reserved for results that are not wanted after all."""
+
+
+def check_fit(device: Device, plan: Plan, arrays: Arrays) -> None:
+    needed = sum(tensor.nbytes for tensor in (*dict(arrays).values(), *plan.kept_types))
+    if needed > device.spec.total_bytes:
+        raise OutOfMemory(f"the job's arrays take {needed:,} bytes, but {device.id} has {device.spec.total_bytes:,}")
+
+
+async def wait_for(move: Coroutine[Any, Any, T], budget: Budget) -> T:
+    """A move counts as waiting. It runs to its end even if the job is given up, so it is never left half done."""
+    since = time.monotonic()
+    task = asyncio.create_task(move)
+    _moves.add(task)
+    task.add_done_callback(_forget)
+    limit = budget.queue_timeout_s
+    try:
+        async with asyncio.timeout(None if limit is None else max(limit - budget.queued_s, _SHORTEST_WAIT_S)):
+            return await asyncio.shield(task)
+    except TimeoutError:
+        raise QueueTimeout(
+            f"waited its queue_timeout_s, {limit:g} s, for memory or for its arrays to be moved"
+        ) from None
+    finally:
+        budget.queued_s += time.monotonic() - since
+
+
+def _forget(move: asyncio.Task[Any]) -> None:
+    _moves.discard(move)
+    if not move.cancelled():
+        move.exception()  # Its job has heard of any, or has gone.
