@@ -65,6 +65,10 @@ class Selector:
         """Whether a device of this backend could match."""
         return any(each.backend in (None, backend) for each in self.filters)
 
+    @property
+    def admits_gpus(self) -> bool:
+        return any(each.backend in (None, "cuda", "opencl") and each.type != "cpu" for each in self.filters)
+
 
 @functools.lru_cache(maxsize=256)
 def parse_selector(text: str, field: str | None = None) -> Selector:

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import gpujobs
+from benchmarks.ray_cluster import RayCluster
 from gpujobs_service.cli import main
 
 pytest.register_assert_rewrite("tests.harness", "tests.reference")
@@ -14,6 +15,7 @@ from tests.callers import Finished  # noqa: E402
 from tests.harness import EVERY_OPENCL, HAS_NVIDIA_GPU, Server  # noqa: E402
 from tests.kernels import Dialect  # noqa: E402
 
+_SECRETS = dict.fromkeys(["DEPLOY_TOKEN", "NVIDIA_API_KEY"], "not for kernels")
 _MANY_KERNELS = ("test_compare", "test_elementwise", "test_graphs", "test_layout", "test_repeat")
 
 hypothesis.settings.register_profile(
@@ -22,15 +24,40 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--cluster", action="store_true", help="serve two Ray nodes; needs scripts/offline")
+
+
+def pytest_ignore_collect(collection_path, config):
+    return (collection_path.name == "cluster" and not config.getoption("cluster")) or None
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("cluster"):  # A test that starts a service of its own would only repeat itself.
+        items[:] = [each for each in items if {"gpu", "ray_cluster"} & set(each.fixturenames)]
+
+
 def pytest_collection_finish():
     gc.freeze()  # What exists by now stays, and Hypothesis makes enough garbage to have it searched again and again.
 
 
 @pytest.fixture(scope="session")
-def gpu(tmp_path_factory):
-    """The service that tests share, with every device of this machine and the default settings."""
-    secrets = dict.fromkeys(["DEPLOY_TOKEN", "NVIDIA_API_KEY"], "not for kernels")
-    with Server(tmp_path_factory.mktemp("shared"), env=secrets | EVERY_OPENCL) as server:
+def ray_cluster():
+    """Its head has no devices. Each test that needs nodes adds its own, and tells them from others' by a label."""
+    with RayCluster(_SECRETS | EVERY_OPENCL) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="session")
+def gpu(request, tmp_path_factory):
+    """The service that tests share, with every device of this machine, or of two nodes, and the default settings."""
+    env = _SECRETS | EVERY_OPENCL
+    if request.config.getoption("cluster"):
+        cluster = request.getfixturevalue("ray_cluster")
+        for name, gpus in {"first": int(HAS_NVIDIA_GPU), "second": 0}.items():
+            cluster.add_node(node_name=name, num_gpus=gpus, labels={"test": "shared"})
+        env |= cluster.env | {"GPUJOBS_RAY": cluster.address, "GPUJOBS_RAY_NODES": "test=shared"}
+    with Server(tmp_path_factory.mktemp("shared"), env=env) as server:
         yield server
 
 

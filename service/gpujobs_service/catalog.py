@@ -11,8 +11,10 @@ from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
+from cachetools import TTLCache
+
 from gpujobs._dtypes import Array
-from gpujobs._errors import Conflict, NotFound, StorageFull, brief
+from gpujobs._errors import ArrayNotFound, Conflict, NotFound, StorageFull, brief
 from gpujobs._graph import Type
 from gpujobs._records import ArrayRecord
 from gpujobs_service.quota import Quota
@@ -46,6 +48,8 @@ class Catalog:
         self._counts: Counter[str] = Counter()
         self._residency = residency
         self._entries: dict[Key, Entry] = {}
+        self._lost: TTLCache[Key, str] = TTLCache(settings.max_arrays, settings.array_idle_s)
+        """What to tell those who ask for an array that went with its node."""
         self._promised: Counter[Key] = Counter()
         self._changes: set[Key] = set()
         self._locks: weakref.WeakValueDictionary[Key, asyncio.Lock] = weakref.WeakValueDictionary()
@@ -60,7 +64,7 @@ class Catalog:
 
     def find(self, key: Key) -> Entry:
         if key not in self._entries:
-            raise NotFound(f"no array has the id {brief(key[1])}; GET /arrays lists them")
+            raise NotFound(self._lost.get(key) or f"no array has the id {brief(key[1])}; GET /arrays lists them")
         return self._entries[key]
 
     def is_durable(self, key: Key) -> bool:
@@ -95,6 +99,9 @@ class Catalog:
 
     def snapshot(self, ids: Iterable[str], holdings: Holdings) -> Snapshot:
         keys = [(holdings.owner, array_id) for array_id in ids]
+        for key in keys:
+            if key in self._lost and key not in self._promised:
+                raise ArrayNotFound(self._lost[key])
         return {
             key[1]: None if key in self._promised else self.hold(key, holdings)
             for key in keys
@@ -203,10 +210,22 @@ class Catalog:
         self._entries[key] = entry
         self._counts[key[0]] += 1
         self._quota.used[key[0]] += entry.storage.type.nbytes
+        self._lost.pop(key, None)
+        entry.storage.on_lost = functools.partial(self._give_up, key, entry)
+        if entry.storage.lost_with is not None:
+            self._give_up(key, entry)
+
+    def _give_up(self, key: Key, entry: Entry) -> None:
+        node = entry.storage.lost_with
+        self._remove(key)
+        self._lost[key] = (
+            f"the scratch array {key[1]!r} was lost with the node {node}, which alone had it; store it again"
+        )
 
     def _remove(self, key: Key) -> None:
         if entry := self._entries.pop(key, None):
             self._counts[key[0]] -= 1
+            entry.storage.on_lost = None
             # Jobs that have it keep it stored.
             entry.storage.on_free = functools.partial(self._quota.used.subtract, {key[0]: entry.storage.type.nbytes})
             self._residency.release(entry.storage)

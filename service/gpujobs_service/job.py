@@ -1,13 +1,23 @@
 """A job's way: bytes, a checked plan, a device, a worker, bytes."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from gpujobs._check.plan import Known, Outline, Plan
-from gpujobs._errors import DeviceUnavailable, Error, KernelFault, OutOfMemory, RunFailed, Timeout, Unsupported
+from gpujobs._errors import (
+    DeviceNotFound,
+    DeviceUnavailable,
+    Error,
+    KernelFault,
+    OutOfMemory,
+    RunFailed,
+    Timeout,
+    Unsupported,
+)
 from gpujobs._graph import Type
 from gpujobs._ops import OPS
 from gpujobs._programs import Signature, Wanted
@@ -65,6 +75,8 @@ class Job:
         self.holdings = self._claims = holdings
         self.arrays = arrays
         self.models = models
+        self.choose: Callable[..., list[Device]] | None = None
+        """Once it is accepted: the devices that could run it now, best first. This does not hold its body."""
         self._service = service
         self._request = request
         self._known = _NOTHING
@@ -84,10 +96,14 @@ class Job:
             service.catalog.promise(outline.kept_ids, self.arrays or {}, self._claims)
         needs = Needs(outline.ops, self._languages(outline), plan.dtypes if plan else set())
         storages = [value[0] for value in (self.arrays or {}).values() if value]
-        devices = candidates(
-            await service.discovered(), service.selector(outline.device), needs, storages, is_due=not is_first
-        )
-        return Accepted(outline, plan, literals, devices)
+        fleet, selector = await service.discovered(), service.selector(outline.device)
+        self.choose = functools.partial(candidates, fleet, selector, needs, storages)
+        try:
+            return Accepted(outline, plan, literals, self.choose(is_due=not is_first))
+        except (DeviceNotFound, Unsupported) as error:
+            if is_first or not fleet.can_grow:
+                raise
+            raise DeviceUnavailable(f"the node that could run it is gone: {error.reason}") from None
 
     async def run(self, accepted: Accepted, media: Media, waited_s: float = 0) -> Finished:
         """This can be cancelled, and changes nothing."""

@@ -3,7 +3,7 @@
 from collections.abc import Sequence, Set
 from typing import NamedTuple
 
-from gpujobs._errors import DeviceNotFound, Unsupported, brief
+from gpujobs._errors import DeviceNotFound, DeviceUnavailable, Unsupported, brief
 from gpujobs._programs import RUNTIME
 from gpujobs._selector import REACHED_BY_OPENCL, Selector
 from gpujobs_workers.arrays.storage import Storage
@@ -36,6 +36,8 @@ def candidates(
     A job that `is_due` has done its waiting, so those that are still waiting outside the lanes are not in its way.
     """
     matches = selector.select(fleet.devices)
+    if fleet.can_grow and not fleet.devices:
+        raise DeviceUnavailable(f"no node of the cluster has a device yet{_hints(fleet, {'ray'})}")
     if not matches:
         present = ", ".join(f"{device.id} ({device.type})" for device in fleet.devices) or "none"
         named = {each.backend or ("cuda" if each.type == "gpu" else "") for each in selector.filters}

@@ -53,10 +53,7 @@ class Service:
         self.tickets = Tickets(self.metrics.note)
         self._expiry = asyncio.create_task(self.catalog.expire())
         self._discovery = asyncio.create_task(
-            self.fleet.start(
-                parse_selector(settings.devices),
-                lambda node, spec: store.device_number(node, spec.backend, spec.identity),
-            )
+            self.fleet.start(lambda node, spec: store.device_number(node, spec.backend, spec.identity))
         )
 
     @property
@@ -78,4 +75,9 @@ class Service:
 
 
 def _new_fleet(settings: Settings, policy: Policy, pool: BufferPool, arrays: Path) -> Fleet[Any]:
-    return Supervisor(policy, machine.residency(Residency, settings, pool, arrays))
+    if settings.ray:
+        from gpujobs_service.cluster.fleet import Cluster
+        from gpujobs_service.cluster.residency import ClusterResidency
+
+        return Cluster(settings, machine.residency(ClusterResidency, settings, pool, arrays))
+    return Supervisor(parse_selector(settings.devices), policy, machine.residency(Residency, settings, pool, arrays))

@@ -48,6 +48,22 @@ def _split(value: object) -> object:
     return [item.strip() for item in value.split(",") if item.strip()] if isinstance(value, str) else value
 
 
+def _labels(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    pairs = [list(map(str.strip, entry.split("="))) for entry in value.split(",") if entry.strip()]
+    if any(len(pair) != 2 or not pair[0] for pair in pairs):
+        raise ValueError("it is not name=value, with commas between")
+    return dict(pairs)
+
+
+def _ray_address(text: str | None) -> str | None:
+    match = re.fullmatch(r"auto|[^/\s]+:(\d{1,5})|", text or "")
+    if not match or int(match[1] or 0) > 65535:
+        raise ValueError("it takes the head's host:port, as `ray start --address` does, or auto")
+    return text
+
+
 def _memory_bytes() -> int:
     """The machine's, or the container's."""
     with contextlib.suppress(OSError, ValueError):
@@ -71,6 +87,16 @@ class Settings(Limits, BaseSettings):
     data_dir: Place = Field(default_factory=_default_data_dir, description="By default ~/.local/share/gpujobs.")
     devices: SelectorText = Field("auto", description="A selector: the devices to serve.")
     default_device: SelectorText = Field("auto", description="The selector for jobs that name none.")
+    ray: Annotated[str | None, AfterValidator(_ray_address)] = Field(
+        default_factory=lambda: None, description="Serve a Ray cluster's devices: its head's `host:port`, or `auto`."
+    )
+    ray_nodes: Annotated[dict[str, str], NoDecode, BeforeValidator(_labels)] = Field(
+        default_factory=dict, description="Only the nodes that have these Ray labels: `pool=a,zone=b`."
+    )
+    ray_gpus: NonNegativeInt | None = Field(
+        default_factory=lambda: None, description="The most GPUs to reserve on a node. By default all that are free."
+    )
+    node_timeout_s: float = Field(7, ge=1, le=3600, description="A node that is silent for this long is lost.")
     api_keys: Annotated[dict[str, str], NoDecode, BeforeValidator(_keys)] = Field(
         default_factory=dict, repr=False, description="`name:secret,name:secret`. Set it in the environment."
     )

@@ -7,8 +7,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from gpujobs._errors import (
@@ -27,6 +26,7 @@ from gpujobs._graph import pack
 from gpujobs._wire.answer import Media
 from gpujobs_service.bodies import Upload
 from gpujobs_service.catalog import Snapshot
+from gpujobs_service.gates import Gates
 from gpujobs_service.job import Job
 from gpujobs_service.models import Stored
 from gpujobs_service.service import Service
@@ -36,12 +36,11 @@ from gpujobs_service.tickets import Ticket, as_error
 from gpujobs_workers.arrays.host import OnDisk
 from gpujobs_workers.arrays.storage import Storage
 from gpujobs_workers.buffers import Holdings, part_of
+from gpujobs_workers.device import Device
 
 log = logging.getLogger("gpujobs")
 
 _MOST_STARTS = 5
-_IN_A_LANE = 2
-"""Of one owner's. The rest wait on disk, and hold no memory."""
 _ROW_BYTES = 1024
 _RETRY_S = 1.0
 
@@ -58,6 +57,7 @@ class Spooled:
     is_async: bool = True
     """If not, it is neither tried again nor run without a caller."""
     callers: int = 0
+    choose: Callable[[], list[Device]] | None = None
 
     @property
     def key(self) -> tuple[str, str]:
@@ -71,7 +71,7 @@ class Spool:
         self._drained = asyncio.Event()
         self._service = service
         self._table = service.store.jobs
-        self._gates: defaultdict[object, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(_IN_A_LANE))
+        self._gates = Gates(service.fleet)
         self._tasks: set[asyncio.Task[None]] = set()
         unfinished, stored_bytes = self._table.load()
         service.quota.used.update(stored_bytes)
@@ -108,7 +108,8 @@ class Spool:
                 await self._table.add((owner, ticket.id), request, upload.body, files, once, nbytes)
             undo.pop_all()
         service.quota.used[owner] += nbytes
-        self._begin(Spooled(ticket, request, nbytes, dict(arrays), job.models, claims, is_async=media is None))
+        is_async = media is None
+        self._begin(Spooled(ticket, request, nbytes, dict(arrays), job.models, claims, 0, is_async, choose=job.choose))
 
     async def wait(self, ticket: Ticket, timeout_s: float | None = None) -> None:
         """Until the job is over, or is left for the next start of the service."""
@@ -174,14 +175,11 @@ class Spool:
 
     async def _run_in_turn(self, job: Spooled) -> None:
         ticket, request = job.ticket, job.request
-        gate = self._gates[ticket.owner, request.device, request.has_kernels]
-        with ticket.cancellable(), contextlib.ExitStack() as waiting:
-            for device in (await self._service.discovered()).devices:
-                if device.id == request.device:
-                    waiting.enter_context(device.expecting(ticket.owner))
+        with ticket.cancellable():
+            await self._service.discovered()
             try:
                 async with asyncio.timeout(request.queue_timeout_s):
-                    await gate.acquire()
+                    gate = await self._gates.enter(ticket.owner, request.device, request.has_kernels, job.choose)
             except TimeoutError:
                 ticket.budget.queued_s = time.monotonic() - ticket.since
                 raise _waited_too_long(request) from None

@@ -4,10 +4,12 @@ import contextlib
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
 from typing import Any
 
 from msgspec import Struct
 
+from gpujobs._errors import Error
 from gpujobs._models import Interface
 from gpujobs._records import DeviceState, Fault, WorkerRecord
 from gpujobs_workers.buffers import Window
@@ -16,6 +18,10 @@ from gpujobs_workers.line import Line, queue_full
 from gpujobs_workers.messages import Build, Built
 from gpujobs_workers.policy import Budget
 from gpujobs_workers.spec import DeviceSpec
+
+
+def fault_of(error: Error) -> Fault:
+    return Fault(code=error.code, detail=error.reason, time=datetime.now(UTC).isoformat("T", "seconds"))
 
 
 class Condition(Struct, frozen=True):
@@ -33,6 +39,10 @@ class Condition(Struct, frozen=True):
     protections: list[str]
     """Those that its host can put on users' code."""
     workers: list[WorkerRecord]
+
+    def failed(self, error: Error) -> "Condition":
+        """Once nothing more will be heard of it."""
+        return Condition("failed", error.reason, self.restarts, fault_of(error), None, None, {}, self.protections, [])
 
     def last_fault_for(self, reader: str) -> Fault | None:
         """What a kernel did, and printed, is its owner's business."""

@@ -20,6 +20,9 @@ D = TypeVar("D", bound=Device)
 Numbering = Callable[[str, DeviceSpec], int]
 """Gives a node's device the index in its id, for good."""
 
+THIS_NODE = ""
+"""What the front end's machine is numbered under. Not its host name, which a container changes at every start."""
+
 _CPU_BACKENDS = ("numpy", "onnx", "opencl")  # OpenCL comes last, since it has to compile first.
 
 
@@ -36,7 +39,7 @@ class Fleet(ABC, Generic[D]):
         """Done, and replaced, when a node comes or goes."""
 
     @abstractmethod
-    async def start(self, wanted: Selector, number: Numbering) -> None:
+    async def start(self, number: Numbering) -> None:
         """Find the devices, and begin to start a worker on each."""
 
     @abstractmethod

@@ -6,14 +6,13 @@ import dataclasses
 import functools
 import socket
 from collections.abc import Callable, Sequence
-from datetime import UTC, datetime
 
 from gpujobs._errors import Error
 from gpujobs._models import Interface
 from gpujobs._records import DeviceState, Fault, Role
 from gpujobs_workers.buffers import Block, Handle, Window
 from gpujobs_workers.card import Card
-from gpujobs_workers.device import Device
+from gpujobs_workers.device import Device, fault_of
 from gpujobs_workers.lane import Lane
 from gpujobs_workers.messages import Build, Built, Load, Loaded, Measure, Measured, Ran, Run
 from gpujobs_workers.policy import Budget, Policy
@@ -114,5 +113,4 @@ class LocalDevice(Device):
 
     def _record_fault(self, error: Error, owner: str | None = None) -> None:
         self.restarts += 1
-        fault = Fault(code=error.code, detail=error.reason, time=datetime.now(UTC).isoformat("T", "seconds"))
-        self.faulty_owner, self.last_fault = owner, fault
+        self.faulty_owner, self.last_fault = owner, fault_of(error)

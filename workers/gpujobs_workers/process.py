@@ -16,6 +16,7 @@ from typing import NamedTuple
 from gpujobs._errors import Error, Timeout, WorkerLost
 from gpujobs._records import Role
 from gpujobs_workers.buffers import Block, Buffer, Handle, Window, most_open_files, release
+from gpujobs_workers.cancelling import to_the_end
 from gpujobs_workers.framing import FDS_IN_MESSAGE, Adopt, Call, Forget, Reply, Shared
 from gpujobs_workers.link import Link
 from gpujobs_workers.messages import LONGEST_BINARY, Failed, Holding, Proceed, Request, Result, Run
@@ -121,11 +122,7 @@ class Worker:
             while isinstance(answer.result, Holding) and grant:
                 answer = await self._exchange(await grant(answer.result), (), ())
         except asyncio.CancelledError:
-            # Not even a second cancellation may end the call while the worker is in it.
-            abandoning = asyncio.create_task(self._abandon())
-            while not abandoning.done():
-                with contextlib.suppress(asyncio.CancelledError):
-                    await asyncio.shield(abandoning)
+            await to_the_end(self._abandon())
             raise
         self._answer = None
         return answer

@@ -14,7 +14,7 @@ from gpujobs_workers.arrays.storage import Storage
 from gpujobs_workers.buffers import Holdings
 from gpujobs_workers.card import Card
 from gpujobs_workers.device import Condition
-from gpujobs_workers.fleet import Fleet, Numbering, identify
+from gpujobs_workers.fleet import THIS_NODE, Fleet, Numbering, identify
 from gpujobs_workers.local import LocalDevice
 from gpujobs_workers.messages import Discover, Discovered
 from gpujobs_workers.policy import Budget, Policy
@@ -24,26 +24,25 @@ from gpujobs_workers.start import call_once
 from gpujobs_workers.telemetry import Telemetry
 from gpujobs_workers.visit import Code
 
-_THIS_NODE = ""  # Not the host name, which a container changes at every start.
-
 
 def _hardware(spec: DeviceSpec) -> str:
     return "cpu" if spec.type == "cpu" else spec.uuid or spec.identity
 
 
 class Supervisor(Fleet[LocalDevice]):
-    def __init__(self, policy: Policy, residency: Residency) -> None:
+    def __init__(self, wanted: Selector, policy: Policy, residency: Residency) -> None:
         super().__init__(residency)
+        self._wanted = wanted
         self._policy = policy
         self._protections: list[str] = []
         self._telemetry = Telemetry(policy)
         self._timers: list[asyncio.Task[None]] = []
 
-    async def start(self, wanted: Selector, number: Numbering) -> None:
-        self.open(identify(_THIS_NODE, await self.discover(wanted), wanted, number))
+    async def start(self, number: Numbering) -> None:
+        self.open(identify(THIS_NODE, await self.discover(), self._wanted, number))
 
-    async def discover(self, wanted: Selector) -> list[DeviceSpec]:
-        found = await asyncio.gather(*(self._discover(backend) for backend in BACKENDS if wanted.admits(backend)))
+    async def discover(self) -> list[DeviceSpec]:
+        found = await asyncio.gather(*map(self._discover, filter(self._wanted.admits, BACKENDS)))
         self.unavailable = [reason for each in found for reason in each.unavailable]
         self._protections = max((each.protections for each in found), key=len, default=[])
         return [spec for each in found for spec in each.devices]

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import sys
+from importlib.util import find_spec
 from typing import Any
 
 import uvloop
@@ -55,7 +56,21 @@ def _serve(options: dict[str, Any]) -> None:
     except StoreError as error:
         sys.exit(f"gpujobs: {error}")
     with contextlib.closing(store):
+        if settings.ray:
+            _connect_to_ray(settings.ray)
         uvloop.run(serve(settings, store, listener))
+
+
+def _connect_to_ray(address: str) -> None:
+    if not find_spec("ray"):
+        sys.exit("gpujobs: --ray needs the extra ray: pip install '.[ray]'")
+    from gpujobs_service.cluster.members import connect
+
+    try:
+        connect(address)
+    except ConnectionError as error:
+        hint = "this machine has to be one of its nodes, by `ray start`, and have its token"
+        sys.exit(f"gpujobs: cannot use the Ray cluster at {address}: {str(error).rstrip('.')}; {hint}")
 
 
 def _flag(name: str) -> str:

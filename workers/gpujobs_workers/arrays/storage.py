@@ -35,3 +35,11 @@ class Storage:
         self.on_free: Callable[[], None] | None = None
         self.moving = asyncio.Lock()
         """Held while its bytes are moved or added to."""
+        self.lost_with: str | None = None
+        """The node that had the only copy."""
+        self.on_lost: Callable[[], None] | None = None
+
+    def lose(self, node: str) -> None:
+        self.lost_with = node
+        if self.on_lost:
+            self.on_lost()

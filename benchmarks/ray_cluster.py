@@ -1,0 +1,95 @@
+"""A Ray cluster on this machine, whose nodes can be killed and frozen. It only starts under `scripts/offline`."""
+
+import contextlib
+import multiprocessing
+import os
+import secrets
+import socket
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any, Self
+
+import psutil
+
+_cluster: Any = None
+
+
+class RayNode:
+    def __init__(self, pids: dict[str, int]) -> None:
+        self.raylet = psutil.Process(pids["raylet"])
+        self._roots = list(map(psutil.Process, pids.values()))
+
+    def processes(self) -> list[psutil.Process]:
+        found = []
+        for root in self._roots:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                found += root, *root.children(recursive=True)
+        return found
+
+    def signal(self, number: int) -> None:
+        """To all of its processes, as if it happened to the machine."""
+        for process in self.processes():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+
+
+class RayCluster:
+    """Ray's own helper runs in another process, which spares this one its threads and hooks."""
+
+    def __init__(self, env: dict[str, str] | None = None, **head: Any) -> None:
+        is_offline = [name for _, name in socket.if_nameindex() if _is_up(name)] == ["lo"]
+        if not (is_offline and Path("~/ray_bootstrap_config.yaml").expanduser().exists()):
+            raise RuntimeError("Ray reaches out by default, so run this under scripts/offline")
+        self.env = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+        """What a front end needs."""
+        self._nodes: list[RayNode] = []
+        spawn = multiprocessing.get_context("spawn")
+        self._host = ProcessPoolExecutor(1, spawn, _prepare, (self.env | (env or {}),))
+        self.head = self.add_node(**{"node_name": "head", "num_cpus": 0, **head})
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for node in reversed(self._nodes):
+            node.signal(9)
+        self._host.shutdown()
+
+    def add_node(self, **options: Any) -> RayNode:
+        self.address, pids = self._host.submit(_add_node, options).result(120)
+        self._nodes.append(RayNode(pids))
+        return self._nodes[-1]
+
+    def run(self, function: Any, *arguments: Any) -> Any:
+        """As another of the cluster's users."""
+        return self._host.submit(_as_driver, function, *arguments).result(120)
+
+
+def _is_up(interface: str) -> bool:
+    return psutil.net_if_stats()[interface].isup
+
+
+def _prepare(env: dict[str, str]) -> None:
+    warnings.simplefilter("ignore")
+    os.environ.update(env, RAY_worker_niceness="0")
+
+
+def _add_node(options: dict[str, Any]) -> tuple[str, dict[str, int]]:
+    from ray.cluster_utils import Cluster
+
+    global _cluster
+    _cluster = _cluster or Cluster()
+    node = _cluster.add_node(
+        node_ip_address="127.0.0.1", include_dashboard=False, include_log_monitor=False, no_monitor=True, **options
+    )
+    return _cluster.address, {
+        kind: each[0].process.pid for kind, each in node.all_processes.items() if kind != "reaper"
+    }
+
+
+def _as_driver(function: Any, *arguments: Any) -> Any:
+    import ray
+
+    ray.init(_cluster.address, ignore_reinit_error=True, logging_level="ERROR")
+    return function(*arguments)

@@ -1,0 +1,151 @@
+"""What runs on a node. Ray ends it with the front end, and its workers end with it."""
+
+import asyncio
+import shutil
+from collections.abc import Sequence
+from typing import Any
+
+from ray.exceptions import RayError
+
+from gpujobs._errors import DeviceUnavailable
+from gpujobs._graph import pack
+from gpujobs._selector import parse_selector
+from gpujobs_service import machine
+from gpujobs_service.cluster import calls, carriage, premises
+from gpujobs_service.cluster.calls import Call, Done, Reply, Result
+from gpujobs_service.cluster.carriage import Actor, Parcel
+from gpujobs_service.cluster.shelf import Shelf, as_bytes
+from gpujobs_service.settings import Settings
+from gpujobs_service.tickets import Ticket, as_error
+from gpujobs_workers.buffers import Holdings, part_of
+from gpujobs_workers.local import LocalDevice
+from gpujobs_workers.messages import Failed, Loaded
+from gpujobs_workers.supervisor import Supervisor
+from gpujobs_workers.visit import Code
+
+
+class NodeActor:
+    def __init__(self) -> None:
+        self._logbook = premises.Logbook()
+        self._machine: _Machine | None = None
+        self._tickets: dict[int | None, Ticket] = {}
+
+    async def answer(self, encoded: bytes, cargo: list[Parcel | Actor]) -> tuple[bytes, Parcel]:
+        call = carriage.read_call(encoded)
+        ticket = self._tickets[call.id] = Ticket(call.spending.owner if call.spending else "")
+        if call.spending:
+            calls.bring_up_to_date(ticket.budget, call.spending)
+        try:
+            result, parcel = await self._do(call, cargo, ticket)
+        except RayError:
+            result, parcel = Failed.from_error(DeviceUnavailable("Ray could not bring the bytes to the node")), b""
+        except Exception as exception:
+            result, parcel = Failed.from_error(as_error(exception)), b""
+        finally:
+            self._tickets.pop(call.id, None)
+        return carriage.encode(Reply(result, calls.spending_of(ticket.budget) if call.spending else None)), parcel
+
+    async def _do(self, call: Call, cargo: list[Parcel | Actor], ticket: Ticket) -> tuple[Result, Parcel]:
+        if isinstance(call.request, calls.Hello):
+            self._machine = _Machine(call.request.settings)
+            return Done(), b""
+        assert self._machine is not None
+        here, supervisor = self._machine, self._machine.supervisor
+        for number in call.forgotten:
+            here.shelf.forget(number)
+        match call.request:
+            case calls.Find():
+                return calls.Found(await supervisor.discover(), supervisor.unavailable), b""
+            case calls.Start(devices):
+                supervisor.open(devices)
+                await supervisor.settled()
+                return self._status(here), b""
+            case calls.Look(cancelled, is_thorough):
+                for call_id in self._tickets.keys() & cancelled:
+                    self._tickets[call_id].cancel()
+                if is_thorough:
+                    await supervisor.refresh(supervisor.devices)
+                return self._status(here), b""
+            case request:
+                with Holdings(here.pool, ticket.owner) as holdings:
+                    return await here.work(request, cargo, ticket, holdings)
+
+    def _status(self, here: "_Machine") -> calls.Status:
+        conditions = {device.id: here.supervisor.condition(device) for device in here.supervisor.devices}
+        return calls.Status(conditions, here.shelf.take_moved(), self._logbook.take())
+
+
+class _Machine:
+    def __init__(self, given: dict[str, Any]) -> None:
+        """A setting that the front end was not given comes from this node's environment, or its size."""
+        premises.prepare_process()
+        settings = Settings(**given)
+        self._folder = premises.claim_folder(settings.data_dir / "node")
+        self.pool = machine.new_pool(settings)
+        self.shelf = machine.residency(Shelf, settings, self.pool, self._folder)
+        self.supervisor = Supervisor(
+            parse_selector(settings.devices), machine.policy(settings, self._folder), self.shelf
+        )
+
+    async def work(
+        self, request: calls.Request, cargo: Sequence[Parcel | Actor], ticket: Ticket, holdings: Holdings
+    ) -> tuple[Result, Parcel]:
+        """What changes the shelf is not cancellable, and so is never half done."""
+        shelf, budget = self.shelf, ticket.budget
+        match request:
+            case calls.RunJob():
+                return await self._run(request, cargo, ticket, holdings)
+            case calls.Compile(device, build):
+                with ticket.cancellable():
+                    return await self._device(device).build(ticket.owner, build, budget), b""
+            case calls.LoadModel(device, file):
+                with ticket.cancellable():
+                    model = shelf.open_file(file, holdings)
+                    return Loaded(await self._device(device).load_model(ticket.owner, model, budget)), b""
+            case calls.Read(array, start, end):
+                host = holdings.pin(await shelf.on_host(shelf.arrays[array]))
+                return Done(), await carriage.wrap(host.block(start, end))
+            case calls.Write(array, start, end, pulls):
+                with ticket.cancellable():
+                    parcel = cargo[0] if pulls is None else await _pull(cargo[0], calls.Read(pulls, start, end))
+                    content = await carriage.unwrap(parcel)
+                await shelf.write(array, start, content)
+            case calls.Place(device, array):
+                await self.supervisor.place(self._device(device), shelf.arrays[array])
+                return calls.Placed(shelf.device_ids(shelf.arrays[array])), b""
+            case calls.PutFile(file):
+                await shelf.put_file(file, await carriage.unwrap(cargo[0]))
+            case calls.Probe(device, unless_at_work):
+                await self.supervisor.probe(self._device(device), unless_at_work=unless_at_work)
+            case calls.Stop():
+                await self.supervisor.close()
+                await asyncio.to_thread(shutil.rmtree, self._folder, ignore_errors=True)
+        return Done(), b""
+
+    async def _run(
+        self, job: calls.RunJob, cargo: Sequence[Parcel], ticket: Ticket, holdings: Holdings
+    ) -> tuple[calls.JobRan, Parcel]:
+        shelf = self.shelf
+        builds = {ref: shelf.open_file(number, holdings) for ref, number in job.builds}
+        code = Code(job.job, builds, [shelf.open_file(number, holdings) for number in job.models])
+        arrays = [(shelf.arrays[number], as_bytes(nbytes)) for number, nbytes in job.arrays]
+        visit = self.supervisor.visit(self._device(job.device), holdings, ticket.budget, code)
+        holdings.defer(type(visit).close, visit)
+        with ticket.cancellable():
+            body, literals = [await carriage.as_block(await carriage.unwrap(each), holdings) for each in cargo]
+            ran, outputs = await visit.run(job.plan, body, literals, arrays)
+        parcel = await carriage.wrap(part_of(outputs, 0, pack(job.plan.output_types)[1]))  # What it keeps comes after.
+        for number, storage in zip(job.kept, await visit.collect([False] * len(job.kept)), strict=True):
+            storage.holders += 1
+            shelf.enter(number, storage)
+        return calls.JobRan(ran, shelf.whereabouts([*dict(job.arrays), *job.kept])), parcel
+
+    def _device(self, device_id: str) -> LocalDevice:
+        return next(device for device in self.supervisor.devices if device.id == device_id)
+
+
+async def _pull(other: Actor, read: calls.Read) -> Parcel:
+    reply, parcel = await carriage.exchange(other, Call(read))
+    if isinstance(reply.result, Failed):
+        raise reply.result.to_error()
+    return parcel

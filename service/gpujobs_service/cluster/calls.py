@@ -1,0 +1,160 @@
+"""What the front end asks of a node, and what the node answers. Arrays and files go by the front end's numbers."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from gpujobs._check.plan import Plan
+from gpujobs._records import Unavailable
+from gpujobs_workers.device import Condition
+from gpujobs_workers.messages import Build, BuildRef, Built, Failed, Loaded, Message, Ran
+from gpujobs_workers.policy import Budget
+from gpujobs_workers.spec import DeviceSpec
+
+Whereabouts = dict[int, list[str]]
+"""The ids of the devices that have each of some arrays."""
+
+
+class Hello(Message):
+    settings: dict[str, Any]
+
+
+class Find(Message):
+    pass
+
+
+class Found(Message):
+    devices: list[DeviceSpec]
+    unavailable: list[Unavailable]
+
+
+class Start(Message):
+    """The reply is a `Status`, once each device's first worker has started or been given up on."""
+
+    devices: dict[str, DeviceSpec]
+
+
+class Look(Message):
+    """A node that does not answer this in time is lost."""
+
+    cancelled: list[int]
+    is_thorough: bool
+
+
+class Status(Message):
+    conditions: dict[str, Condition]
+    moved: Whereabouts
+    log: list[tuple[int, str, dict[str, Any]]]
+    """Since the last time: each line's level, message and fields."""
+
+
+class Stop(Message):
+    pass
+
+
+class Probe(Message):
+    device: str
+    unless_at_work: bool
+
+
+class Compile(Message):
+    device: str
+    build: Build
+
+
+class LoadModel(Message):
+    device: str
+    file: int
+
+
+class RunJob(Message):
+    """Cargo: the body and the literals. The reply's is the outputs."""
+
+    device: str
+    plan: Plan
+    arrays: list[tuple[int, int]]
+    """Each with the bytes of it that the job reads."""
+    kept: list[int]
+    job: str
+    builds: list[tuple[BuildRef, int]]
+    models: list[int]
+
+
+class JobRan(Message):
+    ran: Ran
+    moved: Whereabouts
+
+
+class Write(Message):
+    """Cargo: these bytes of the array; or, if it `pulls`, the node whose array of that number has them."""
+
+    array: int
+    start: int
+    end: int
+    pulls: int | None = None
+
+
+class Read(Message):
+    """The reply's cargo is these bytes."""
+
+    array: int
+    start: int
+    end: int
+
+
+class Place(Message):
+    device: str
+    array: int
+
+
+class Placed(Message):
+    devices: list[str]
+
+
+class PutFile(Message):
+    """Cargo: a model, or a built program."""
+
+    file: int
+
+
+class Done(Message):
+    pass
+
+
+Request = Hello | Find | Start | Look | Stop | Probe | Compile | LoadModel | RunJob | Write | Read | Place | PutFile
+Result = Found | Status | Built | Loaded | JobRan | Placed | Done | Failed
+
+
+class Spending(Struct, array_like=True):
+    """A `Budget`, on its way to a node or back."""
+
+    timeout_s: float
+    queue_timeout_s: float | None
+    owner: str
+    queued_s: float
+    worked_s: float
+    build_s: float
+    ran: Ran | None
+
+
+class Call(Struct, array_like=True):
+    request: Request
+    id: int | None = None
+    """By which it can be cancelled."""
+    spending: Spending | None = None
+    forgotten: list[int] = []
+    """Arrays and files that no call will name again."""
+
+
+class Reply(Struct, array_like=True):
+    result: Result
+    spending: Spending | None
+
+
+def spending_of(budget: Budget) -> Spending:
+    return Spending(*(getattr(budget, name) for name in Spending.__struct_fields__))
+
+
+def bring_up_to_date(budget: Budget, spending: Spending) -> None:
+    for name in Spending.__struct_fields__:
+        setattr(budget, name, getattr(spending, name))

@@ -1,0 +1,97 @@
+"""Another node's device. Its jobs wait here, so that a node that is lost takes only the one that it was running."""
+
+from collections.abc import Sequence
+
+from gpujobs._errors import DeviceUnavailable, WorkerLost
+from gpujobs._models import Interface
+from gpujobs._records import DeviceState
+from gpujobs_service.cluster import calls
+from gpujobs_service.cluster.carriage import Parcel
+from gpujobs_service.cluster.node import Node
+from gpujobs_workers.buffers import Block, Window
+from gpujobs_workers.device import Device
+from gpujobs_workers.line import Line
+from gpujobs_workers.messages import Build, Built, Loaded
+from gpujobs_workers.policy import Budget
+from gpujobs_workers.spec import DeviceSpec
+from gpujobs_workers.start import R
+
+
+class RemoteLane(Line):
+    """Feeds one of the node's lanes. The call whose turn it is goes ahead to the node, so that the worker does not wait
+    for the network, but it keeps the turn, and counts as queued, until the call before it has ended."""
+
+    def __init__(self, name: str, node: Node, max_queued: int) -> None:
+        super().__init__(name, max_queued)
+        self._node = node
+        self._running: Budget | None = None
+        self._next: Budget | None = None
+
+    @property
+    def load(self) -> int:
+        return self.queued + (self._running is not None)
+
+    async def call(
+        self, request: calls.Request, expected: type[R], blocks: Sequence[Block], budget: Budget
+    ) -> tuple[R, Parcel]:
+        self._check_room(budget.owner)
+        await self._wait(budget, for_turn=True)
+        self._next, worked_s = budget, budget.worked_s
+        self._count(budget.owner, 1)
+        self._move_up()
+        try:
+            return await self._node.call(request, expected, blocks, budget)
+        except DeviceUnavailable as error:
+            if self._node.lost.done() and self._running is budget:
+                raise WorkerLost(f"{error.reason}; try again") from None
+            raise
+        finally:
+            if self._running is budget:
+                self._running = None
+                self._move_up()
+            else:
+                self._pass_turn(budget, has_started=budget.worked_s > worked_s)
+
+    def _usable(self) -> bool:
+        self._node.check()
+        return True
+
+    def _move_up(self) -> None:
+        if self._running is None and self._next and not self._node.lost.done():
+            self._running = self._next
+            self._pass_turn(self._running, has_started=True)
+
+    def _pass_turn(self, holder: Budget, *, has_started: bool) -> None:
+        self._next = None
+        self._count(holder.owner, -1)
+        self._turn.release()
+        if has_started and holder.on_work:
+            holder.on_work()
+
+
+class RemoteDevice(Device):
+    def __init__(self, device_id: str, spec: DeviceSpec, node: Node, max_queued: int) -> None:
+        super().__init__(device_id, spec, node.name, max_queued)
+        self.node = node
+        self._lanes: dict[str | None, RemoteLane] = {}
+
+    @property
+    def state(self) -> DeviceState:
+        return self.node.conditions[self.id].state
+
+    @property
+    def lanes(self) -> list[RemoteLane]:
+        return list(self._lanes.values())
+
+    def lane(self, owner: str | None) -> RemoteLane:
+        """To `owner`'s confined worker, or, for None, the built-in one."""
+        if owner not in self._lanes:
+            self._lanes[owner] = RemoteLane(self.id, self.node, self._max_queued)
+        return self._lanes[owner]
+
+    async def build(self, owner: str, request: Build, budget: Budget) -> Built:
+        return (await self.lane(owner).call(calls.Compile(self.id, request), Built, [], budget))[0]
+
+    async def load_model(self, owner: str, model: Window, budget: Budget) -> Interface:
+        request = calls.LoadModel(self.id, await self.node.share(model))
+        return (await self.lane(owner).call(request, Loaded, [], budget))[0].interface

@@ -1,0 +1,201 @@
+"""A node, as the front end holds it. No call outlasts the node, which is lost as soon as it stays silent."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import math
+import time
+from collections.abc import Coroutine, Sequence
+from typing import Any, TypeVar
+
+from ray.exceptions import RayError
+
+from gpujobs._errors import DeviceUnavailable, Error, ShuttingDown
+from gpujobs_service.cluster import calls, carriage
+from gpujobs_service.cluster.calls import Call, Reply
+from gpujobs_service.cluster.carriage import Actor, Parcel
+from gpujobs_workers.buffers import Block, Window
+from gpujobs_workers.cancelling import to_the_end
+from gpujobs_workers.device import Condition
+from gpujobs_workers.messages import Failed
+from gpujobs_workers.policy import Budget
+from gpujobs_workers.start import R
+
+log = logging.getLogger("gpujobs")
+
+T = TypeVar("T")
+
+_LOOK_EVERY_S = 1.0
+_TICK_S = 0.25
+_REFRESH_S = 0.5
+_STOP_S = 3.0
+
+
+class Node:
+    def __init__(self, name: str, silence_s: float) -> None:
+        self.name = name
+        self.actor: Actor | None = None
+        self.lost: asyncio.Future[Error] = asyncio.Future()
+        """Its result is what calls get from then on."""
+        self.lost_at: float | None = None
+        self.conditions: dict[str, Condition] = {}
+        self.whereabouts: calls.Whereabouts = {}
+        self._silence_s = silence_s
+        self._ids = itertools.count()
+        self._cancelled: set[int] = set()
+        self._forgotten: list[int] = []
+        self._files: dict[int, asyncio.Task[None]] = {}
+        self._urged = asyncio.Event()
+        self._next_look: asyncio.Future[None] = asyncio.Future()
+        self._is_thorough = False
+        self._watcher: asyncio.Task[None] | None = None
+
+    @property
+    def is_stopped(self) -> bool:
+        return self.lost.done() and isinstance(self.lost.result(), ShuttingDown)
+
+    def check(self) -> None:
+        if self.lost.done():
+            raise type(error := self.lost.result())(error.reason)
+
+    def lose(self, reason: str) -> None:
+        if not self.lost.done():
+            self.lost.set_result(error := DeviceUnavailable(f"the node {self.name} was lost: {reason}"))
+            self.lost_at = time.monotonic()
+            self.conditions = {device: each.failed(error) for device, each in self.conditions.items()}
+
+    async def stop(self) -> None:
+        if not self.lost.done():
+            self.lost.set_result(ShuttingDown("the service is stopping"))
+            if self._watcher:
+                with contextlib.suppress(RayError, TimeoutError):
+                    await asyncio.wait_for(carriage.exchange(self.actor, Call(calls.Stop())), _STOP_S)
+
+    async def unless_lost(self, work: Coroutine[Any, Any, T]) -> T:
+        task = asyncio.create_task(work)
+        try:
+            await self._until(task)
+        finally:
+            task.cancel()
+        return self._outcome(task)
+
+    async def call(
+        self,
+        request: calls.Request,
+        expected: type[R],
+        blocks: Sequence[Block] = (),
+        budget: Budget | None = None,
+        source: "Node | None" = None,
+    ) -> tuple[R, Parcel]:
+        """However this returns, the node is done with the call. The loss of a `source` cancels it."""
+        cargo = [source.actor] if source else [await carriage.wrap(block) for block in blocks]
+        self.check()
+        call_id, forgotten, self._forgotten = next(self._ids), self._forgotten, []
+        call = Call(request, call_id, calls.spending_of(budget) if budget else None, forgotten)
+        pending = asyncio.create_task(self._exchange(call, cargo, budget))
+        try:
+            await self._until(pending, (source or self).lost)
+        finally:
+            if not pending.done():
+                await to_the_end(self._recall(call_id, pending))
+            if pending.done() and not pending.cancelled():
+                pending.exception()  # It is of no interest to a caller that was cancelled.
+        reply, parcel = self._outcome(pending)
+        if isinstance(reply.result, Failed):
+            raise reply.result.to_error()
+        assert isinstance(reply.result, expected)
+        return reply.result, parcel
+
+    async def unwrap(self, parcel: Parcel) -> memoryview:
+        """One that came with a reply."""
+        return memoryview(parcel) if isinstance(parcel, bytes) else await self.unless_lost(carriage.unwrap(parcel))
+
+    def has(self, file: Window) -> bool:
+        return file.handle.id in self._files and self._files[file.handle.id].done()
+
+    async def share(self, file: Window) -> int:
+        """The node has it until its handle is closed."""
+        number = file.handle.id
+        if number not in self._files:
+            self._files[number] = asyncio.create_task(self._put(file))
+        await asyncio.shield(self._files[number])
+        return number
+
+    def forget(self, number: int) -> None:
+        self._files.pop(number, None)
+        self.whereabouts.pop(number, None)
+        if not self.lost.done():
+            self._forgotten.append(number)
+
+    def watch(self) -> None:
+        self._watcher = asyncio.create_task(self._keep_looking())
+
+    async def look(self) -> None:
+        """Wait until it has been heard from anew, or is lost."""
+        self._urged.set()
+        await self._until(self._next_look)
+
+    async def refresh(self) -> None:
+        self._is_thorough = True
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self.look(), _REFRESH_S)
+
+    def hear(self, status: calls.Status) -> None:
+        self.conditions = status.conditions
+        self.whereabouts |= {number: devices for number, devices in status.moved.items() if number in self.whereabouts}
+        for level, message, fields in status.log:
+            log.log(level, message, extra={"fields": {"node": self.name, **fields}})
+
+    async def _exchange(self, call: Call, cargo: Sequence[Parcel], budget: Budget | None) -> tuple[Reply, Parcel]:
+        reply, parcel = await carriage.exchange(self.actor, call, cargo)
+        if budget and reply.spending:
+            calls.bring_up_to_date(budget, reply.spending)
+        return reply, parcel
+
+    async def _until(self, *any_of: asyncio.Future[Any]) -> None:
+        await asyncio.wait([*any_of, self.lost], return_when=asyncio.FIRST_COMPLETED)
+
+    def _outcome(self, task: asyncio.Task[T]) -> T:
+        if task.done() and not task.cancelled() and isinstance(error := task.exception(), RayError):
+            log.info("Ray failed a call", extra={"fields": {"node": self.name, "detail": str(error)}})
+            self.lose(f"Ray reports {type(error).__name__}")
+        self.check()
+        return task.result()
+
+    async def _recall(self, call_id: int, pending: asyncio.Task[T]) -> None:
+        """Every look repeats this, in case it overtakes the call."""
+        self._cancelled.add(call_id)
+        self._urged.set()
+        await self._until(pending)
+        self._cancelled.discard(call_id)
+        pending.cancel()
+
+    async def _put(self, file: Window) -> None:
+        handle = file.handle
+        with handle.pinned():
+            try:
+                await self.call(calls.PutFile(handle.id), calls.Done, [file])
+            except Error:
+                del self._files[handle.id]
+                raise
+            handle.on_close.add(self.forget)
+
+    async def _keep_looking(self) -> None:
+        while not self.lost.done():
+            self._urged.clear()
+            heard, self._next_look = self._next_look, asyncio.Future()
+            look, self._is_thorough = calls.Look(list(self._cancelled), self._is_thorough), False
+            deadline = asyncio.create_task(self._lose_if_silent())
+            with contextlib.suppress(Error):
+                self.hear((await self.call(look, calls.Status))[0])
+            deadline.cancel()
+            heard.set_result(None)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._urged.wait(), _LOOK_EVERY_S)
+
+    async def _lose_if_silent(self) -> None:
+        # In many short waits, so that a pause of the front end's own is not held against the node.
+        for _ in range(math.ceil(self._silence_s / _TICK_S)):
+            await asyncio.sleep(_TICK_S)
+        self.lose(f"it did not answer for {self._silence_s:g} s")

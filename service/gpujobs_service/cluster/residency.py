@@ -1,0 +1,140 @@
+"""Which nodes have which arrays. To the front end's own memory and disk, this adds copies on nodes, and moves them."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import AsyncIterator, Iterator
+from pathlib import Path
+
+from gpujobs._errors import ArrayNotFound, DeviceBusy, Error, StorageFull
+from gpujobs_service.cluster import calls, carriage
+from gpujobs_service.cluster.node import Node
+from gpujobs_workers.arrays.residency import Residency
+from gpujobs_workers.arrays.storage import Storage
+from gpujobs_workers.buffers import Buffer, BufferPool, Handle
+
+_PIECE_BYTES = 32 << 20
+"""An array moves in pieces, so that it need not fit Ray's object store."""
+
+
+class Replica(Handle):
+    """The first `nbytes` of an array, on a node."""
+
+    def __init__(self, node: Node, nbytes: int = 0) -> None:
+        super().__init__(None)
+        self.node = node
+        self.nbytes = nbytes
+        self.on_close.add(node.forget)
+        node.whereabouts[self.id] = []
+
+    @property
+    def device_ids(self) -> list[str]:
+        return self.node.whereabouts[self.id]
+
+
+class ClusterResidency(Residency):
+    def __init__(self, pool: BufferPool, directory: Path, device_bytes: int | None, host_bytes: int) -> None:
+        super().__init__(pool, directory, device_bytes, host_bytes)
+        self._on_nodes: defaultdict[Node, dict[Storage, Replica]] = defaultdict(dict)
+
+    def replica(self, storage: Storage, node: Node) -> Replica | None:
+        return self._on_nodes[node].get(storage) if node in self._on_nodes and not node.lost.done() else None
+
+    def enter(self, storage: Storage, replica: Replica) -> None:
+        replica.node.check()
+        self._on_nodes[replica.node][storage] = replica
+
+    def device_ids(self, storage: Storage) -> list[str]:
+        return [device_id for replica in self._replicas(storage) for device_id in replica.device_ids]
+
+    def release(self, storage: Storage) -> None:
+        super().release(storage)
+        if not storage.holders:
+            for replicas in self._on_nodes.values():
+                if replica := replicas.pop(storage, None):
+                    replica.close()
+
+    async def replicate(self, storage: Storage, node: Node) -> Replica:
+        """Bring the node's replica up to date. Another node's is preferred to the front end's own copy."""
+        async with self._moving(storage):
+            if not (replica := self.replica(storage, node)):
+                replica = Replica(node)
+                try:
+                    await self._extend(storage, replica)
+                    self.enter(storage, replica)
+                except BaseException:
+                    replica.close()
+                    raise
+            with replica.pinned():
+                while replica.nbytes < storage.type.nbytes:
+                    await self._extend(storage, replica)
+            return replica
+
+    async def abandon(self, node: Node) -> None:
+        """It is lost, and so is each array that it alone had."""
+        for storage in self._on_nodes.pop(node, {}):
+            if storage.holders and not self._is_safe(storage):
+                async with self._moving(storage):  # Its last piece may have just arrived.
+                    if not self._is_safe(storage):
+                        storage.lose(node.name)
+
+    @contextlib.contextmanager
+    def filling(self, node: Node) -> Iterator[None]:
+        """If the node's disk is full, it lets go of the idle arrays that are also somewhere else."""
+        try:
+            yield
+        except StorageFull as error:
+            replicas, is_relieved = self._on_nodes.get(node, {}), False
+            for storage, replica in list(replicas.items()):
+                if not replica.pins and self._is_safe(storage, without=replica):
+                    replicas.pop(storage).close()
+                    is_relieved = True
+            if is_relieved:
+                raise DeviceBusy(f"the node {node.name} was full, and is making room") from None
+            raise StorageFull(f"on the node {node.name}, {error.reason}") from None
+
+    async def _extend(self, storage: Storage, replica: Replica) -> None:
+        """By one piece."""
+        start, node = replica.nbytes, replica.node
+        end = min(start + _PIECE_BYTES, storage.type.nbytes)
+        while source := self._source(storage, start):
+            write = calls.Write(replica.id, start, min(end, source.nbytes), source.id)
+            async with _unless_lost(source):
+                await node.call(write, calls.Done, source=source.node)
+                replica.nbytes = write.end
+                return
+        with (await self._fetch(storage)).pinned() as host:
+            await node.call(calls.Write(replica.id, start, end), calls.Done, [host.block(start, end)])
+        replica.nbytes = end
+
+    async def _download(self, storage: Storage, into: Buffer) -> None:
+        start = 0
+        while start < len(into):
+            if not (source := self._source(storage, start)):
+                raise ArrayNotFound("a scratch array was only on a node that has been lost; store it again")
+            read = calls.Read(source.id, start, min(start + _PIECE_BYTES, source.nbytes))
+            async with _unless_lost(source):
+                _, parcel = await source.node.call(read, calls.Done)
+                await carriage.copy(await source.node.unwrap(parcel), into, start)
+                start = read.end
+
+    def _replicas(self, storage: Storage) -> list[Replica]:
+        return [replica for node in self._on_nodes if (replica := self.replica(storage, node))]
+
+    def _source(self, storage: Storage, start: int) -> Replica | None:
+        return next((replica for replica in self._replicas(storage) if replica.nbytes > start), None)
+
+    def _is_safe(self, storage: Storage, without: Replica | None = None) -> bool:
+        others = (each for each in self._replicas(storage) if each is not without)
+        return storage.host is not None or any(each.nbytes == storage.type.nbytes for each in others)
+
+
+@contextlib.asynccontextmanager
+async def _unless_lost(source: Replica) -> AsyncIterator[None]:
+    """An error is swallowed if it comes of the source's node being lost, since there may be another source."""
+    with source.pinned():
+        try:
+            yield
+        except Error:
+            await source.node.look()
+            if not source.node.lost.done() or source.node.is_stopped:
+                raise
