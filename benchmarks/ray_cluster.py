@@ -4,11 +4,14 @@ import contextlib
 import multiprocessing
 import os
 import secrets
+import signal
 import socket
+import tempfile
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, Self
+from unittest import mock
 
 import psutil
 
@@ -43,9 +46,13 @@ class RayCluster:
             raise RuntimeError("Ray reaches out by default, so run this under scripts/offline")
         self.env = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
         """What a front end needs."""
+        self.folder = Path(tempfile.mkdtemp(dir=Path.home()))
+        """Where nodes keep their files."""
         self._nodes: list[RayNode] = []
         spawn = multiprocessing.get_context("spawn")
-        self._host = ProcessPoolExecutor(1, spawn, _prepare, (self.env | (env or {}),))
+        self._host = ProcessPoolExecutor(
+            1, spawn, _prepare, (self.env | {"GPUJOBS_DATA_DIR": str(self.folder)} | (env or {}),)
+        )
         self.head = self.add_node(**{"node_name": "head", "num_cpus": 0, **head})
 
     def __enter__(self) -> Self:
@@ -53,11 +60,12 @@ class RayCluster:
 
     def __exit__(self, *_: object) -> None:
         for node in reversed(self._nodes):
-            node.signal(9)
+            node.signal(signal.SIGKILL)
+        self._host.submit(os._exit, 0)  # Ray would wait for the nodes to say goodbye.
         self._host.shutdown()
 
-    def add_node(self, **options: Any) -> RayNode:
-        self.address, pids = self._host.submit(_add_node, options).result(120)
+    def add_node(self, env: dict[str, str] | None = None, **options: Any) -> RayNode:
+        self.address, pids = self._host.submit(_add_node, env or {}, options).result(120)
         self._nodes.append(RayNode(pids))
         return self._nodes[-1]
 
@@ -75,14 +83,14 @@ def _prepare(env: dict[str, str]) -> None:
     os.environ.update(env, RAY_worker_niceness="0")
 
 
-def _add_node(options: dict[str, Any]) -> tuple[str, dict[str, int]]:
+def _add_node(env: dict[str, str], options: dict[str, Any]) -> tuple[str, dict[str, int]]:
     from ray.cluster_utils import Cluster
 
     global _cluster
     _cluster = _cluster or Cluster()
-    node = _cluster.add_node(
-        node_ip_address="127.0.0.1", include_dashboard=False, include_log_monitor=False, no_monitor=True, **options
-    )
+    lean = {"include_dashboard": False, "include_log_monitor": False, "no_monitor": True}
+    with mock.patch.dict(os.environ, env):
+        node = _cluster.add_node(node_ip_address="127.0.0.1", **lean, **options)
     return _cluster.address, {
         kind: each[0].process.pid for kind, each in node.all_processes.items() if kind != "reaper"
     }

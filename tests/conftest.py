@@ -43,8 +43,8 @@ def pytest_collection_finish():
 
 @pytest.fixture(scope="session")
 def ray_cluster():
-    """Its head has no devices. Each test that needs nodes adds its own, and tells them from others' by a label."""
-    with RayCluster(_SECRETS | EVERY_OPENCL) as cluster:
+    """Each test that needs nodes adds its own, and tells them from others' by a label."""
+    with RayCluster(_SECRETS | EVERY_OPENCL, num_cpus=1, labels={"test": "head"}) as cluster:
         yield cluster
 
 

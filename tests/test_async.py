@@ -23,9 +23,9 @@ from tests.harness import (
     succeeded,
 )
 
-ADD = {"op": "add", "inputs": [[1, 2], [3, 4]], "device": "numpy"}
+ADD = {"op": "add", "inputs": [[1, 2], [3, 4]], "device": "numpy:0"}
 ASYNC = {"Prefer": "respond-async"}
-ENDLESS = {"op": "repeat", "count": 10**15, "tensors": {"x": 1.0}, "device": "numpy", "timeout_s": 170}
+ENDLESS = {"op": "repeat", "count": 10**15, "tensors": {"x": 1.0}, "device": "numpy:0", "timeout_s": 170}
 ENDLESS["steps"] = [{"op": "cos", "inputs": ["x"], "outputs": ["x"]}]
 
 
@@ -117,7 +117,7 @@ def test_a_job_that_is_waited_for_is_listed_and_can_be_cancelled(gpu, background
 
 
 def test_a_job_that_is_cancelled_and_hung_up_on_gives_nobody_else_its_result(gpu, background):
-    body = json.dumps({"op": "add", "inputs": [[100, 200], 0], "device": "numpy"}).encode()
+    body = json.dumps({"op": "add", "inputs": [[100, 200], 0], "device": "numpy:0"}).encode()
     with stopped(gpu.worker("numpy")):
         with gpu.connect("POST /jobs", body, Content_Length=len(body)):
             [first] = eventually(lambda: gpu.http.get("/jobs?status=running").json()["jobs"])

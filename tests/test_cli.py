@@ -5,6 +5,7 @@ import sqlite3
 import subprocess
 import sys
 
+import psutil
 import pytest
 
 from gpujobs_service.store import Store
@@ -39,6 +40,8 @@ def test_the_start_message_has_the_devices_and_a_line_that_works(gpu):
         (["--api-keys", "a:hunter2,b:hunter2"], "is not valid: a and b have the same secret"),
         (["--api-keys", "hunter2"], "is not valid: entry 1 is not name:secret"),
         (["--devices", "gpus"], "did you mean 'gpu'?"),
+        (["--ray", "ray://head:10001"], "it takes the head's host:port"),
+        (["--ray-nodes", "pool"], "it is not name=value"),
         (["--max-steps", "many"], "--max-steps or GPUJOBS_MAX_STEPS is 'many'"),
     ],
 )
@@ -49,6 +52,11 @@ def test_a_wrong_setting(refusal, tmp_path, flags, phrase):
 def test_a_port_or_a_data_directory_in_use(gpu, refusal, tmp_path):
     assert "--port" in refusal("--port", gpu.port, "--data-dir", tmp_path)
     assert "another service is using" in refusal("--port", 0, "--data-dir", gpu.data_dir)
+
+
+def test_without_a_cluster_ray_is_not_imported(gpu):
+    libraries = " ".join(each.path for each in psutil.Process(gpu.process.pid).memory_maps())
+    assert ("httptools" in libraries, "_raylet" in libraries) == (True, False)
 
 
 def test_a_flag_beats_the_environment(tmp_path):

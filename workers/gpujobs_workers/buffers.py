@@ -255,4 +255,4 @@ class Holdings:
 def _capacity(size: int) -> int:
     """Sizes come in sixteen classes to a doubling, which wastes at most a sixteenth."""
     step = max(1 << size.bit_length() >> 5, mmap.PAGESIZE)
-    return size + -size % step
+    return size + -size % step or step
