@@ -2,7 +2,6 @@
 
 import asyncio
 import shutil
-from collections.abc import Sequence
 from typing import Any
 
 from ray.exceptions import RayError
@@ -13,7 +12,7 @@ from gpujobs._selector import parse_selector
 from gpujobs_service import machine
 from gpujobs_service.cluster import calls, carriage, premises
 from gpujobs_service.cluster.calls import Call, Done, Reply, Result
-from gpujobs_service.cluster.carriage import Actor, Parcel
+from gpujobs_service.cluster.carriage import Actor, Cargo, Packet, Parcel
 from gpujobs_service.cluster.shelf import Shelf, as_bytes
 from gpujobs_service.settings import Settings
 from gpujobs_service.tickets import Ticket, as_error
@@ -30,8 +29,8 @@ class NodeActor:
         self._machine: _Machine | None = None
         self._tickets: dict[int | None, Ticket] = {}
 
-    async def answer(self, encoded: bytes, cargo: list[Parcel | Actor]) -> tuple[bytes, Parcel]:
-        call = carriage.read_call(encoded)
+    async def answer(self, packet: Packet) -> Packet:
+        call, cargo = carriage.unpack_call(packet)
         ticket = self._tickets[call.id] = Ticket(call.spending.owner if call.spending else "")
         if call.spending:
             calls.bring_up_to_date(ticket.budget, call.spending)
@@ -43,9 +42,9 @@ class NodeActor:
             result, parcel = Failed.from_error(as_error(exception)), b""
         finally:
             self._tickets.pop(call.id, None)
-        return carriage.encode(Reply(result, calls.spending_of(ticket.budget) if call.spending else None)), parcel
+        return carriage.pack(Reply(result, calls.spending_of(ticket.budget) if call.spending else None), [parcel])
 
-    async def _do(self, call: Call, cargo: list[Parcel | Actor], ticket: Ticket) -> tuple[Result, Parcel]:
+    async def _do(self, call: Call, cargo: Cargo, ticket: Ticket) -> tuple[Result, Parcel]:
         if isinstance(call.request, calls.Hello):
             self._machine = _Machine(call.request.settings)
             return Done(), b""
@@ -88,7 +87,7 @@ class _Machine:
         )
 
     async def work(
-        self, request: calls.Request, cargo: Sequence[Parcel | Actor], ticket: Ticket, holdings: Holdings
+        self, request: calls.Request, cargo: Cargo, ticket: Ticket, holdings: Holdings
     ) -> tuple[Result, Parcel]:
         """What changes the shelf is not cancellable, and so is never half done."""
         shelf, budget = self.shelf, ticket.budget
@@ -105,11 +104,11 @@ class _Machine:
             case calls.Read(array, start, end):
                 host = holdings.pin(await shelf.on_host(shelf.arrays[array]))
                 return Done(), await carriage.wrap(host.block(start, end))
-            case calls.Write(array, start, end, pulls):
+            case calls.Write(array, start, end, whole_bytes, pulls):
                 with ticket.cancellable():
                     parcel = cargo[0] if pulls is None else await _pull(cargo[0], calls.Read(pulls, start, end))
                     content = await carriage.unwrap(parcel)
-                await shelf.write(array, start, content)
+                await shelf.write(array, start, content, whole_bytes)
             case calls.Place(device, array):
                 await self.supervisor.place(self._device(device), shelf.arrays[array])
                 return calls.Placed(shelf.device_ids(shelf.arrays[array])), b""
@@ -123,7 +122,7 @@ class _Machine:
         return Done(), b""
 
     async def _run(
-        self, job: calls.RunJob, cargo: Sequence[Parcel], ticket: Ticket, holdings: Holdings
+        self, job: calls.RunJob, cargo: Cargo, ticket: Ticket, holdings: Holdings
     ) -> tuple[calls.JobRan, Parcel]:
         shelf = self.shelf
         builds = {ref: shelf.open_file(number, holdings) for ref, number in job.builds}

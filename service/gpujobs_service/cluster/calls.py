@@ -91,6 +91,7 @@ class Write(Message):
     array: int
     start: int
     end: int
+    whole_bytes: int
     pulls: int | None = None
 
 

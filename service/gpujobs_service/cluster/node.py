@@ -14,7 +14,7 @@ from ray.exceptions import RayError
 from gpujobs._errors import DeviceUnavailable, Error, ShuttingDown
 from gpujobs_service.cluster import calls, carriage
 from gpujobs_service.cluster.calls import Call, Reply
-from gpujobs_service.cluster.carriage import Actor, Parcel
+from gpujobs_service.cluster.carriage import Actor, Cargo, Parcel
 from gpujobs_workers.buffers import Block, Window
 from gpujobs_workers.cancelling import to_the_end
 from gpujobs_workers.device import Condition
@@ -147,7 +147,7 @@ class Node:
         for level, message, fields in status.log:
             log.log(level, message, extra={"fields": {"node": self.name, **fields}})
 
-    async def _exchange(self, call: Call, cargo: Sequence[Parcel], budget: Budget | None) -> tuple[Reply, Parcel]:
+    async def _exchange(self, call: Call, cargo: Cargo, budget: Budget | None) -> tuple[Reply, Parcel]:
         reply, parcel = await carriage.exchange(self.actor, call, cargo)
         if budget and reply.spending:
             calls.bring_up_to_date(budget, reply.spending)

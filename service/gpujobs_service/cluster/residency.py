@@ -94,16 +94,16 @@ class ClusterResidency(Residency):
 
     async def _extend(self, storage: Storage, replica: Replica) -> None:
         """By one piece."""
-        start, node = replica.nbytes, replica.node
-        end = min(start + _PIECE_BYTES, storage.type.nbytes)
+        start, node, whole_bytes = replica.nbytes, replica.node, storage.type.nbytes
+        end = min(start + _PIECE_BYTES, whole_bytes)
         while source := self._source(storage, start):
-            write = calls.Write(replica.id, start, min(end, source.nbytes), source.id)
+            write = calls.Write(replica.id, start, min(end, source.nbytes), whole_bytes, source.id)
             async with _unless_lost(source):
                 await node.call(write, calls.Done, source=source.node)
                 replica.nbytes = write.end
                 return
         with (await self._fetch(storage)).pinned() as host:
-            await node.call(calls.Write(replica.id, start, end), calls.Done, [host.block(start, end)])
+            await node.call(calls.Write(replica.id, start, end, whole_bytes), calls.Done, [host.block(start, end)])
         replica.nbytes = end
 
     async def _download(self, storage: Storage, into: Buffer) -> None:

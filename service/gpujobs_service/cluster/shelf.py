@@ -32,11 +32,11 @@ class Shelf(Residency):
         """Takes over one of its holds."""
         self.arrays[number], self._numbers[storage] = storage, number
 
-    async def write(self, number: int, start: int, content: memoryview) -> None:
+    async def write(self, number: int, start: int, content: memoryview, whole_bytes: int) -> None:
         """An array's bytes never change, so any that it has already are passed over."""
         values = np.frombuffer(content, np.uint8)
         if (storage := self.arrays.get(number)) is None:
-            self.enter(number, await self.create(as_bytes(len(values)), values, on_disk=False))
+            self.enter(number, await self.create(as_bytes(len(values)), values, on_disk=False, room=whole_bytes))
         elif len(new := values[storage.type.nbytes - start :]):
             await self.extend(storage, as_bytes(start + len(values)), new, None)
 

@@ -47,10 +47,10 @@ class Residency:
         self._on_cards: defaultdict[Card, _Ledger] = defaultdict(_Ledger)
         self._in_memory = _Ledger()
 
-    async def create(self, tensor: Type, values: Array, *, on_disk: bool) -> Storage:
+    async def create(self, tensor: Type, values: Array, *, on_disk: bool, room: int = 0) -> Storage:
         storage = Storage(tensor)
         async with storage.moving:
-            await self._rehouse(storage, tensor.nbytes, values, on_disk=on_disk)
+            await self._rehouse(storage, max(tensor.nbytes, room), values, on_disk=on_disk)
         return storage
 
     def release(self, storage: Storage) -> None:
