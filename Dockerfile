@@ -12,8 +12,10 @@ RUN apt-get update \
 
 # Empty, cuda13 or cuda12. The host brings NVIDIA's OpenCL library, but not the file that names it.
 ARG CUDA=
+# Empty, or ray.
+ARG RAY=
 RUN --mount=type=bind,target=/source --mount=type=cache,target=/root/.cache/pip \
-    /opt/gpujobs/bin/pip install --constraint /source/constraints.txt "/source[opencl,onnx${CUDA:+-$CUDA}]" \
+    /opt/gpujobs/bin/pip install --constraint /source/constraints.txt "/source[opencl,onnx${CUDA:+-$CUDA}${RAY:+,$RAY}]" \
     && if [ -n "$CUDA" ]; then \
         mkdir -p /etc/OpenCL/vendors && echo libnvidia-opencl.so.1 >/etc/OpenCL/vendors/nvidia.icd; \
     fi

@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
+import uvloop
 
 from benchmarks import servers
 from benchmarks.client import Client, npy, request
@@ -72,16 +73,39 @@ def spread(values: list[float], unit: str, digits: int = 2) -> str:
     return f"{statistics.median(values):,.{digits}f} {unit} ({min(values):,.{digits}f} to {max(values):,.{digits}f})"
 
 
-def small_jobs(local: servers.Server, remote: servers.Server, rounds: int) -> Iterator[str]:
+def empty_call_ms() -> float:
+    """Ray's own part, with nothing of gpujobs."""
+    import ray
+
+    @ray.remote(num_cpus=0, enable_task_events=False, label_selector={"far": "yes"})
+    class Echo:
+        async def echo(self, data: bytes) -> bytes:
+            return data
+
+    async def call(actor: Any) -> float:
+        since = time.perf_counter()
+        await actor.echo.remote(bytes(500))
+        return time.perf_counter() - since
+
+    async def calls() -> float:
+        actor = Echo.remote()
+        return statistics.median([await call(actor) for _ in range(500)]) * 1000
+
+    return uvloop.run(calls())
+
+
+def small_jobs(cluster: RayCluster, local: servers.Server, remote: servers.Server, rounds: int) -> Iterator[str]:
     with contextlib.closing(Client(local.port)) as near, contextlib.closing(Client(remote.port)) as far:
         work = add(SMALL)
         medians = [
             [statistics.median(seconds(each, *work) for _ in range(500)) * 1000 for each in (near, far)]
+            + [cluster.run(empty_call_ms)]
             for _ in range(rounds)
         ]
-    yield f"a 16-element add, without Ray | {spread([near for near, _ in medians], 'ms')}"
-    yield f"on a node | {spread([far for _, far in medians], 'ms')}"
-    yield f"the difference | {spread([far - near for near, far in medians], 'ms')}"
+    yield f"a 16-element add, without Ray | {spread([near for near, _, _ in medians], 'ms')}"
+    yield f"on a node | {spread([far for _, far, _ in medians], 'ms')}"
+    yield f"the difference | {spread([far - near for near, far, _ in medians], 'ms')}"
+    yield f"an empty call to a Ray actor | {spread([call for _, _, call in medians], 'ms')}"
 
 
 def scaling(server: servers.Server, rounds: int) -> Iterator[str]:
@@ -142,7 +166,10 @@ def main() -> None:
 
     with RayCluster(object_store_memory=1024 * MiB) as cluster:
         names = [f"node{n}" for n in range(NODES)]
-        nodes = {name: cluster.add_node(node_name=name, object_store_memory=1024 * MiB) for name in names}
+        nodes = {
+            name: cluster.add_node(node_name=name, labels={"far": "yes"}, object_store_memory=1024 * MiB)
+            for name in names
+        }
         os.environ.update(cluster.env)
         devices = "--devices", "numpy,opencl:cpu:0"
         with servers.gpujobs(*devices, "--ray", cluster.address) as remote:
@@ -152,7 +179,7 @@ def main() -> None:
                 time.sleep(0.2)
             print("| | |\n|---|---|")
             with servers.gpujobs(*devices) as local:
-                rows = list(small_jobs(local, remote, rounds))
+                rows = list(small_jobs(cluster, local, remote, rounds))
             parts = [each(remote, rounds) for each in (scaling, saturation, moving)]
             for row in itertools.chain(rows, *parts, noticing(remote, nodes)):
                 print(f"| {row} |", flush=True)

@@ -5,7 +5,6 @@ import multiprocessing
 import os
 import secrets
 import signal
-import socket
 import tempfile
 import warnings
 from concurrent.futures import ProcessPoolExecutor
@@ -41,9 +40,7 @@ class RayCluster:
     """Ray's own helper runs in another process, which spares this one its threads and hooks."""
 
     def __init__(self, env: dict[str, str] | None = None, **head: Any) -> None:
-        is_offline = [name for _, name in socket.if_nameindex() if _is_up(name)] == ["lo"]
-        if not (is_offline and Path("~/ray_bootstrap_config.yaml").expanduser().exists()):
-            raise RuntimeError("Ray reaches out by default, so run this under scripts/offline")
+        require_offline()
         self.env = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
         """What a front end needs."""
         self.folder = Path(tempfile.mkdtemp(dir=Path.home()))
@@ -74,8 +71,10 @@ class RayCluster:
         return self._host.submit(_as_driver, function, *arguments).result(120)
 
 
-def _is_up(interface: str) -> bool:
-    return psutil.net_if_stats()[interface].isup
+def require_offline() -> None:
+    is_cut_off = [name for name, interface in psutil.net_if_stats().items() if interface.isup] == ["lo"]
+    if not (is_cut_off and Path("~/ray_bootstrap_config.yaml").expanduser().exists()):
+        raise RuntimeError("Ray reaches out by default, so run this under scripts/offline")
 
 
 def _prepare(env: dict[str, str]) -> None:

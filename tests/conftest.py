@@ -34,7 +34,7 @@ def pytest_ignore_collect(collection_path, config):
 
 def pytest_collection_modifyitems(config, items):
     if config.getoption("cluster"):  # A test that starts a service of its own would only repeat itself.
-        items[:] = [each for each in items if {"gpu", "ray_cluster"} & set(each.fixturenames)]
+        items[:] = [each for each in items if "gpu" in each.fixturenames or each.path.parent.name == "cluster"]
 
 
 def pytest_collection_finish():

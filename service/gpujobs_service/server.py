@@ -93,4 +93,5 @@ async def _announce(service: Service, url: str) -> None:
     lines += [f"WARNING: {_EXPOSED[name]}" for name in sorted(lacking)]
     example = """{"op": "add", "inputs": [[1, 2], [3, 4]]}"""
     key = " -H 'Authorization: Bearer KEY'" if service.keys else ""
-    print(*lines, f"Try:  curl {url}/jobs{key} -d '{example}'", f"Docs: {url}/docs", sep="\n", flush=True)
+    lines += f"Try:  curl {url}/jobs{key} -d '{example}'", f"Docs: {url}/docs"
+    print("".join(f"{line}\n" for line in lines), end="", flush=True)  # In one write, which no log line can split.

@@ -81,3 +81,8 @@ def test_a_wrong_token_or_address_is_one_line(ray_cluster, tmp_path):
                 process.kill()
             said = log.read_text().splitlines()[-1]
             assert phrase in said.removeprefix(f"gpujobs: cannot use the Ray cluster at {address}").split("; this")[0]
+
+
+def test_the_table_of_devices_names_their_nodes(cli):
+    heading, *rows = [line.split()[:2] for line in cli("devices --device numpy").out.splitlines()[:3]]
+    assert (heading, {node for _, node in rows}) == (["ID", "NODE"], {"first", "second"})

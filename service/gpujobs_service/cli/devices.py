@@ -32,7 +32,12 @@ def _list(client: Client, options: Options) -> None:
 
 def _text(listing: DeviceList) -> str:
     missing = [f"{each['backend']} is unavailable: {one_line(each['reason'])}" for each in listing["unavailable"]]
-    return "\n".join([table(_HEADINGS, map(_row, listing["devices"])), *missing])
+    headings, rows = list(_HEADINGS), list(map(_row, listing["devices"]))
+    if len({device["node"] for device in listing["devices"]}) > 1:
+        headings.insert(1, "node")
+        for row, device in zip(rows, listing["devices"], strict=True):
+            row.insert(1, device["node"])
+    return "\n".join([table(headings, rows), *missing])
 
 
 def _row(device: DeviceRecord) -> list[object]:

@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 import msgspec
 import numpy as np
 import ray
-from ray.exceptions import ObjectStoreFullError, OutOfDiskError
+from ray.exceptions import ObjectStoreFullError, OutOfDiskError, RayError
 
-from gpujobs._errors import QueueFull
+from gpujobs._errors import DeviceUnavailable, QueueFull
 from gpujobs_service.cluster.calls import Call, Reply
 from gpujobs_workers.buffers import Block, Buffer, Holdings, view_of
 from gpujobs_workers.cancelling import to_the_end
@@ -52,6 +52,8 @@ async def wrap(block: Block) -> Parcel:
         return await to_the_end(asyncio.to_thread(ray.put, np.frombuffer(view_of(block), np.uint8)))
     except (ObjectStoreFullError, OutOfDiskError):
         raise QueueFull(f"Ray's object store cannot take {len(block):,} more bytes just now") from None
+    except (RayError, OSError):
+        raise DeviceUnavailable("Ray's object store cannot be reached") from None
 
 
 async def unwrap(parcel: Parcel) -> memoryview:

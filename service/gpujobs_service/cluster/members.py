@@ -19,6 +19,8 @@ from gpujobs._errors import DeviceUnavailable
 from gpujobs_service.cluster.actor import NodeActor
 from gpujobs_service.cluster.carriage import Actor
 
+log = logging.getLogger("gpujobs")
+
 _CONNECT_S = 5
 _RELEASE_POLLS, _POLL_S = 20, 0.25
 _MOST_CALLS = 100_000
@@ -55,6 +57,11 @@ async def list_members(labels: Mapping[str, str]) -> list[Member] | None:
     except RayError:
         return None
     ours = ray.get_runtime_context().get_node_id()
+    if not any(node["NodeID"] == ours and node["Alive"] for node in nodes):
+        # Ray cannot be connected to twice, so the way back is a restart, which a supervisor such as Docker will do.
+        log.error("stopping, because Ray has ended on this machine")
+        signal.raise_signal(signal.SIGTERM)
+        return None
     return [
         Member(node["NodeID"], _name(node), int(node["Resources"].get("GPU", 0)), node["NodeID"] == ours)
         for node in nodes

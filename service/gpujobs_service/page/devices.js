@@ -9,7 +9,9 @@ const absences = new Rows(byId("unavailable"), absence);
 
 export function showDevices({ devices, unavailable }, jobs) {
   const running = (id) => jobs.filter((job) => job.status === "running" && job.device === id).length;
-  cards.show(devices.map((device) => ({ ...device, running: running(device.id) })));
+  const isCluster = new Set(devices.map((device) => device.node)).size > 1;
+  const nameOf = ({ node, name }) => (isCluster ? `${node} · ${name}` : name);
+  cards.show(devices.map((device) => ({ ...device, name: nameOf(device), running: running(device.id) })));
   absences.show(unavailable.map((each) => ({ ...each, id: `${each.backend} ${each.reason}` })));
 }
 
