@@ -15,6 +15,7 @@ x-node: &node
     RAY_AUTH_TOKEN: ${RAY_AUTH_TOKEN:?the same secret on every machine, such as from openssl rand -hex 32}
     RAY_USAGE_STATS_ENABLED: "0"
     RAY_USAGE_STATS_REPORT_URL: disabled://
+    RAY_memory_monitor_refresh_ms: "0"
     RAY_worker_niceness: "0"
 
 services:

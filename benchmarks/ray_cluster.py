@@ -39,7 +39,8 @@ class RayNode:
 class RayCluster:
     """Ray's own helper runs in another process, which spares this one its threads and hooks."""
 
-    def __init__(self, env: dict[str, str] | None = None, **head: Any) -> None:
+    def __init__(self, everywhere: dict[str, str] | None = None, **head: Any) -> None:
+        """`everywhere` is added to each node's environment."""
         require_offline()
         self.env = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
         """What a front end needs."""
@@ -48,7 +49,7 @@ class RayCluster:
         self._nodes: list[RayNode] = []
         spawn = multiprocessing.get_context("spawn")
         self._host = ProcessPoolExecutor(
-            1, spawn, _prepare, (self.env | {"GPUJOBS_DATA_DIR": str(self.folder)} | (env or {}),)
+            1, spawn, _prepare, (self.env | {"GPUJOBS_DATA_DIR": str(self.folder)} | (everywhere or {}),)
         )
         self.head = self.add_node(**{"node_name": "head", "num_cpus": 0, **head})
 
@@ -79,7 +80,7 @@ def require_offline() -> None:
 
 def _prepare(env: dict[str, str]) -> None:
     warnings.simplefilter("ignore")
-    os.environ.update(env, RAY_worker_niceness="0")
+    os.environ.update(env, RAY_worker_niceness="0", RAY_memory_monitor_refresh_ms="0")
 
 
 def _add_node(env: dict[str, str], options: dict[str, Any]) -> tuple[str, dict[str, int]]:

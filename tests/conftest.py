@@ -44,7 +44,8 @@ def pytest_collection_finish():
 @pytest.fixture(scope="session")
 def ray_cluster():
     """Each test that needs nodes adds its own, and tells them from others' by a label."""
-    with RayCluster(_SECRETS | EVERY_OPENCL, num_cpus=1, labels={"test": "head"}) as cluster:
+    no_spilling = {"RAY_local_fs_capacity_threshold": "0.0001"}  # So the head's object store is full at 150 MiB.
+    with RayCluster(_SECRETS | EVERY_OPENCL, num_cpus=1, labels={"test": "head"}, env=no_spilling) as cluster:
         yield cluster
 
 

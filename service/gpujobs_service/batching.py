@@ -23,6 +23,7 @@ from gpujobs_service.models import Stored
 from gpujobs_service.service import Service
 from gpujobs_service.tickets import Ticket, as_error
 from gpujobs_workers.buffers import Block, Holdings, view_of
+from gpujobs_workers.device import Device
 from gpujobs_workers.framing import INLINE_BYTES
 
 T = TypeVar("T")
@@ -106,7 +107,7 @@ class Batcher:
         member = _Member(job.ticket, plan.lone, (job.body, literals), rows)
         line.waiting.append(member)
         line.changed.set()
-        if len(line.servers) < max(1, sum(device.type != "cpu" for device in devices)):
+        if len(line.servers) < _batches_at_once(devices):
             line.servers.add(asyncio.create_task(self._serve(key, line)))
         try:
             with member.expected:
@@ -173,6 +174,12 @@ class Batcher:
             for each in members:
                 each.ticket.batch = BatchReport(jobs=len(members), rows=rows)
             return await _in_bulk(len(outputs), lambda: _split(members, plan.output_types, view_of(outputs)))
+
+
+def _batches_at_once(devices: Sequence[Device]) -> int:
+    """One for each GPU, or without any, for each machine."""
+    working = [device for device in devices if device.state != "failed"]
+    return sum(device.type != "cpu" for device in working) or len({device.node_name for device in working}) or 1
 
 
 def _rows(lone: Lone) -> int:

@@ -6,41 +6,63 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-from gpujobs._errors import Error
+from gpujobs._errors import DeviceUnavailable
 from gpujobs_workers.device import Device
 from gpujobs_workers.fleet import Fleet
+
+Choice = Callable[[], list[Device]]
 
 _IN_A_LANE = 2
 
 
 class Gates:
     def __init__(self, fleet: Fleet[Device]) -> None:
-        self._fleet = fleet
-        self._gates: defaultdict[object, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(_IN_A_LANE))
+        self.fleet = fleet
+        self.by_lane: defaultdict[object, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(_IN_A_LANE))
 
-    async def enter(
-        self, owner: str, device_id: str, is_users: bool, choose: Callable[[], list[Device]] | None
-    ) -> asyncio.Semaphore:
-        """The caller releases the result. Whenever a node comes or goes, the job may `choose` another gate."""
-        gate = self._gates[owner, device_id, is_users]
-        entering = asyncio.create_task(gate.acquire())
-        try:
-            while True:
-                either: list[asyncio.Future[Any]] = [entering, self._fleet.changed]
-                with self._expecting(owner, device_id):
-                    await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-                if entering.done():
-                    return gate
-                with contextlib.suppress(Error):
-                    if choose and (best := choose()[0].id) != device_id:
-                        entering.cancel()
-                        device_id, gate = best, self._gates[owner, best, is_users]
-                        entering = asyncio.create_task(gate.acquire())
-        except asyncio.CancelledError:
+
+class Seat:
+    """One job's place at a gate."""
+
+    def __init__(self, gates: Gates, owner: str, device_id: str, is_users: bool, choose: Choice | None) -> None:
+        self.choose = choose
+        """Once it is known what the job needs, it can change to a better gate whenever a node comes or goes."""
+        self._gates = gates
+        self._owner = owner
+        self._device_id = device_id
+        self._is_users = is_users
+        self._entry: tuple[asyncio.Semaphore, asyncio.Task[Any]] | None = None
+
+    async def take(self) -> None:
+        """Wait to be let through. A job that no working device can run is refused, and so is in nobody's way."""
+        while True:
+            best = self._best()
+            if self._entry and self._entry[1].done():
+                return
+            if self._entry is None or best != self._device_id:
+                self.close()
+                self._device_id, gate = best, self._gates.by_lane[self._owner, best, self._is_users]
+                self._entry = gate, asyncio.create_task(gate.acquire())
+            with self.expected():
+                await asyncio.wait([self._entry[1], self._gates.fleet.changed], return_when=asyncio.FIRST_COMPLETED)
+
+    def close(self) -> None:
+        if self._entry:
+            (gate, entering), self._entry = self._entry, None
             if not entering.cancel():
                 gate.release()
-            raise
 
-    def _expecting(self, owner: str, device_id: str) -> contextlib.AbstractContextManager[None]:
-        found = (device.expecting(owner) for device in self._fleet.devices if device.id == device_id)
+    def expected(self) -> contextlib.AbstractContextManager[None]:
+        found = (each.expecting(self._owner) for each in self._gates.fleet.devices if each.id == self._device_id)
         return next(found, contextlib.nullcontext())
+
+    def _best(self) -> str:
+        if self.choose is None:
+            return self._device_id
+        try:
+            if (best := self.choose()[0]).state == "failed":
+                raise DeviceUnavailable(f"{best.id} has failed: {self._gates.fleet.condition(best).failure}")
+        except DeviceUnavailable:
+            self.close()
+            raise
+        return best.id

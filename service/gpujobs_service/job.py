@@ -9,7 +9,6 @@ from msgspec.structs import replace
 
 from gpujobs._check.plan import Known, Outline, Plan
 from gpujobs._errors import (
-    DeviceNotFound,
     DeviceUnavailable,
     Error,
     KernelFault,
@@ -27,7 +26,7 @@ from gpujobs_service.bodies import Upload
 from gpujobs_service.catalog import Snapshot
 from gpujobs_service.checker import Composed
 from gpujobs_service.models import Stored
-from gpujobs_service.scheduler import Needs, candidates
+from gpujobs_service.scheduler import Needs, candidates, candidates_again
 from gpujobs_service.service import Service
 from gpujobs_service.store.database import Work
 from gpujobs_service.tickets import Ticket
@@ -97,13 +96,9 @@ class Job:
         needs = Needs(outline.ops, self._languages(outline), plan.dtypes if plan else set())
         storages = [value[0] for value in (self.arrays or {}).values() if value]
         fleet, selector = await service.discovered(), service.selector(outline.device)
-        self.choose = functools.partial(candidates, fleet, selector, needs, storages)
-        try:
-            return Accepted(outline, plan, literals, self.choose(is_due=not is_first))
-        except (DeviceNotFound, Unsupported) as error:
-            if is_first or not fleet.can_grow:
-                raise
-            raise DeviceUnavailable(f"the node that could run it is gone: {error.reason}") from None
+        self.choose = functools.partial(candidates_again, fleet, selector, needs, storages)
+        devices = candidates(fleet, selector, needs, storages) if is_first else self.choose(is_due=True)
+        return Accepted(outline, plan, literals, devices)
 
     async def run(self, accepted: Accepted, media: Media, waited_s: float = 0) -> Finished:
         """This can be cancelled, and changes nothing."""

@@ -58,6 +58,18 @@ def candidates(
     return sorted(able, key=rank) if len(able) > 1 else able
 
 
+def candidates_again(
+    fleet: Fleet[Device], selector: Selector, needs: Needs, arrays: Sequence[Storage], *, is_due: bool = False
+) -> list[Device]:
+    """For a job that has been accepted. If its node has gone, another may come."""
+    try:
+        return candidates(fleet, selector, needs, arrays, is_due=is_due)
+    except (DeviceNotFound, Unsupported) as error:
+        if fleet.can_grow:
+            raise DeviceUnavailable(f"the node that could run it is gone: {error.reason}") from None
+        raise
+
+
 def _language_hints(fleet: Fleet[Device], needs: Needs) -> str:
     hints = _hints(fleet, {runtime for language, runtime in RUNTIME.items() if language in needs.languages})
     return hints + ". For a CPU device that runs SPIR-V: pip install '.[spirv]'" * ("spirv" in needs.languages)

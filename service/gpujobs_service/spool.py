@@ -7,7 +7,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from gpujobs._errors import (
@@ -26,7 +26,7 @@ from gpujobs._graph import pack
 from gpujobs._wire.answer import Media
 from gpujobs_service.bodies import Upload
 from gpujobs_service.catalog import Snapshot
-from gpujobs_service.gates import Gates
+from gpujobs_service.gates import Choice, Gates, Seat
 from gpujobs_service.job import Job
 from gpujobs_service.models import Stored
 from gpujobs_service.service import Service
@@ -36,7 +36,6 @@ from gpujobs_service.tickets import Ticket, as_error
 from gpujobs_workers.arrays.host import OnDisk
 from gpujobs_workers.arrays.storage import Storage
 from gpujobs_workers.buffers import Holdings, part_of
-from gpujobs_workers.device import Device
 
 log = logging.getLogger("gpujobs")
 
@@ -57,7 +56,6 @@ class Spooled:
     is_async: bool = True
     """If not, it is neither tried again nor run without a caller."""
     callers: int = 0
-    choose: Callable[[], list[Device]] | None = None
 
     @property
     def key(self) -> tuple[str, str]:
@@ -108,8 +106,8 @@ class Spool:
                 await self._table.add((owner, ticket.id), request, upload.body, files, once, nbytes)
             undo.pop_all()
         service.quota.used[owner] += nbytes
-        is_async = media is None
-        self._begin(Spooled(ticket, request, nbytes, dict(arrays), job.models, claims, 0, is_async, choose=job.choose))
+        spooled = Spooled(ticket, request, nbytes, dict(arrays), job.models, claims, is_async=media is None)
+        self._begin(spooled, job.choose)
 
     async def wait(self, ticket: Ticket, timeout_s: float | None = None) -> None:
         """Until the job is over, or is left for the next start of the service."""
@@ -146,7 +144,7 @@ class Spool:
         self._service.catalog.renew_promise(request.kept_ids, claims)
         self._begin(Spooled(ticket, request, saved.nbytes, arrays, models, claims, saved.starts))
 
-    def _begin(self, job: Spooled) -> None:
+    def _begin(self, job: Spooled, choose: Choice | None = None) -> None:
         def count_start() -> None:
             job.starts += 1
             self._table.note_starts(job.key, job.starts)
@@ -154,14 +152,15 @@ class Spool:
         job.ticket.is_spooled, job.ticket.on_start = True, count_start
         self.unfinished[job.ticket.id] = job
         self._service.tickets.open(job.ticket)
-        self._tasks.add(task := asyncio.create_task(self._see_through(job)))
+        seat = Seat(self._gates, job.ticket.owner, job.request.device, job.request.has_kernels, choose)
+        self._tasks.add(task := asyncio.create_task(self._see_through(job, seat)))
         task.add_done_callback(self._tasks.discard)
 
-    async def _see_through(self, job: Spooled) -> None:
+    async def _see_through(self, job: Spooled, seat: Seat) -> None:
         ticket = job.ticket
         try:
-            with job.claims:
-                await self._run_in_turn(job)
+            with job.claims, contextlib.closing(seat):
+                await self._run_with_retries(job, seat)
         except Exception as exception:
             if isinstance(exception, ShuttingDown) and job.is_async:
                 await self._withdraw_start(job)
@@ -173,32 +172,30 @@ class Spool:
         del self.unfinished[ticket.id]
         self._service.tickets.close(ticket)
 
-    async def _run_in_turn(self, job: Spooled) -> None:
-        ticket, request = job.ticket, job.request
+    async def _wait_for_turn(self, job: Spooled, seat: Seat) -> None:
+        ticket = job.ticket
         with ticket.cancellable():
             await self._service.discovered()
             try:
-                async with asyncio.timeout(request.queue_timeout_s):
-                    gate = await self._gates.enter(ticket.owner, request.device, request.has_kernels, job.choose)
+                async with asyncio.timeout(job.request.queue_timeout_s):
+                    await seat.take()
             except TimeoutError:
                 ticket.budget.queued_s = time.monotonic() - ticket.since
-                raise _waited_too_long(request) from None
-        try:
-            await self._run_with_retries(job)
-        finally:
-            gate.release()
+                raise _waited_too_long(job.request) from None
 
-    async def _run_with_retries(self, job: Spooled) -> None:
+    async def _run_with_retries(self, job: Spooled, seat: Seat) -> None:
         ticket, limit = job.ticket, job.request.queue_timeout_s
         while True:
-            if self._is_stopping:
-                raise ShuttingDown("the service is stopping")
             if job.starts >= _MOST_STARTS:
                 raise WorkerLost(
                     f"the job was started {job.starts} times, and each time its worker or the service died"
                 )
             try:
-                return await self._attempt(job)
+                if not self._is_stopping:
+                    await self._wait_for_turn(job, seat)
+                if self._is_stopping:
+                    raise ShuttingDown("the service is stopping")
+                return await self._attempt(job, seat)
             except (WorkerLost, DeviceUnavailable, DeviceBusy, QueueFull) as error:
                 waited_s = time.monotonic() - ticket.since
                 if not job.is_async or waited_s > self._service.settings.result_keep_s:
@@ -210,10 +207,10 @@ class Spool:
                     ticket.is_running = False
                     continue
             await self._withdraw_start(job)
-            with ticket.cancellable():
+            with ticket.cancellable(), seat.expected():
                 await asyncio.sleep(_RETRY_S)
 
-    async def _attempt(self, job: Spooled) -> None:
+    async def _attempt(self, job: Spooled, seat: Seat) -> None:
         service, ticket, request = self._service, job.ticket, job.request
         with Holdings(service.pool, ticket.owner) as holdings:
             with ticket.cancellable():
@@ -224,7 +221,11 @@ class Spool:
                 upload = Upload(request.content_type, request.query, body)
                 attempt = Job(service, ticket, upload, holdings, job.arrays, job.models)
                 waited_s = 0 if job.starts else time.monotonic() - ticket.since
-                finished = await attempt.run(await attempt.accept(), Media.MULTIPART, waited_s)
+                try:
+                    accepted = await attempt.accept()
+                finally:
+                    seat.choose = attempt.choose or seat.choose
+                finished = await attempt.run(accepted, Media.MULTIPART, waited_s)
             outputs = part_of(finished.outputs, 0, pack(finished.plan.output_types)[1])  # What it keeps comes after.
             nbytes = len(outputs) + _ROW_BYTES
 

@@ -69,7 +69,7 @@ def test_a_lost_node_loses_no_accepted_job_and_comes_back_under_its_ids(site, ba
         eventually(lambda: gpu.record(caught, wait=0)["status"] == "running")
         behind = [background(gpu.post, total("durable", n)) for n in range(2)]
         eventually(lambda: gpu.device(there)["queued"] == 2)
-        pinned = gpu.submit(total("durable", 2, device=there))
+        pinned = [gpu.submit(total("durable", 2, device=there)) for _ in range(3)]
 
         with under_load(gpu, background):
             victim.raylet.kill() if fault == "killed" else victim.signal(signal.SIGSTOP)
@@ -100,7 +100,7 @@ def test_a_lost_node_loses_no_accepted_job_and_comes_back_under_its_ids(site, ba
                 victim.signal(signal.SIGCONT)
                 eventually(lambda: is_gone(worker))
             assert joined(gpu, "victim", "other") == ids
-            assert result(gpu, pinned) == (X.sum() + 2, there)
+            assert {result(gpu, url) for url in pinned} == {(X.sum() + 2, there)}
         assert [line["node"] for line in gpu.log_lines("a node was lost")] == ["victim"]
 
 
@@ -126,6 +126,7 @@ def test_a_front_end_that_is_killed_leaves_no_worker_and_its_jobs_wait_for_their
     with site.serve() as gpu:
         succeeded(gpu.post(op="arange", stop=len(X), keep="scratch"))
         freeze(worker := gpu.worker("numpy"))
+        pinned = [gpu.submit(total("scratch", device="numpy:0")) for _ in range(2)]
         url = gpu.submit(total("scratch"))
         gpu.process.kill()
         eventually(lambda: is_gone(worker))
@@ -135,3 +136,4 @@ def test_a_front_end_that_is_killed_leaves_no_worker_and_its_jobs_wait_for_their
         assert gpu.record(url, wait=0.5)["status"] == "queued"
         site.add_node("another")
         assert result(gpu, url) == (X.sum(), "numpy:1")
+        assert [gpu.record(each, wait=0)["status"] for each in pinned] == ["queued"] * 2

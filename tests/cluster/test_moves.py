@@ -65,8 +65,8 @@ def test_a_full_node_gives_up_only_arrays_that_are_also_elsewhere(site, small_di
         ones = {"op": "ones", "shape": 8 * MiB, "dtype": "uint8"}
         succeeded(gpu.post(ones, keep="first"))
         gpu.put("uploaded", np.ones(8 * MiB, "u1"), device="numpy")
-        refused(gpu.post(ones, keep="second"), "device_busy", "making room", status=503)
-        eventually(lambda: gpu.post(ones, keep="second").status_code == 200)
+        succeeded(gpu.post(ones, keep="second"))
         refused(gpu.post(ones, keep="third"), "storage_full", "on the node small", status=507)
+        refused(gpu.post(op="sum", inputs=[{"array": "uploaded"}]), "storage_full", status=507)
         assert [total(gpu, each)[0] for each in ("first", "second")] == [8 * MiB] * 2
         assert gpu.fetch("uploaded").sum() == 8 * MiB

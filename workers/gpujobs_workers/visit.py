@@ -3,14 +3,14 @@
 import asyncio
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Coroutine, Sequence
+from collections.abc import Awaitable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from gpujobs._check.plan import Plan
 from gpujobs._errors import OutOfMemory, QueueTimeout
 from gpujobs._graph import Type
 from gpujobs_workers.arrays.storage import Storage
-from gpujobs_workers.buffers import Block, Window
+from gpujobs_workers.buffers import Block, Holdings, Window
 from gpujobs_workers.device import Device
 from gpujobs_workers.messages import BuildRef, Ran
 from gpujobs_workers.policy import Budget
@@ -21,7 +21,7 @@ Arrays = Sequence[tuple[Storage, Type]]
 """Each with the type that it had when the job was accepted."""
 
 _SHORTEST_WAIT_S = 0.01
-_moves: set[asyncio.Task[Any]] = set()
+_moves: set[asyncio.Future[Any]] = set()
 
 
 class Code(NamedTuple):
@@ -36,7 +36,17 @@ class Code(NamedTuple):
         return bool(self.builds or self.models)
 
 
+class NoRoom(Exception):
+    """For the outputs. The job gives up its turn, and waits for memory."""
+
+
 class Visit(ABC):
+    def __init__(self, holdings: Holdings, budget: Budget, code: Code) -> None:
+        self._holdings = holdings
+        self._budget = budget
+        self._code = code
+        self._unadmitted_bytes = 0
+
     @abstractmethod
     async def run(self, plan: Plan, body: Block, literals: Block, arrays: Arrays) -> tuple[Ran, Block]:
         """The block begins with the outputs. This can be cancelled, and changes nothing."""
@@ -49,6 +59,12 @@ class Visit(ABC):
     def close(self) -> None:
         """Drop what was reserved for results that are not wanted after all."""
 
+    def _admit(self) -> None:
+        """The outputs take no memory until the job's turn has come."""
+        if self._unadmitted_bytes and not self._holdings.account.try_to_admit(self._unadmitted_bytes):
+            raise NoRoom
+        self._unadmitted_bytes = 0
+
 
 def check_fit(device: Device, plan: Plan, arrays: Arrays) -> None:
     needed = sum(tensor.nbytes for tensor in (*dict(arrays).values(), *plan.kept_types))
@@ -56,10 +72,10 @@ def check_fit(device: Device, plan: Plan, arrays: Arrays) -> None:
         raise OutOfMemory(f"the job's arrays take {needed:,} bytes, but {device.id} has {device.spec.total_bytes:,}")
 
 
-async def wait_for(move: Coroutine[Any, Any, T], budget: Budget) -> T:
+async def wait_for(move: Awaitable[T], budget: Budget) -> T:
     """A move counts as waiting. It runs to its end even if the job is given up, so it is never left half done."""
     since = time.monotonic()
-    task = asyncio.create_task(move)
+    task = asyncio.ensure_future(move)
     _moves.add(task)
     task.add_done_callback(_forget)
     limit = budget.queue_timeout_s
@@ -74,7 +90,7 @@ async def wait_for(move: Coroutine[Any, Any, T], budget: Budget) -> T:
         budget.queued_s += time.monotonic() - since
 
 
-def _forget(move: asyncio.Task[Any]) -> None:
+def _forget(move: asyncio.Future[Any]) -> None:
     _moves.discard(move)
     if not move.cancelled():
         move.exception()  # Its job has heard of any, or has gone.

@@ -2,9 +2,10 @@
 
 import asyncio
 import shutil
+from collections import defaultdict
 from typing import Any
 
-from ray.exceptions import RayError
+from pydantic import ValidationError
 
 from gpujobs._errors import DeviceUnavailable
 from gpujobs._graph import pack
@@ -31,18 +32,16 @@ class NodeActor:
 
     async def answer(self, packet: Packet) -> Packet:
         call, cargo = carriage.unpack_call(packet)
-        ticket = self._tickets[call.id] = Ticket(call.spending.owner if call.spending else "")
-        if call.spending:
-            calls.bring_up_to_date(ticket.budget, call.spending)
+        ticket = self._tickets[call.id] = Ticket(call.budget.owner if call.budget else "")
+        ticket.budget = call.budget or ticket.budget
         try:
-            result, parcel = await self._do(call, cargo, ticket)
-        except RayError:
-            result, parcel = Failed.from_error(DeviceUnavailable("Ray could not bring the bytes to the node")), b""
+            with carriage.translating_errors():
+                result, parcel = await self._do(call, cargo, ticket)
         except Exception as exception:
             result, parcel = Failed.from_error(as_error(exception)), b""
         finally:
             self._tickets.pop(call.id, None)
-        return carriage.pack(Reply(result, calls.spending_of(ticket.budget) if call.spending else None), [parcel])
+        return carriage.pack(Reply(result, call.budget), [parcel])
 
     async def _do(self, call: Call, cargo: Cargo, ticket: Ticket) -> tuple[Result, Parcel]:
         if isinstance(call.request, calls.Hello):
@@ -78,7 +77,13 @@ class _Machine:
     def __init__(self, given: dict[str, Any]) -> None:
         """A setting that the front end was not given comes from this node's environment, or its size."""
         premises.prepare_process()
-        settings = Settings(**given)
+        try:
+            settings = Settings(**given)
+        except ValidationError as invalid:
+            fault = invalid.errors()[0]
+            raise DeviceUnavailable(f"GPUJOBS_{str(fault['loc'][0]).upper()} is not valid: {fault['msg']}") from None
+        self._doors: defaultdict[object, asyncio.Lock] = defaultdict(asyncio.Lock)
+        """Jobs enter a lane in the order that they came, however long their bodies take."""
         self._folder = premises.claim_folder(settings.data_dir / "node")
         self.pool = machine.new_pool(settings)
         self.shelf = machine.residency(Shelf, settings, self.pool, self._folder)
@@ -131,7 +136,8 @@ class _Machine:
         visit = self.supervisor.visit(self._device(job.device), holdings, ticket.budget, code)
         holdings.defer(type(visit).close, visit)
         with ticket.cancellable():
-            body, literals = [await carriage.as_block(await carriage.unwrap(each), holdings) for each in cargo]
+            async with self._doors[job.device, code.is_users and ticket.owner]:
+                body, literals = [await carriage.as_block(await carriage.unwrap(each), holdings) for each in cargo]
             ran, outputs = await visit.run(job.plan, body, literals, arrays)
         parcel = await carriage.wrap(part_of(outputs, 0, pack(job.plan.output_types)[1]))  # What it keeps comes after.
         for number, storage in zip(job.kept, await visit.collect([False] * len(job.kept)), strict=True):

@@ -126,36 +126,16 @@ Request = Hello | Find | Start | Look | Stop | Probe | Compile | LoadModel | Run
 Result = Found | Status | Built | Loaded | JobRan | Placed | Done | Failed
 
 
-class Spending(Struct, array_like=True):
-    """A `Budget`, on its way to a node or back."""
-
-    timeout_s: float
-    queue_timeout_s: float | None
-    owner: str
-    queued_s: float
-    worked_s: float
-    build_s: float
-    ran: Ran | None
-
-
 class Call(Struct, array_like=True):
     request: Request
     id: int | None = None
     """By which it can be cancelled."""
-    spending: Spending | None = None
+    budget: Budget | None = None
     forgotten: list[int] = []
     """Arrays and files that no call will name again."""
 
 
 class Reply(Struct, array_like=True):
     result: Result
-    spending: Spending | None
-
-
-def spending_of(budget: Budget) -> Spending:
-    return Spending(*(getattr(budget, name) for name in Spending.__struct_fields__))
-
-
-def bring_up_to_date(budget: Budget, spending: Spending) -> None:
-    for name in Spending.__struct_fields__:
-        setattr(budget, name, getattr(spending, name))
+    budget: Budget | None
+    """With what has been spent of it."""

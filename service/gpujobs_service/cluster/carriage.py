@@ -1,7 +1,8 @@
 """How calls and their bytes travel. Ray does the carrying."""
 
 import asyncio
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 import msgspec
@@ -27,6 +28,9 @@ Packet = bytes | tuple[bytes, Cargo]
 """A message with its cargo. Ray is quickest with plain bytes. References inside a tuple arrive unopened, so a call does
 not wait for its cargo before it can be cancelled."""
 
+_BLOCKING_BYTES = 90_000
+"""From 100 KB, sending a call waits for the object store."""
+
 _encode = msgspec.msgpack.Encoder().encode
 _CALLS, _REPLIES = msgspec.msgpack.Decoder(tuple[Call, list[bytes]]), msgspec.msgpack.Decoder(tuple[Reply, list[bytes]])
 
@@ -41,19 +45,26 @@ def unpack_call(packet: Packet) -> tuple[Call, Cargo]:
 
 
 async def exchange(actor: Actor, call: Call, cargo: Cargo = ()) -> tuple[Reply, Parcel]:
-    reply, [parcel] = _unpack(await actor.answer.remote(pack(call, cargo)), _REPLIES)
+    packet, send = pack(call, cargo), actor.answer.remote
+    is_small = (len(packet) if isinstance(packet, bytes) else len(packet[0]) + _inline_bytes(cargo)) < _BLOCKING_BYTES
+    reply, [parcel] = _unpack(await (send(packet) if is_small else await asyncio.to_thread(send, packet)), _REPLIES)
     return reply, parcel
+
+
+@contextlib.contextmanager
+def translating_errors() -> Iterator[None]:
+    try:
+        yield
+    except (ObjectStoreFullError, OutOfDiskError):
+        raise QueueFull("Ray's object store, and the disk that it spills to, are full just now") from None
+    except (RayError, OSError) as error:
+        raise DeviceUnavailable(f"Ray could not carry the bytes: {type(error).__name__}") from None
 
 
 async def wrap(block: Block) -> Parcel:
     if len(block) <= INLINE_BYTES:
         return bytes(view_of(block))
-    try:
-        return await to_the_end(asyncio.to_thread(ray.put, np.frombuffer(view_of(block), np.uint8)))
-    except (ObjectStoreFullError, OutOfDiskError):
-        raise QueueFull(f"Ray's object store cannot take {len(block):,} more bytes just now") from None
-    except (RayError, OSError):
-        raise DeviceUnavailable("Ray's object store cannot be reached") from None
+    return await asyncio.to_thread(ray.put, np.frombuffer(view_of(block), np.uint8))
 
 
 async def unwrap(parcel: Parcel) -> memoryview:
@@ -75,3 +86,7 @@ async def copy(content: memoryview, into: Buffer, start: int = 0) -> None:
 
 def _unpack(packet: Packet, decoder: msgspec.msgpack.Decoder[tuple[M, list[bytes]]]) -> tuple[M, Cargo]:
     return decoder.decode(packet) if isinstance(packet, bytes) else (decoder.decode(packet[0])[0], packet[1])
+
+
+def _inline_bytes(cargo: Cargo) -> int:
+    return sum(len(each) for each in cargo if isinstance(each, bytes))

@@ -1,13 +1,14 @@
 """Another node's device. Its jobs wait here, so that a node that is lost takes only the one that it was running."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from gpujobs._errors import DeviceUnavailable, WorkerLost
+from gpujobs._errors import DeviceUnavailable, Error, WorkerLost
 from gpujobs._models import Interface
 from gpujobs._records import DeviceState
 from gpujobs_service.cluster import calls
 from gpujobs_service.cluster.carriage import Parcel
 from gpujobs_service.cluster.node import Node
+from gpujobs_service.cluster.residency import ClusterResidency
 from gpujobs_workers.buffers import Block, Window
 from gpujobs_workers.device import Device
 from gpujobs_workers.line import Line
@@ -15,6 +16,12 @@ from gpujobs_workers.messages import Build, Built, Loaded
 from gpujobs_workers.policy import Budget
 from gpujobs_workers.spec import DeviceSpec
 from gpujobs_workers.start import R
+from gpujobs_workers.visit import wait_for
+
+
+def lost_after_its_start(error: Error) -> WorkerLost:
+    """Such a job is not simply passed to the next node, since it may be what ended this one."""
+    return WorkerLost(f"{error.reason}; try again")
 
 
 class RemoteLane(Line):
@@ -32,18 +39,27 @@ class RemoteLane(Line):
         return self.queued + (self._running is not None)
 
     async def call(
-        self, request: calls.Request, expected: type[R], blocks: Sequence[Block], budget: Budget
+        self,
+        request: calls.Request,
+        expected: type[R],
+        blocks: Sequence[Block],
+        budget: Budget,
+        on_turn: Callable[[], None] = lambda: None,
     ) -> tuple[R, Parcel]:
+        """`on_turn` can give the turn up, by raising."""
         self._check_room(budget.owner)
         await self._wait(budget, for_turn=True)
-        self._next, worked_s = budget, budget.worked_s
         self._count(budget.owner, 1)
-        self._move_up()
+        worked_s = budget.worked_s
         try:
-            return await self._node.call(request, expected, blocks, budget)
+            on_turn()
+            cargo = [await self._node.wrap(block) for block in blocks]  # Before the next call could overtake it.
+            self._next = budget
+            self._move_up()
+            return await self._node.call(request, expected, cargo, budget)
         except DeviceUnavailable as error:
             if self._node.lost.done() and self._running is budget:
-                raise WorkerLost(f"{error.reason}; try again") from None
+                raise lost_after_its_start(error) from None
             raise
         finally:
             if self._running is budget:
@@ -70,9 +86,12 @@ class RemoteLane(Line):
 
 
 class RemoteDevice(Device):
-    def __init__(self, device_id: str, spec: DeviceSpec, node: Node, max_queued: int) -> None:
+    def __init__(
+        self, device_id: str, spec: DeviceSpec, node: Node, residency: ClusterResidency, max_queued: int
+    ) -> None:
         super().__init__(device_id, spec, node.name, max_queued)
         self.node = node
+        self._residency = residency
         self._lanes: dict[str | None, RemoteLane] = {}
 
     @property
@@ -93,5 +112,6 @@ class RemoteDevice(Device):
         return (await self.lane(owner).call(calls.Compile(self.id, request), Built, [], budget))[0]
 
     async def load_model(self, owner: str, model: Window, budget: Budget) -> Interface:
-        request = calls.LoadModel(self.id, await self.node.share(model))
+        await self._residency.with_room(self.node, lambda: wait_for(self.node.share(model), budget))
+        request = calls.LoadModel(self.id, model.handle.id)
         return (await self.lane(owner).call(request, Loaded, [], budget))[0].interface

@@ -7,7 +7,6 @@ import logging
 import time
 from collections.abc import Iterable, Sequence
 
-from gpujobs._errors import Error
 from gpujobs._records import Unavailable
 from gpujobs_service.cluster import calls, members
 from gpujobs_service.cluster.device import RemoteDevice
@@ -17,6 +16,7 @@ from gpujobs_service.cluster.node import Node
 from gpujobs_service.cluster.residency import ClusterResidency
 from gpujobs_service.cluster.visit import RemoteVisit
 from gpujobs_service.settings import Settings
+from gpujobs_service.tickets import as_error
 from gpujobs_workers.arrays.storage import Storage
 from gpujobs_workers.buffers import Holdings
 from gpujobs_workers.device import Condition
@@ -82,11 +82,12 @@ class Cluster(Fleet[RemoteDevice]):
         return on_device, sum(each.nbytes for each in held)
 
     async def place(self, device: RemoteDevice, storage: Storage) -> None:
-        with (
-            self.residency.filling(node := device.node),
-            (await self.residency.replicate(storage, node)).pinned() as it,
-        ):
-            node.whereabouts[it.id] = (await node.call(calls.Place(device.id, it.id), calls.Placed))[0].devices
+        async def attempt() -> None:
+            with (await self.residency.replicate(storage, node := device.node)).pinned() as replica:
+                placed, _ = await node.call(calls.Place(device.id, replica.id), calls.Placed)
+                node.whereabouts[replica.id] = placed.devices
+
+        await self.residency.with_room(device.node, attempt)
 
     def visit(self, device: RemoteDevice, holdings: Holdings, budget: Budget, code: Code) -> RemoteVisit:
         return RemoteVisit(self.residency, device, holdings, budget, code)
@@ -120,13 +121,15 @@ class Cluster(Fleet[RemoteDevice]):
         """One actor's life."""
         await self._claim_name(node)
         try:
-            self._devices[node.name], unavailable = await join(node, member, self._settings, number)
-        except Error as error:
-            node.lose(error.reason)
+            specs, unavailable = await join(node, member, self._settings, number)
+        except Exception as exception:
+            node.lose((error := as_error(exception)).reason)
             self._report(node, [Unavailable(backend="ray", reason=error.reason, hint=_JOINING_HINT)])
             await self._dismiss(node, "a node could not join")
             await asyncio.sleep(_RETRY_S)
         else:
+            most = self._settings.max_queued_jobs
+            self._devices[node.name] = [RemoteDevice(*each, node, self.residency, most) for each in specs.items()]
             log.info("a node joined", extra={"fields": {"node": node.name}})
             self._report(node, unavailable)
             await asyncio.shield(node.lost)

@@ -6,11 +6,11 @@ import sys
 from gpujobs._records import Unavailable
 from gpujobs._selector import parse_selector
 from gpujobs_service.cluster import calls, members
-from gpujobs_service.cluster.device import RemoteDevice
 from gpujobs_service.cluster.members import Member
 from gpujobs_service.cluster.node import Node
 from gpujobs_service.settings import Settings
 from gpujobs_workers.fleet import THIS_NODE, Numbering, identify
+from gpujobs_workers.spec import DeviceSpec
 
 _SHARED_SETTINGS = {
     *("devices", "driver_paths", "device_memory_bytes", "host_memory_bytes", "model_cache_bytes"),
@@ -20,7 +20,7 @@ _SHARED_SETTINGS = {
 
 async def join(
     node: Node, member: Member, settings: Settings, number: Numbering
-) -> tuple[list[RemoteDevice], list[Unavailable]]:
+) -> tuple[dict[str, DeviceSpec], list[Unavailable]]:
     wanted, patience_s = parse_selector(settings.devices), settings.start_timeout_s
     most_gpus = sys.maxsize if settings.ray_gpus is None else settings.ray_gpus
     wanted_gpus = min(member.gpus, most_gpus) if wanted.admits_gpus else 0
@@ -45,4 +45,4 @@ async def join(
     if gpus < wanted_gpus:
         reason = f"others have reserved {member.gpus - gpus} of the node's {member.gpus} GPUs"
         unavailable.append(Unavailable(backend="ray", reason=reason, hint="restart the service once they are free"))
-    return [RemoteDevice(*each, node, settings.max_queued_jobs) for each in specs.items()], unavailable
+    return specs, unavailable

@@ -43,7 +43,8 @@ def connect(address: str) -> None:
         if address != "auto":  # Ray would go on trying for minutes.
             host, _, port = address.rpartition(":")
             socket.create_connection((host.strip("[]"), int(port)), _CONNECT_S).close()
-        ray.init(address, log_to_driver=False, logging_level=logging.ERROR, configure_logging=False)
+        with contextlib.chdir("/"):  # Ray has every node import from the folder that it is started in.
+            ray.init(address, log_to_driver=False, logging_level=logging.ERROR, configure_logging=False)
     except (OSError, RuntimeError, RayError) as error:
         raise ConnectionError(" ".join(str(error).split())) from None
     signal.signal(signal.SIGTERM, signal.SIG_DFL)

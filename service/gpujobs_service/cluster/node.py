@@ -2,22 +2,24 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import itertools
 import logging
 import math
 import time
-from collections.abc import Coroutine, Sequence
+from collections.abc import Coroutine
 from typing import Any, TypeVar
 
-from ray.exceptions import RayError
+from ray.exceptions import OutOfMemoryError, RayActorError, RayError
 
 from gpujobs._errors import DeviceUnavailable, Error, ShuttingDown
 from gpujobs_service.cluster import calls, carriage
 from gpujobs_service.cluster.calls import Call, Reply
 from gpujobs_service.cluster.carriage import Actor, Cargo, Parcel
-from gpujobs_workers.buffers import Block, Window
+from gpujobs_workers.buffers import Block, Window, view_of
 from gpujobs_workers.cancelling import to_the_end
 from gpujobs_workers.device import Condition
+from gpujobs_workers.framing import INLINE_BYTES
 from gpujobs_workers.messages import Failed
 from gpujobs_workers.policy import Budget
 from gpujobs_workers.start import R
@@ -84,15 +86,14 @@ class Node:
         self,
         request: calls.Request,
         expected: type[R],
-        blocks: Sequence[Block] = (),
+        cargo: Cargo = (),
         budget: Budget | None = None,
         source: "Node | None" = None,
     ) -> tuple[R, Parcel]:
         """However this returns, the node is done with the call. The loss of a `source` cancels it."""
-        cargo = [source.actor] if source else [await carriage.wrap(block) for block in blocks]
         self.check()
         call_id, forgotten, self._forgotten = next(self._ids), self._forgotten, []
-        call = Call(request, call_id, calls.spending_of(budget) if budget else None, forgotten)
+        call = Call(request, call_id, budget and dataclasses.replace(budget, on_work=None), forgotten)
         pending = asyncio.create_task(self._exchange(call, cargo, budget))
         try:
             await self._until(pending, (source or self).lost)
@@ -107,20 +108,19 @@ class Node:
         assert isinstance(reply.result, expected)
         return reply.result, parcel
 
+    async def wrap(self, block: Block) -> Parcel:
+        return bytes(view_of(block)) if len(block) <= INLINE_BYTES else await self.unless_lost(carriage.wrap(block))
+
     async def unwrap(self, parcel: Parcel) -> memoryview:
         """One that came with a reply."""
         return memoryview(parcel) if isinstance(parcel, bytes) else await self.unless_lost(carriage.unwrap(parcel))
 
-    def has(self, file: Window) -> bool:
-        return file.handle.id in self._files and self._files[file.handle.id].done()
-
-    async def share(self, file: Window) -> int:
-        """The node has it until its handle is closed."""
-        number = file.handle.id
-        if number not in self._files:
-            self._files[number] = asyncio.create_task(self._put(file))
-        await asyncio.shield(self._files[number])
-        return number
+    def share(self, file: Window) -> asyncio.Task[None]:
+        """Once that is done, the node has it, by its handle's id, until the handle is closed."""
+        if (handle := file.handle).id not in self._files:
+            handle.pins += 1
+            self._files[handle.id] = asyncio.create_task(self._put(file))
+        return self._files[handle.id]
 
     def forget(self, number: int) -> None:
         self._files.pop(number, None)
@@ -149,19 +149,22 @@ class Node:
 
     async def _exchange(self, call: Call, cargo: Cargo, budget: Budget | None) -> tuple[Reply, Parcel]:
         reply, parcel = await carriage.exchange(self.actor, call, cargo)
-        if budget and reply.spending:
-            calls.bring_up_to_date(budget, reply.spending)
+        if budget and (spent := reply.budget):
+            budget.queued_s, budget.worked_s, budget.build_s = spent.queued_s, spent.worked_s, spent.build_s
+            budget.ran = spent.ran
         return reply, parcel
 
     async def _until(self, *any_of: asyncio.Future[Any]) -> None:
         await asyncio.wait([*any_of, self.lost], return_when=asyncio.FIRST_COMPLETED)
 
     def _outcome(self, task: asyncio.Task[T]) -> T:
-        if task.done() and not task.cancelled() and isinstance(error := task.exception(), RayError):
+        error = task.exception() if task.done() and not task.cancelled() else None
+        if isinstance(error, RayActorError | OutOfMemoryError):
             log.info("Ray failed a call", extra={"fields": {"node": self.name, "detail": str(error)}})
             self.lose(f"Ray reports {type(error).__name__}")
         self.check()
-        return task.result()
+        with carriage.translating_errors():
+            return task.result()
 
     async def _recall(self, call_id: int, pending: asyncio.Task[T]) -> None:
         """Every look repeats this, in case it overtakes the call."""
@@ -173,13 +176,14 @@ class Node:
 
     async def _put(self, file: Window) -> None:
         handle = file.handle
-        with handle.pinned():
-            try:
-                await self.call(calls.PutFile(handle.id), calls.Done, [file])
-            except Error:
-                del self._files[handle.id]
-                raise
+        try:
+            await self.call(calls.PutFile(handle.id), calls.Done, [await self.wrap(file)])
             handle.on_close.add(self.forget)
+        except BaseException:
+            del self._files[handle.id]
+            raise
+        finally:
+            handle.unpin()
 
     async def _keep_looking(self) -> None:
         while not self.lost.done():

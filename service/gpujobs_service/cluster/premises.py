@@ -27,6 +27,9 @@ def prepare_process() -> None:
     # Ray sets this to 1, which would leave NumPy with one core.
     if "OMP_NUM_THREADS" not in psutil.Process(os.getppid()).environ():
         os.environ.pop("OMP_NUM_THREADS", None)
+    if os.environ.get("RAY_memory_monitor_refresh_ms") != "0":  # noqa: SIM112
+        advice = "a job that fills the memory will cost the whole node, unless it has RAY_memory_monitor_refresh_ms=0"
+        logging.getLogger("gpujobs").warning(advice)
 
 
 def claim_folder(parent: Path) -> Path:

@@ -1,17 +1,22 @@
 """Which nodes have which arrays. To the front end's own memory and disk, this adds copies on nodes, and moves them."""
 
+import asyncio
 import contextlib
 from collections import defaultdict
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
+from typing import TypeVar
 
-from gpujobs._errors import ArrayNotFound, DeviceBusy, Error, StorageFull
+from gpujobs._errors import ArrayNotFound, Error, StorageFull
 from gpujobs_service.cluster import calls, carriage
 from gpujobs_service.cluster.node import Node
 from gpujobs_workers.arrays.residency import Residency
 from gpujobs_workers.arrays.storage import Storage
 from gpujobs_workers.buffers import Buffer, BufferPool, Handle
 
+T = TypeVar("T")
+
+_FREEING_S = 0.5
 _PIECE_BYTES = 32 << 20
 """An array moves in pieces, so that it need not fit Ray's object store."""
 
@@ -77,19 +82,19 @@ class ClusterResidency(Residency):
                     if not self._is_safe(storage):
                         storage.lose(node.name)
 
-    @contextlib.contextmanager
-    def filling(self, node: Node) -> Iterator[None]:
-        """If the node's disk is full, it lets go of the idle arrays that are also somewhere else."""
+    async def with_room(self, node: Node, attempt: Callable[[], Awaitable[T]]) -> T:
+        """If the node's disk is full, it lets go of the idle arrays that are also elsewhere, for one more attempt."""
+        with contextlib.suppress(StorageFull):
+            return await attempt()
+        replicas = self._on_nodes.get(node, {})
+        for storage, replica in list(replicas.items()):
+            if not replica.pins and self._is_safe(storage, without=replica):
+                replicas.pop(storage).close()
+        await node.look()
+        await asyncio.sleep(_FREEING_S)
         try:
-            yield
+            return await attempt()
         except StorageFull as error:
-            replicas, is_relieved = self._on_nodes.get(node, {}), False
-            for storage, replica in list(replicas.items()):
-                if not replica.pins and self._is_safe(storage, without=replica):
-                    replicas.pop(storage).close()
-                    is_relieved = True
-            if is_relieved:
-                raise DeviceBusy(f"the node {node.name} was full, and is making room") from None
             raise StorageFull(f"on the node {node.name}, {error.reason}") from None
 
     async def _extend(self, storage: Storage, replica: Replica) -> None:
@@ -99,11 +104,12 @@ class ClusterResidency(Residency):
         while source := self._source(storage, start):
             write = calls.Write(replica.id, start, min(end, source.nbytes), whole_bytes, source.id)
             async with _unless_lost(source):
-                await node.call(write, calls.Done, source=source.node)
+                await node.call(write, calls.Done, [source.node.actor], source=source.node)
                 replica.nbytes = write.end
                 return
         with (await self._fetch(storage)).pinned() as host:
-            await node.call(calls.Write(replica.id, start, end, whole_bytes), calls.Done, [host.block(start, end)])
+            parcel = await node.wrap(host.block(start, end))
+        await node.call(calls.Write(replica.id, start, end, whole_bytes), calls.Done, [parcel])
         replica.nbytes = end
 
     async def _download(self, storage: Storage, into: Buffer) -> None:

@@ -13,29 +13,22 @@ from gpujobs_workers.framing import FDS_IN_MESSAGE, INLINE_BYTES
 from gpujobs_workers.local import LocalDevice
 from gpujobs_workers.messages import ArrayRef, Keeping, Ran, Run
 from gpujobs_workers.policy import Budget
-from gpujobs_workers.visit import Arrays, Code, Visit, check_fit, wait_for
-
-
-class _NoRoom(Exception):
-    pass
+from gpujobs_workers.visit import Arrays, Code, NoRoom, Visit, check_fit, wait_for
 
 
 class LocalVisit(Visit):
     def __init__(
         self, residency: Residency, device: LocalDevice, holdings: Holdings, budget: Budget, code: Code
     ) -> None:
+        super().__init__(holdings, budget, code)
         self._residency = residency
         self._device = device
-        self._holdings = holdings
-        self._budget = budget
-        self._code = code
         # Only the built-in worker is trusted with a private copy: a user's kernel could write to it.
         self._caches = not code.is_users and device.type != "cpu"
         self._handles: list[Handle] = []
         self._kept: list[tuple[Type, DeviceCopy | None]] = []
         self._kept_starts: list[int] = []
         self._outputs: Block = b""
-        self._unadmitted_bytes = 0
 
     async def run(self, plan: Plan, body: Block, literals: Block, arrays: Arrays) -> tuple[Ran, Block]:
         check_fit(device := self._device, plan, arrays)
@@ -59,7 +52,7 @@ class LocalVisit(Visit):
                 try:
                     ran, answer = await device.run(owner, run, blocks, self._handles, self._budget, self._admit)
                     break
-                except _NoRoom:
+                except NoRoom:
                     await wait_for(self._holdings.account.wait_for_room(nbytes), self._budget)
                 except DeviceBusy:
                     if not await wait_for(self._residency.relieve(device), self._budget):
@@ -91,12 +84,6 @@ class LocalVisit(Visit):
             if copy and not copy.storage:
                 self._residency.drop(copy)
         self._kept = []
-
-    def _admit(self) -> None:
-        """The outputs take no memory until the job's turn has come."""
-        if self._unadmitted_bytes and not self._holdings.account.try_to_admit(self._unadmitted_bytes):
-            raise _NoRoom
-        self._unadmitted_bytes = 0
 
     async def _read(self, storage: Storage, tensor: Type, pins: contextlib.ExitStack) -> tuple[ArrayRef, Block]:
         device = self._device
