@@ -73,6 +73,7 @@ def test_a_lost_node_loses_no_accepted_job_and_comes_back_under_its_ids(site, ba
 
         with under_load(gpu, background):
             victim.raylet.kill() if fault == "killed" else victim.signal(signal.SIGSTOP)
+            early = background(gpu.http.get, "/arrays/alone/data")
             assert gpu.data(total("durable", device=elsewhere)) == X.sum()  # It may first be asked of the victim.
             assert result(gpu, caught) == (X.sum() + 1, elsewhere)
             assert [succeeded(each.result())["outputs"][0]["data"] for each in behind] == [X.sum(), X.sum() + 1]
@@ -89,6 +90,8 @@ def test_a_lost_node_loses_no_accepted_job_and_comes_back_under_its_ids(site, ba
                 assert_same(gpu.fetch(name), X)
             refused(gpu.post(total("alone")), "array_not_found", "'alone' was lost with the node victim")
             refused(gpu.http.get("/arrays/alone/data"), "not_found", "lost with the node victim", status=404)
+            if fault == "frozen":  # A killed node may answer for a moment yet.
+                refused(early.result(), "not_found", "lost", status=404)
             assert "alone" not in [each["id"] for each in gpu.http.get("/arrays").json()["arrays"]]
             gpu.put("alone", X[:3], durable=False)
             assert gpu.data(total("alone")) == 3

@@ -1,11 +1,12 @@
 """Stored arrays."""
 
+from collections.abc import AsyncIterator
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Path, Query, Request, Response
 
 from gpujobs._dtypes import DType
-from gpujobs._errors import InvalidJob
+from gpujobs._errors import ArrayNotFound, InvalidJob, NotFound
 from gpujobs._records import Appended, ArrayList, ArrayRecord, Encoding, Output
 from gpujobs._schema import ArrayPatch, validate
 from gpujobs._selector import parse_selector
@@ -32,8 +33,13 @@ from gpujobs_workers.buffers import view_of
 router = APIRouter(tags=["arrays"])
 
 
-async def _key(owner: Owner, array_id: Annotated[str, Path(alias="id", openapi_examples={"x": {"value": "x"}})]) -> Key:
-    return owner, array_id
+async def _key(
+    owner: Owner, array_id: Annotated[str, Path(alias="id", openapi_examples={"x": {"value": "x"}})]
+) -> AsyncIterator[Key]:
+    try:
+        yield owner, array_id
+    except ArrayNotFound as lost:  # With its node, during this request.
+        raise NotFound(lost.reason) from None
 
 
 async def _description(
