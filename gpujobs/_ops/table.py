@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from pydantic import AliasChoices, Field, create_model
+from pydantic import AliasChoices, ConfigDict, Field, create_model
 
 from gpujobs._errors import InvalidJob, brief, suggest
 from gpujobs._graph import Type
@@ -61,6 +61,11 @@ class Op:
 OPS: dict[str, Op] = {}
 
 
+class _Generated(Step):
+    # There is no source to find docstrings in, and searching for it takes most of this package's import.
+    model_config = ConfigDict(use_attribute_docstrings=False)
+
+
 def declare(name: str, summary: str, rule: Rule) -> None:
     """The rule's positional parameters are the op's inputs, and its keyword-only ones sit beside `op` in a step.
 
@@ -81,7 +86,9 @@ def declare(name: str, summary: str, rule: Rule) -> None:
     }
     for each in nameable:
         fields[each] = Tensor | None, Field(None, validation_alias=AliasChoices(each, _OLDER_NAMES.get(each, each)))
-    schema = create_model(f"{name.title().replace('_', '')}Step", __base__=Step, __doc__=summary, **fields, **params)
+    schema = create_model(
+        f"{name.title().replace('_', '')}Step", __base__=_Generated, __doc__=summary, **fields, **params
+    )
     required = sum(each.default is each.empty for each in inputs)
     variadic = any(each.kind is each.VAR_POSITIONAL for each in inputs)
     OPS[name] = Op(name, summary, names, required, nameable, variadic, tuple(params), schema, rule)
