@@ -32,9 +32,19 @@ def pytest_ignore_collect(collection_path, config):
     return (collection_path.name == "cluster" and not config.getoption("cluster")) or None
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("cluster"):  # A test that starts a service of its own would only repeat itself.
-        items[:] = [each for each in items if "gpu" in each.fixturenames or each.path.parent.name == "cluster"]
+    if config.getoption("cluster"):
+        items[:] = filter(_meets_the_cluster, items)
+        for each in items:
+            if "gpu" in each.fixturenames:  # In one process, so that the shared nodes start once.
+                each.add_marker(pytest.mark.xdist_group("shared"))
+
+
+def _meets_the_cluster(test):
+    """One that starts a service of its own, without Ray, would only repeat itself."""
+    uses_the_shared_service = "gpu" in test.fixturenames and "Server" not in test.function.__code__.co_names
+    return uses_the_shared_service or test.path.parent.name == "cluster"
 
 
 def pytest_collection_finish():
