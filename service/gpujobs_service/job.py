@@ -8,15 +8,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from gpujobs._check.plan import Known, Outline, Plan
-from gpujobs._errors import (
-    DeviceUnavailable,
-    Error,
-    KernelFault,
-    OutOfMemory,
-    RunFailed,
-    Timeout,
-    Unsupported,
-)
+from gpujobs._errors import DeviceUnavailable, Error, KernelFault, OutOfMemory, RunFailed, Timeout, Unsupported
 from gpujobs._graph import Type
 from gpujobs._ops import OPS
 from gpujobs._programs import Signature, Wanted
@@ -195,7 +187,6 @@ class Job:
             raise Unsupported(reason)
         arrays = [value for array_id in plan.array_ids if self.arrays and (value := self.arrays[array_id])]
         visit = self._service.fleet.visit(device, self.holdings, self.ticket.budget, code)
-        self.holdings.defer(type(visit).close, visit)
         try:
             self.ticket.ran, outputs = await visit.run(plan, self.body, literals, arrays)
         except Error as error:

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from gpujobs._check.plan import Plan
@@ -36,7 +36,7 @@ class Code(NamedTuple):
         return bool(self.builds or self.models)
 
 
-class NoRoom(Exception):
+class _NoRoom(Exception):
     """For the outputs. The job gives up its turn, and waits for memory."""
 
 
@@ -46,6 +46,7 @@ class Visit(ABC):
         self._budget = budget
         self._code = code
         self._unadmitted_bytes = 0
+        holdings.defer(type(self).close, self)
 
     @abstractmethod
     async def run(self, plan: Plan, body: Block, literals: Block, arrays: Arrays) -> tuple[Ran, Block]:
@@ -59,10 +60,18 @@ class Visit(ABC):
     def close(self) -> None:
         """Drop what was reserved for results that are not wanted after all."""
 
+    async def _once_admitted(self, call: Callable[[Callable[[], None]], Awaitable[T]]) -> T:
+        """`call` is given the `on_turn` for its lane."""
+        while True:
+            try:
+                return await call(self._admit)
+            except _NoRoom:
+                await wait_for(self._holdings.account.wait_for_room(self._unadmitted_bytes), self._budget)
+
     def _admit(self) -> None:
         """The outputs take no memory until the job's turn has come."""
         if self._unadmitted_bytes and not self._holdings.account.try_to_admit(self._unadmitted_bytes):
-            raise NoRoom
+            raise _NoRoom
         self._unadmitted_bytes = 0
 
 

@@ -14,9 +14,10 @@ from gpujobs_service import machine
 from gpujobs_service.cluster import calls, carriage, premises
 from gpujobs_service.cluster.calls import Call, Done, Reply, Result
 from gpujobs_service.cluster.carriage import Actor, Cargo, Packet, Parcel
-from gpujobs_service.cluster.shelf import Shelf, as_bytes
+from gpujobs_service.cluster.shelf import Shelf
 from gpujobs_service.settings import Settings
 from gpujobs_service.tickets import Ticket, as_error
+from gpujobs_workers.arrays.moves import as_bytes
 from gpujobs_workers.buffers import Holdings, part_of
 from gpujobs_workers.local import LocalDevice
 from gpujobs_workers.messages import Failed, Loaded
@@ -134,7 +135,6 @@ class _Machine:
         code = Code(job.job, builds, [shelf.open_file(number, holdings) for number in job.models])
         arrays = [(shelf.arrays[number], as_bytes(nbytes)) for number, nbytes in job.arrays]
         visit = self.supervisor.visit(self._device(job.device), holdings, ticket.budget, code)
-        holdings.defer(type(visit).close, visit)
         with ticket.cancellable():
             async with self._doors[job.device, code.is_users and ticket.owner]:
                 body, literals = [await carriage.as_block(await carriage.unwrap(each), holdings) for each in cargo]

@@ -7,17 +7,13 @@ from pathlib import Path
 import numpy as np
 
 from gpujobs._errors import StorageFull
-from gpujobs._graph import Type
 from gpujobs_service.cluster.calls import Whereabouts
 from gpujobs_workers import disk
+from gpujobs_workers.arrays.moves import as_bytes
 from gpujobs_workers.arrays.residency import Residency
 from gpujobs_workers.arrays.storage import DeviceCopy, Storage
 from gpujobs_workers.buffers import BufferPool, Holdings, Window
 from gpujobs_workers.files import File
-
-
-def as_bytes(count: int) -> Type:
-    return Type("uint8", (count,))
 
 
 class Shelf(Residency):

@@ -1,6 +1,7 @@
 """A visit to another node's device: what the job needs goes there first, and what it keeps stays there."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Sequence
 
@@ -16,7 +17,7 @@ from gpujobs_workers.buffers import Block, Holdings, Window
 from gpujobs_workers.framing import INLINE_BYTES
 from gpujobs_workers.messages import Ran
 from gpujobs_workers.policy import Budget
-from gpujobs_workers.visit import Arrays, Code, NoRoom, Visit, check_fit, wait_for
+from gpujobs_workers.visit import Arrays, Code, Visit, check_fit, wait_for
 
 
 class RemoteVisit(Visit):
@@ -66,12 +67,8 @@ class RemoteVisit(Visit):
             self._kept = [(tensor, Replica(self._node, tensor.nbytes)) for tensor in plan.kept_types]
             job = calls.RunJob(device.id, plan, read, [each.id for _, each in self._kept], code.job, builds, models)
             lane = device.lane(self._holdings.owner if code.is_users else None)
-            while True:
-                try:
-                    result, parcel = await lane.call(job, calls.JobRan, blocks, self._budget, self._admit)
-                    break
-                except NoRoom:
-                    await wait_for(self._holdings.account.wait_for_room(self._unadmitted_bytes), self._budget)
+            call = functools.partial(lane.call, job, calls.JobRan, blocks, self._budget)
+            result, parcel = await self._once_admitted(call)
             self._node.whereabouts |= result.moved
         return result.ran, parcel
 

@@ -1,6 +1,7 @@
 """A visit to one of this machine's devices."""
 
 import contextlib
+import functools
 from collections.abc import Sequence
 
 from gpujobs._check.plan import Plan
@@ -13,7 +14,7 @@ from gpujobs_workers.framing import FDS_IN_MESSAGE, INLINE_BYTES
 from gpujobs_workers.local import LocalDevice
 from gpujobs_workers.messages import ArrayRef, Keeping, Ran, Run
 from gpujobs_workers.policy import Budget
-from gpujobs_workers.visit import Arrays, Code, NoRoom, Visit, check_fit, wait_for
+from gpujobs_workers.visit import Arrays, Code, Visit, check_fit, wait_for
 
 
 class LocalVisit(Visit):
@@ -48,12 +49,11 @@ class LocalVisit(Visit):
                 owner, run.job = self._holdings.owner, code.job
                 run.builds, run.models = list(code.builds), [each.handle.id for each in code.models]
                 blocks += *code.builds.values(), *code.models
+            call = functools.partial(device.run, owner, run, blocks, self._handles, self._budget)
             while True:
                 try:
-                    ran, answer = await device.run(owner, run, blocks, self._handles, self._budget, self._admit)
+                    ran, answer = await self._once_admitted(call)
                     break
-                except NoRoom:
-                    await wait_for(self._holdings.account.wait_for_room(nbytes), self._budget)
                 except DeviceBusy:
                     if not await wait_for(self._residency.relieve(device), self._budget):
                         raise

@@ -13,10 +13,10 @@ _SLOWEST_BYTES_PER_S = 100e6
 
 async def upload(copy: DeviceCopy, rest: Block, earlier: DeviceCopy | None) -> None:
     """Make a copy of what an `earlier` one has, which need not cross the bus again, and the `rest`."""
-    types, inputs = [_bytes(len(rest))], [_input(0, BODY, len(rest))]
+    types, inputs = [as_bytes(len(rest))], [_input(0, BODY, len(rest))]
     graph = Graph(types, inputs, [], [], kept=[0])
     if earlier:
-        types += _bytes(earlier.nbytes), _bytes(copy.nbytes)
+        types += as_bytes(earlier.nbytes), as_bytes(copy.nbytes)
         inputs.append(_input(1, FIRST_ARRAY, earlier.nbytes))
         join = OpStep(0, "concatenate", (1, 0), ("uint8", "uint8"), (2,), {"axis": 0, "flatten": False})
         graph = Graph(types, inputs, [join], [], kept=[2])
@@ -28,12 +28,12 @@ async def upload(copy: DeviceCopy, rest: Block, earlier: DeviceCopy | None) -> N
 
 
 async def download(copy: DeviceCopy, into: Buffer) -> None:
-    graph = Graph([_bytes(copy.nbytes)], [_input(0, FIRST_ARRAY, copy.nbytes)], [], [0])
+    graph = Graph([as_bytes(copy.nbytes)], [_input(0, FIRST_ARRAY, copy.nbytes)], [], [0])
     run = Run(msgspec.msgpack.encode(graph), [ArrayRef(copy.nbytes, copy.id, shared=True)])
     await copy.device.run(None, run, [into, b"", b"", b""], [copy], _budget(copy))
 
 
-def _bytes(count: int) -> Type:
+def as_bytes(count: int) -> Type:
     return Type("uint8", (count,))
 
 
