@@ -36,8 +36,7 @@ class NodeActor:
         ticket = self._tickets[call.id] = Ticket(call.budget.owner if call.budget else "")
         ticket.budget = call.budget or ticket.budget
         try:
-            with carriage.translating_errors():
-                result, parcel = await self._do(call, cargo, ticket)
+            result, parcel = await self._do(call, cargo, ticket)
         except Exception as exception:
             result, parcel = Failed.from_error(as_error(exception)), b""
         finally:
@@ -150,7 +149,8 @@ class _Machine:
 
 
 async def _pull(other: Actor, read: calls.Read) -> Parcel:
-    reply, parcel = await carriage.exchange(other, Call(read))
+    with carriage.translating_errors():
+        reply, parcel = await carriage.exchange(other, Call(read))
     if isinstance(reply.result, Failed):
         raise reply.result.to_error()
     return parcel

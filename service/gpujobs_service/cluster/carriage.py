@@ -64,11 +64,13 @@ def translating_errors() -> Iterator[None]:
 async def wrap(block: Block) -> Parcel:
     if len(block) <= INLINE_BYTES:
         return bytes(view_of(block))
-    return await asyncio.to_thread(ray.put, np.frombuffer(view_of(block), np.uint8))
+    with translating_errors():
+        return await asyncio.to_thread(ray.put, np.frombuffer(view_of(block), np.uint8))
 
 
 async def unwrap(parcel: Parcel) -> memoryview:
-    return memoryview(parcel if isinstance(parcel, bytes) else await parcel)
+    with translating_errors():
+        return memoryview(parcel if isinstance(parcel, bytes) else await parcel)
 
 
 async def as_block(content: memoryview, holdings: Holdings) -> Block:
