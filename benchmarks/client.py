@@ -2,8 +2,11 @@
 
 import io
 import socket
+import struct
 
 import numpy as np
+
+_TIMEOUT_S = 120
 
 
 def npy(*arrays: np.ndarray) -> bytes:
@@ -21,7 +24,9 @@ def request(target: str, body: bytes, method: str = "POST", **headers: str) -> b
 
 class Client:
     def __init__(self, port: int, largest_answer: int = 1 << 20) -> None:
-        self._socket = socket.create_connection(("127.0.0.1", port), timeout=120)
+        self._socket = socket.create_connection(("127.0.0.1", port))
+        for way in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):  # Python's own timeout costs a poll for each call.
+            self._socket.setsockopt(socket.SOL_SOCKET, way, struct.pack("ll", _TIMEOUT_S, 0))
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._buffer = bytearray(b"\1") * (largest_answer + 4096)
         self._view = memoryview(self._buffer)
@@ -29,14 +34,23 @@ class Client:
     def close(self) -> None:
         self._socket.close()
 
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
     def exchange(self, prepared: bytes, *, may_fail: bool = False) -> memoryview:
-        """The answer's body, which is good until the next exchange."""
+        self.send(prepared)
+        return self.receive(may_fail=may_fail)
+
+    def send(self, prepared: bytes) -> None:
         self._socket.sendall(prepared)
+
+    def receive(self, *, may_fail: bool = False) -> memoryview:
+        """The answer's body, which is good until the next one."""
         filled = self._receive(0, 4096)
         while (blank := self._buffer.find(b"\r\n\r\n", 0, filled)) < 0:
             filled = self._receive(filled, 4096)
         head = self._buffer[:blank].lower()
-        end = blank + 4 + int(head.partition(b"content-length:")[2].partition(b"\r")[0] or 0)
+        end = blank + 4 + int(head.partition(b"\ncontent-length:")[2].partition(b"\r")[0] or 0)
         while filled < end:
             filled = self._receive(filled, end)
         if head[9:10] != b"2" and not may_fail:

@@ -5,7 +5,9 @@ import contextlib
 import http.client
 import io
 import json
+import os
 import random
+import signal
 import statistics
 import sys
 import tempfile
@@ -148,6 +150,7 @@ class FaultRun:
                             for each in callers:
                                 each.result()
                         else:
+                            os.killpg(server.process.pid, signal.SIGKILL)
                             self.tally["services killed"] += 1
             finally:
                 self.is_over.set()

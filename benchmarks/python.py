@@ -13,7 +13,8 @@ import numpy as np
 import gpujobs
 from benchmarks import servers
 from benchmarks.client import Client, npy, request
-from benchmarks.wire import LARGE_BYTES, operands
+from benchmarks.loads import operands
+from benchmarks.wire import LARGE_BYTES
 
 AS_NPY = {"Content_Type": "application/x-npy", "Accept": "application/x-npy"}
 

@@ -15,6 +15,8 @@ from typing import Any, NamedTuple
 
 import psutil
 
+_GRACE_S = 3
+
 
 class Server(NamedTuple):
     port: int
@@ -42,6 +44,9 @@ def running(module: str, *arguments: str, port: int = 0) -> Iterator[Server]:
             _wait_for(port, process)
             yield Server(port, psutil.Process(process.pid))
         finally:
+            process.terminate()  # Some would leave shared memory behind.
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(_GRACE_S)
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
 
@@ -60,5 +65,5 @@ def _wait_for(port: int, process: subprocess.Popen[bytes]) -> None:
     while process.poll() is None and time.monotonic() < deadline:
         with contextlib.suppress(ConnectionRefusedError), socket.create_connection(("127.0.0.1", port)):
             return
-        time.sleep(0.05)
+        time.sleep(0.01)
     raise RuntimeError(f"{process.args!r} did not start")

@@ -1,30 +1,30 @@
-"""mosec at its leanest: one worker that takes two float32 vectors as raw bytes, and does no checking at all."""
+"""mosec, with nothing between its bytes and the work."""
 
-import importlib
 import sys
 
 import mosec
-import numpy as np
+
+from benchmarks.peers import Adder, read_flags
 
 
 class Add(mosec.Worker):
     def __init__(self) -> None:
-        self.cupy = importlib.import_module("cupy") if "cuda" in sys.argv else None
+        self._adder = Adder()
 
-    def deserialize(self, data: bytes) -> np.ndarray:
-        return np.frombuffer(data, np.float32).reshape(2, -1)
+    def deserialize(self, data):
+        return data
 
-    def forward(self, data: np.ndarray) -> np.ndarray:
-        if self.cupy is None:
-            return data[0] + data[1]
-        on_device = self.cupy.asarray(data)
-        return (on_device[0] + on_device[1]).get()
+    def forward(self, data):
+        return list(self._adder.many(data)) if isinstance(data, list) else self._adder.one(data)
 
-    def serialize(self, data: np.ndarray) -> bytes:
+    def serialize(self, data):
         return data.tobytes()
 
 
 if __name__ == "__main__":
+    flags = read_flags()
+    sys.argv[1:] = f"--address 127.0.0.1 --port {flags.port} --timeout 60000 --max-request-size {1 << 30}".split()
+    sys.argv += "--log-level", "error"
     server = mosec.Server()
-    server.append_worker(Add)
+    server.append_worker(Add, num=flags.workers, max_batch_size=flags.batch, max_wait_time=1)
     server.run()
