@@ -4,7 +4,6 @@ import contextlib
 import importlib.metadata
 import json
 import os
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -15,7 +14,6 @@ import numpy as np
 
 from benchmarks import servers
 from benchmarks.client import Client, npy, request
-from benchmarks.peers import TRITON_SITE
 
 _START_S = 120
 
@@ -32,8 +30,9 @@ class Contender(NamedTuple):
 
     @property
     def version(self) -> str | None:
-        found = importlib.metadata.distributions(name=self.distribution, path=[*sys.path, str(TRITON_SITE)])
-        return next((each.version for each in found), None)
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            return importlib.metadata.version(self.distribution)
+        return None
 
     @contextlib.contextmanager
     def running(self, backend: str, *flags: str) -> Iterator[servers.Server]:

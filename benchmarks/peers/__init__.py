@@ -3,14 +3,9 @@
 import argparse
 import importlib
 import os
-import sys
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
-
-TRITON_SITE = Path(os.environ.get("TRITON_SITE", Path(sys.prefix, "triton")))
-"""Where the wheel nvidia-pytriton is installed, apart from the rest, with the NumPy 1 that it needs."""
 
 
 def read_flags() -> argparse.Namespace:
@@ -27,10 +22,10 @@ class Adder:
     def __init__(self) -> None:
         self._cupy = importlib.import_module("cupy") if os.environ["PEER_BACKEND"] == "cuda" else None
 
-    def one(self, body: bytes) -> np.ndarray:
+    def one(self, body: bytes | np.ndarray) -> np.ndarray:
         return self._add(np.frombuffer(body, np.float32).reshape(2, -1))
 
-    def many(self, bodies: Sequence[bytes]) -> np.ndarray:
+    def many(self, bodies: Sequence[bytes | np.ndarray]) -> np.ndarray:
         return self._add(np.frombuffer(b"".join(bodies), np.float32).reshape(len(bodies), 2, -1))
 
     def _add(self, pairs: np.ndarray) -> np.ndarray:

@@ -1,12 +1,13 @@
 """Starts the tritonserver in the wheel nvidia-pytriton, on a repository with one Python model."""
 
+import importlib.util
 import os
 import shutil
 import sys
 import sysconfig
 from pathlib import Path
 
-from benchmarks.peers import TRITON_SITE, read_flags
+from benchmarks.peers import read_flags
 
 CONFIG = """
 backend: "python"
@@ -19,19 +20,20 @@ instance_group { count: %d kind: KIND_CPU }
 if __name__ == "__main__":
     flags, scratch = read_flags(), Path(os.environ["TMPDIR"])
     models, backends = scratch / "models", scratch / "backends"
-    home = TRITON_SITE / "pytriton/tritonserver"
+    home = Path(importlib.util.find_spec("pytriton").origin).with_name("tritonserver")
     (version := models / "add/1").mkdir(parents=True)
     shutil.copy(Path(__file__).with_name("triton_model.py"), version / "model.py")
     shutil.copytree(home / "backends", backends)
     stubs = home / "python_backend_stubs" / sysconfig.get_python_version()
     shutil.copytree(stubs, backends / "python", dirs_exist_ok=True)
-    first_import = backends / "python/triton_python_backend_utils.py"  # The stub ignores PYTHONPATH.
-    first_import.write_text(f"import sys; sys.path[:0] = {[str(TRITON_SITE), *sys.path]}\n{first_import.read_text()}")
     batching = "dynamic_batching {}" if flags.batch > 1 else ""
     (version.parent / "config.pbtxt").write_text(CONFIG % (flags.batch, flags.workers) + batching)
 
-    libraries = sysconfig.get_config_var("LIBDIR"), TRITON_SITE / "nvidia_pytriton.libs"
+    libraries = sysconfig.get_config_var("LIBDIR"), home.parents[1] / "nvidia_pytriton.libs"
     os.environ["LD_LIBRARY_PATH"] = ":".join([*map(str, libraries), os.environ.get("LD_LIBRARY_PATH", "")])
+    # Its interpreter is the first on the PATH, and ignores PYTHONPATH.
+    os.environ["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    os.environ["BENCHMARKS_PARENT"] = str(Path(__file__).parents[2])
     os.execl(
         home / "bin/tritonserver",
         "tritonserver",

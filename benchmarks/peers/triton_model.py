@@ -1,22 +1,29 @@
-"""The model for Triton's Python backend. That needs NumPy 1, which CuPy refuses, so here PyTorch drives the GPU."""
+"""The model for Triton's Python backend. That was built for NumPy 1, so tensors cross by DLPack, without a copy."""
 
-import importlib
+import ctypes
 import os
+import sys
 
 import numpy as np
 import triton_python_backend_utils as triton
 
+sys.path.append(os.environ["BENCHMARKS_PARENT"])
+
+from benchmarks.peers import Adder
+
 
 class TritonPythonModel:
     def initialize(self, _):
-        self._torch = importlib.import_module("torch") if os.environ["PEER_BACKEND"] == "cuda" else None
+        self._adder = Adder()
 
     def execute(self, requests):
-        each = [request.inputs()[0].as_numpy() for request in requests]
-        pairs = np.concatenate(each) if len(each) > 1 else each[0]
-        if self._torch is None:
-            sums = pairs[:, 0] + pairs[:, 1]
-        else:
-            on_device = self._torch.from_numpy(pairs).cuda()
-            sums = (on_device[:, 0] + on_device[:, 1]).cpu().numpy()
-        return [triton.InferenceResponse([triton.Tensor("sum", row[None])]) for row in sums]
+        pairs = [np.from_dlpack(request.inputs()[0]) for request in requests]
+        sums = self._adder.many(pairs) if len(pairs) > 1 else [self._adder.one(pairs[0])]
+        return [triton.InferenceResponse([_as_tensor(each[None])]) for each in sums]
+
+
+def _as_tensor(array):
+    capsule = array.__dlpack__()
+    # Triton frees it, but marks it as taken under a name that NumPy's destructor complains of.
+    ctypes.pythonapi.PyCapsule_SetDestructor(ctypes.py_object(capsule), None)
+    return triton.Tensor.from_dlpack("sum", capsule)
