@@ -9,6 +9,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import psutil
 
 from benchmarks.client import Client
 from benchmarks.contenders import Contender
@@ -118,7 +119,11 @@ def peak_growth_bytes(server: Server, add: Add) -> int:
     """How far the memory of its whole process tree rises, with shared pages counted once."""
 
     def measure() -> int:
-        return sum(each.memory_full_info().pss for each in (server.process, *server.process.children(recursive=True)))
+        total = 0
+        for each in (server.process, *server.process.children(recursive=True)):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                total += each.memory_full_info().pss
+        return total
 
     def watch(is_busy: Callable[[], bool]) -> None:
         while is_busy():

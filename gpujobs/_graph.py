@@ -188,11 +188,15 @@ class Graph(Struct, frozen=True, array_like=True):
     kept: list[int] = []
 
 
+def aligned(nbytes: int, alignment: int = ALIGNMENT) -> int:
+    return nbytes + -nbytes % alignment
+
+
 def pack(types: Sequence[Type]) -> tuple[list[int], int]:
     """Where each tensor starts when all are laid out in one block, and that block's size."""
     starts, end = [], 0
     for each in types:
-        starts.append(end + -end % ALIGNMENT)
+        starts.append(aligned(end))
         end = starts[-1] + each.nbytes
     return starts, end
 

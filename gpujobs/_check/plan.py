@@ -58,6 +58,8 @@ class Plan(Struct, frozen=True, array_like=True):
     lone: Lone | None = None
     is_partial: bool = False
     """Whether it only goes as far as a model whose outputs' shapes have to be seen."""
+    count: int = 1
+    """Of jobs that differ only in their bodies' values. Their bodies, and their outputs, follow one another."""
 
 
 class Posted(Struct, frozen=True, array_like=True):

@@ -1,7 +1,7 @@
 """A job's record and outputs, in the format that its caller asks for."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from gpujobs._graph import Type, pack
 from gpujobs._records import Encoding, JobRecord, Output
@@ -25,38 +25,46 @@ def rendering_bytes(types: Sequence[Type], media: Media, encoding: Encoding) -> 
     return values * _BYTES_A_LIST_VALUE if encoding == "list" else nbytes * 4 // 3 + INLINE_BYTES
 
 
-async def write_job(
-    converters: Converters, record: JobRecord, outputs: Block, media: Media, encoding: Encoding, holdings: Holdings
+def write_here(
+    record: Callable[[], JobRecord], types: Sequence[Type], outputs: memoryview, media: Media, encoding: Encoding
 ) -> tuple[list[Chunk], str]:
-    """The body, and its Content-Type."""
-    if media is Media.MULTIPART:
-        boundary = os.urandom(16).hex()
-        return write_multipart(record, view_of(outputs), boundary), f"{Media.MULTIPART}; boundary={boundary}"
-    types = output_types(record["outputs"])
+    """The body and the Content-Type of an answer that has no `rendering_bytes`."""
     if media is Media.NPY:
-        return write_npy(types, view_of(outputs)), media
-    return [await _render(converters, record, types, encoding, outputs, holdings)], media
+        return write_npy(types, outputs), media
+    if media is Media.JSON:
+        return [write_json(record(), encoding, outputs)], media
+    boundary = os.urandom(16).hex()
+    return write_multipart(record(), outputs, boundary), f"{media}; boundary={boundary}"
+
+
+async def write_job(
+    converters: Converters,
+    record: Callable[[], JobRecord],
+    types: Sequence[Type],
+    outputs: Block,
+    media: Media,
+    encoding: Encoding,
+    holdings: Holdings,
+) -> tuple[list[Chunk], str]:
+    if rendering_bytes(types, media, encoding):
+        return [await _render(converters, record(), encoding, outputs, holdings)], media
+    return write_here(record, types, view_of(outputs), media, encoding)
 
 
 async def write_tensor(
     converters: Converters, described: Output, values: Block, media: Media, encoding: Encoding, holdings: Holdings
 ) -> list[Chunk]:
     types = output_types([described])
+    if nbytes := rendering_bytes(types, media, encoding):
+        await holdings.account.admit(nbytes)
+        return [await _render(converters, described, encoding, values, holdings)]
     if media is Media.JSON:
-        await holdings.account.admit(rendering_bytes(types, media, encoding))
-        return [await _render(converters, described, types, encoding, values, holdings)]
+        return [write_json(described, encoding, view_of(values))]
     return write_npy(types, view_of(values)) if media is Media.NPY else [view_of(values)]
 
 
 async def _render(
-    converters: Converters,
-    record: JobRecord | Output,
-    types: Sequence[Type],
-    encoding: Encoding,
-    block: Block,
-    holdings: Holdings,
+    converters: Converters, record: JobRecord | Output, encoding: Encoding, block: Block, holdings: Holdings
 ) -> Chunk:
-    if not rendering_bytes(types, Media.JSON, encoding):
-        return write_json(record, encoding, view_of(block))
     _, text = await converters.convert(Render(record, encoding), block, Rendered, holdings.owner)
     return view_of(holdings.adopt(text))

@@ -15,10 +15,11 @@ from gpujobs_service.problems import handle_errors
 from gpujobs_service.routes import arrays, devices, health, infer, jobs, metrics, models, ops, page, programs, v2
 from gpujobs_service.routes.submit import SubmitJob
 from gpujobs_service.service import Service
+from gpujobs_service.shortcuts import Shortcuts
 from gpujobs_service.spool import Spool
 
 
-def create_app(service: Service, spool: Spool) -> ASGIApp:
+def create_app(service: Service, spool: Spool, shortcuts: Shortcuts) -> ASGIApp:
     # /docs serves its own scripts: one from elsewhere, running on this origin, could submit kernels.
     app = FastAPIOffline(
         title="gpujobs",
@@ -30,7 +31,7 @@ def create_app(service: Service, spool: Spool) -> ASGIApp:
     )
     app.state.service, app.state.spool = service, spool
     attendant = Attendant(service)
-    run_job, run_model = SubmitJob(service, spool, attendant), infer.Infer(service, attendant)
+    run_job, run_model = SubmitJob(service, spool, attendant, shortcuts), infer.Infer(service, attendant)
     app.router.routes += [  # So that other methods get a 405.
         Route("/jobs", run_job, methods=["POST"]),
         Route("/v2/models/{id}/infer", run_model, methods=["POST"]),

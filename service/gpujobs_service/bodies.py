@@ -12,7 +12,8 @@ from starlette.types import Receive, Scope, Send
 from gpujobs._errors import RequestTimeout, UnsupportedMediaType, brief
 from gpujobs._wire.answer import Chunk
 from gpujobs._wire.request import Format, body_format
-from gpujobs_service.connection import Exchange, Patience
+from gpujobs_service.bulk import Patience
+from gpujobs_service.connection import Exchange
 from gpujobs_service.settings import Settings
 from gpujobs_workers.buffers import Block, Buffer, Holdings, new_memfd
 from gpujobs_workers.framing import INLINE_BYTES
@@ -62,7 +63,7 @@ async def receive_body(
     exchange, silence_s = Exchange.of(scope), settings.body_timeout_s
     body: Block | None = exchange.take_whole_body() if 0 < length <= INLINE_BYTES else None
     try:
-        if length > INLINE_BYTES and scope["scheme"] == "http":
+        if length > INLINE_BYTES:
             body = holdings.take(length)
             await exchange.receive_into(body.view, Patience(silence_s), holdings.account)
         elif body is None:
@@ -107,10 +108,8 @@ async def send_chunks(exchange: Exchange, send: Send, headers: Mapping[bytes, st
     if size <= INLINE_BYTES:
         await send({"type": "http.response.body", "body": b"".join(chunks)})
         return
-    with exchange.unbuffered():
-        for chunk in filter(None, chunks):
-            await send({"type": "http.response.body", "body": chunk, "more_body": True})
-        await send({"type": "http.response.body", "body": b""})
+    await exchange.send_from(chunks)
+    await send({"type": "http.response.body", "body": b""})
 
 
 class ChunksResponse(Response):

@@ -1,17 +1,11 @@
-"""Everything that leans on uvicorn's internals.
-
-ASGI hands a body over in small copies, on the event loop. Reading the socket from a thread, straight into a shared
-buffer, is several times as fast, and several uploads can go at once.
-"""
+"""Everything that leans on uvicorn's internals: handing the socket to `bulk`, and passing requests to `shortcuts`."""
 
 import asyncio
 import contextlib
 import os
-import select
 import socket
 import time
-from collections.abc import AsyncIterator, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
 import httptools
@@ -19,52 +13,52 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Scope
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
+from gpujobs._wire.answer import Chunk
+from gpujobs_service import bulk
 from gpujobs_workers.admission import Account
 
 _KEY = "gpujobs.exchange"
-_PATIENCE_MS = 5
-_TURN_BYTES = 64 << 20
-_SLOWEST_BYTES_PER_S = 4096
+_BLANK_LINE = b"\r\n\r\n"
+_LONGEST_HEAD = 4096
+_BODY_LAG_S = 0.05
 
-_readers = ThreadPoolExecutor(16, "gpujobs-receive")
-
-
-class Patience:
-    """Waiting for a body uses it up, and bytes restore it. So a trickle runs out of it just as silence does."""
-
-    def __init__(self, most_s: float) -> None:
-        self._left_s = self._most_s = most_s
-
-    @contextlib.asynccontextmanager
-    async def waiting(self) -> AsyncIterator[None]:
-        since = time.monotonic()
-        async with asyncio.timeout(self._left_s):
-            yield
-        self._left_s -= time.monotonic() - since
-
-    def reward(self, nbytes: int) -> None:
-        self._left_s = min(self._left_s + nbytes / _SLOWEST_BYTES_PER_S, self._most_s)
+Takers = Mapping[bytes, tuple[int, Callable[["Repeat"], bool]]]
+"""By a request's head, as it was sent: the length of its body, and who may take it unparsed."""
 
 
 class Connection(HttpToolsProtocol):
     watcher: asyncio.Task[Any] | None = None
+    repeat: "Repeat | None" = None
+    """The request that is being kept from the parser."""
+    _head: bytes | None = None
+    _is_between_requests = True
+    _repeated_at = 0.0
+
+    def __init__(self, takers: Takers, **uvicorns: Any) -> None:
+        super().__init__(**uvicorns)
+        self._takers = takers
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         # The limit on idling between requests runs from the start, and until a request's head is complete.
         self.timeout_keep_alive_task = self.loop.call_later(self.timeout_keep_alive, self.timeout_keep_alive_handler)
 
-    def on_headers_complete(self) -> None:
-        self._unset_keepalive_if_required()
-        if not self.parser.should_upgrade():
-            super().on_headers_complete()
-            cast(Scope, self.scope)[_KEY] = Exchange(self, self.cycle)
-
-    def on_message_complete(self) -> None:
-        if not self.parser.should_upgrade():
-            super().on_message_complete()
-
     def data_received(self, data: bytes) -> None:
+        if repeat := self.repeat:
+            repeat.sent += data
+            self._offer(repeat)
+        elif head := self._first_head(data):
+            if taker := self._takers.get(head):
+                self._offer(repeat := Repeat(self, data, len(head), *taker))
+                if repeat.is_waiting and not repeat.is_whole:  # Most clients send the head by itself.
+                    self.loop.call_later(_BODY_LAG_S, repeat.stop_waiting_for_body)
+            else:
+                self._head = head
+                self.parse(data)
+        else:
+            self.parse(data)
+
+    def parse(self, data: bytes) -> None:
         while True:
             try:
                 return self.parser.feed_data(data)
@@ -80,22 +74,112 @@ class Connection(HttpToolsProtocol):
             except httptools.HttpParserError:
                 return self.send_400_response("Invalid HTTP request received.")
 
+    def on_message_begin(self) -> None:
+        self._is_between_requests = False
+        super().on_message_begin()
+
+    def on_headers_complete(self) -> None:
+        self._unset_keepalive_if_required()
+        if not self.parser.should_upgrade():
+            super().on_headers_complete()
+            head, self._head = self._head, None
+            is_plain = (
+                self.cycle.keep_alive and not self.expect_100_continue and b"content-length" in dict(self.headers)
+            )
+            cast(Scope, self.scope)[_KEY] = Exchange(self, self.cycle, head if is_plain else None)
+
+    def on_message_complete(self) -> None:
+        self._is_between_requests = True
+        if not self.parser.should_upgrade():
+            super().on_message_complete()
+
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
+        self.repeat = None
         if self.watcher:
             self.watcher.cancel()
 
+    def shutdown(self) -> None:
+        if self.repeat:
+            self.repeat.hand_over()
+        super().shutdown()
+
+    def timeout_keep_alive_handler(self) -> None:
+        """A repeat does not stop to set the timer anew."""
+        if (left_s := self._repeated_at + self.timeout_keep_alive - time.monotonic()) > 0:
+            self.timeout_keep_alive_task = self.loop.call_later(left_s, self.timeout_keep_alive_handler)
+        else:
+            super().timeout_keep_alive_handler()
+
     def reset_parser(self) -> None:
+        self._is_between_requests = True
         self.parser = httptools.HttpRequestParser(self)
         self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # As uvicorn does.
+
+    def _first_head(self, data: bytes) -> bytes | None:
+        """If `data` begins a job's request, and the connection has nothing else under way."""
+        is_free = (self.cycle is None or self.cycle.response_complete) and not self.flow.write_paused
+        if not (is_free and self._is_between_requests and data.startswith(b"POST /jobs")):
+            return None
+        end = data.find(_BLANK_LINE, 0, _LONGEST_HEAD)
+        return data[: end + len(_BLANK_LINE)] if end > 0 else None
+
+    def _offer(self, repeat: "Repeat") -> None:
+        self.repeat, self._repeated_at = repeat, repeat.since
+        if len(repeat.sent) > repeat.end or (len(repeat.sent) == repeat.end and not repeat.take(repeat)):
+            repeat.hand_over()
+
+
+class Repeat:
+    """A request whose head is, byte for byte, one that has been parsed, let in and answered before."""
+
+    __slots__ = ("_connection", "end", "sent", "since", "start", "take")
+
+    def __init__(
+        self, connection: Connection, sent: bytes, start: int, body_bytes: int, take: Callable[["Repeat"], bool]
+    ) -> None:
+        self._connection = connection
+        self.sent = sent
+        self.start, self.end = start, start + body_bytes
+        """Of the body."""
+        self.take = take
+        self.since = time.monotonic()
+
+    @property
+    def is_whole(self) -> bool:
+        return len(self.sent) == self.end
+
+    @property
+    def is_waiting(self) -> bool:
+        return self._connection.repeat is self
+
+    def answer(self, fields: bytes, body: bytes) -> None:
+        connection = self._connection
+        connection.repeat = None
+        if not connection.transport.is_closing():
+            [(_, date)] = connection.server_state.default_headers
+            head = b"HTTP/1.1 200 OK\r\ndate: %b\r\ncontent-length: %d\r\n%b\r\n%b"
+            connection.transport.write(head % (date, len(body), fields, body))
+
+    def stop_waiting_for_body(self) -> None:
+        if not self.is_whole:
+            self.hand_over()
+
+    def hand_over(self) -> None:
+        """To the usual way, as if it had only just come."""
+        if self.is_waiting:
+            self._connection.repeat = None
+            self._connection.parse(self.sent)
 
 
 class Exchange:
     """One request and its answer."""
 
-    def __init__(self, connection: Connection, cycle: RequestResponseCycle) -> None:
+    def __init__(self, connection: Connection, cycle: RequestResponseCycle, head: bytes | None) -> None:
         self._connection = connection
         self._cycle = cycle
+        self.head = head
+        """As it was sent, if it is one that could be taken as a `Repeat`."""
 
     @staticmethod
     def of(scope: Scope) -> "Exchange":
@@ -110,8 +194,8 @@ class Exchange:
         self._cycle.disconnected = True
         self._connection.transport.abort()
 
-    async def receive_into(self, body: memoryview, patience: Patience, account: Account) -> None:
-        """Fill `body`, which is as long as the Content-Length. Not for TLS. Raises `TimeoutError` on a stall."""
+    async def receive_into(self, body: memoryview, patience: bulk.Patience, account: Account) -> None:
+        """Fill `body`, which is as long as the Content-Length. Raises `TimeoutError` on a stall."""
         connection, cycle = self._connection, self._cycle
         if cycle.disconnected or connection.transport.is_closing():
             raise ClientDisconnect
@@ -126,22 +210,30 @@ class Exchange:
             cycle.waiting_for_100_continue = False
             connection.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         keep_alive, cycle.keep_alive = cycle.keep_alive, False  # Until the parser is in step with the socket again.
-        loop = asyncio.get_running_loop()
-        with socket.socket(fileno=os.dup(connection.transport.get_extra_info("socket").fileno())) as peer:
-            while filled < len(body):
-                # A slow sender waits here, where it holds no thread.
-                async with patience.waiting():
-                    await _readable(peer)
-                await account.admit(len(turn := body[filled : filled + _TURN_BYTES]))
-                count = await loop.run_in_executor(_readers, _read_burst, peer, turn)
-                account.refund(len(turn) - count)  # Memory is only taken as it is filled.
-                patience.reward(count)
-                filled += count
+        with self._socket() as peer:
+            await bulk.receive(peer, body[filled:], patience, account)
         if cycle.disconnected:
             raise ClientDisconnect
         cycle.keep_alive, cycle.more_body = keep_alive, False
         connection.reset_parser()
         connection.flow.resume_reading()
+
+    async def send_from(self, chunks: Sequence[Chunk]) -> None:
+        """All the body of an answer that has been started, but for the empty `send` that ends it."""
+        transport = self._connection.transport
+        try:
+            if transport.is_closing():
+                raise ClientDisconnect
+            transport.set_write_buffer_limits(0, 0)  # So that the head has gone by the time that the flow resumes.
+            await self._connection.flow.drain()
+            if transport.is_closing():
+                raise ClientDisconnect
+            transport.set_write_buffer_limits()
+            with self._socket() as peer:
+                await bulk.send(peer, chunks)
+        except ClientDisconnect:
+            self.abandon()
+        self._cycle.expected_content_length = 0
 
     @contextlib.contextmanager
     def cancelled_by_hang_up(self) -> Iterator[None]:
@@ -159,43 +251,6 @@ class Exchange:
         finally:
             self._connection.watcher = None
 
-    @contextlib.contextmanager
-    def unbuffered(self) -> Iterator[None]:
-        """Inside, a `send` first waits until the transport refers to nothing that was sent before."""
-        transport = self._connection.transport
-        if not transport.is_closing():
-            transport.set_write_buffer_limits(0, 0)
-        try:
-            yield
-        finally:
-            if not transport.is_closing():
-                transport.set_write_buffer_limits()
-
-
-async def _readable(peer: socket.socket) -> None:
-    loop, ready = asyncio.get_running_loop(), asyncio.Event()
-    loop.add_reader(peer.fileno(), ready.set)
-    try:
-        await ready.wait()
-    finally:
-        loop.remove_reader(peer.fileno())
-
-
-def _read_burst(peer: socket.socket, into: memoryview) -> int:
-    """Read for as long as bytes keep coming."""
-    poll = select.poll()
-    poll.register(peer, select.POLLIN)
-    filled = 0
-    while filled < len(into):
-        try:
-            count = peer.recv_into(into[filled:], 0, socket.MSG_DONTWAIT)
-        except BlockingIOError:
-            if poll.poll(_PATIENCE_MS):
-                continue
-            break
-        except OSError:
-            count = 0
-        if not count:
-            raise ClientDisconnect
-        filled += count
-    return filled
+    def _socket(self) -> socket.socket:
+        """A descriptor of its own, which the transport cannot close under a thread."""
+        return socket.socket(fileno=os.dup(self._connection.transport.get_extra_info("socket").fileno()))

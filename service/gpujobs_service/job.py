@@ -66,6 +66,7 @@ class Job:
         self.holdings = self._claims = holdings
         self.arrays = arrays
         self.models = models
+        self.literals: Block = b""
         self.choose: Callable[..., list[Device]] | None = None
         """Once it is accepted: the devices that could run it now, best first. This does not hold its body."""
         self._service = service
@@ -90,6 +91,7 @@ class Job:
         fleet, selector = await service.discovered(), service.selector(outline.device)
         self.choose = functools.partial(candidates_again, fleet, selector, needs, storages)
         devices = candidates(fleet, selector, needs, storages) if is_first else self.choose(is_due=True)
+        self.literals = literals
         return Accepted(outline, plan, literals, devices)
 
     async def run(self, accepted: Accepted, media: Media, waited_s: float = 0) -> Finished:

@@ -1,12 +1,15 @@
-"""Counting and logging jobs. A job only joins a list as it ends, and the list is worked off a little later."""
+"""Counting and logging jobs."""
 
-import asyncio
+import bisect
+import itertools
 import logging
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, disable_created_metrics
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client import CollectorRegistry, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
 
 from gpujobs_service.tickets import Ticket
 from gpujobs_workers.admission import Admission
@@ -15,7 +18,6 @@ from gpujobs_workers.fleet import Fleet
 
 log = logging.getLogger("gpujobs")
 
-_DELAY_S = 0.02
 _SECONDS = (1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 600, 3600)
 _READINGS = {
     "utilization_percent": "utilization_percent",
@@ -25,46 +27,72 @@ _READINGS = {
 }
 
 
+class _Histogram:
+    """prometheus_client's own takes locks, and five times as long."""
+
+    def __init__(self) -> None:
+        self._counts = [0] * (len(_SECONDS) + 1)
+        self.sum = 0.0
+
+    def observe(self, seconds: float) -> None:
+        self._counts[bisect.bisect_left(_SECONDS, seconds)] += 1
+        self.sum += seconds
+
+    def buckets(self) -> list[tuple[str, int]]:
+        return list(zip([*map(floatToGoString, _SECONDS), "+Inf"], itertools.accumulate(self._counts), strict=True))
+
+
 class Metrics(Collector):
     def __init__(self, fleet: Fleet[Device], admission: Admission) -> None:
-        disable_created_metrics()  # type: ignore[no-untyped-call]
-        self.registry = registry = CollectorRegistry()
+        self.shortcut_jobs = 0
         self._fleet = fleet
         self._admission = admission
-        self._ended: list[Ticket] = []
-        self._jobs = Counter("gpujobs_jobs", "Jobs that ended.", ("op", "device", "outcome"), registry=registry)
-        self._queue, self._run = (
-            Histogram(f"gpujobs_{name}_seconds", meaning, ("device",), registry=registry, buckets=_SECONDS)
-            for name, meaning in (("queue", "A job's wait."), ("run", "A job's time in its worker, building included."))
-        )
-        ProcessCollector(registry=registry)
-        registry.register(self)
+        self._jobs: defaultdict[tuple[str, str, str], int] = defaultdict(int)
+        self._queue: defaultdict[str, _Histogram] = defaultdict(_Histogram)
+        self._run: defaultdict[str, _Histogram] = defaultdict(_Histogram)
+        self.registry = CollectorRegistry()
+        ProcessCollector(registry=self.registry)
+        self.registry.register(self)
 
     def note(self, ticket: Ticket) -> None:
-        if not self._ended:
-            asyncio.get_running_loop().call_later(_DELAY_S, self.catch_up)
-        self._ended.append(ticket)
-
-    def catch_up(self) -> None:
-        ended, self._ended = self._ended, []
-        for ticket in ended:
-            outcome = ticket.error.code if ticket.error else "succeeded"
-            self._jobs.labels(ticket.op, ticket.device or "none", outcome).inc()
-            if ticket.device:
-                self._queue.labels(ticket.device).observe(ticket.budget.queued_s)
+        outcome = ticket.error.code if ticket.error else "succeeded"
+        self._jobs[ticket.op, ticket.device or "none", outcome] += 1
+        if ticket.device:
+            self._queue[ticket.device].observe(ticket.budget.queued_s)
             if ticket.is_running:
-                self._run.labels(ticket.device).observe(ticket.budget.worked_s)
-            if log.isEnabledFor(level := logging.INFO if ticket.error or ticket.is_spooled else logging.DEBUG):
-                fields = {"job": ticket.id, "key": ticket.owner, "op": ticket.op, "device": ticket.device}
-                detail = {"detail": str(ticket.error)} if ticket.error else {}
-                log.log(
-                    level,
-                    "a job ended",
-                    extra={"fields": fields | {"outcome": outcome} | detail | dict(ticket.record()["timing"])},
-                )
+                self._run[ticket.device].observe(ticket.budget.worked_s)
+        if log.isEnabledFor(level := logging.INFO if ticket.error or ticket.is_spooled else logging.DEBUG):
+            fields = {
+                "job": ticket.id,
+                "key": ticket.owner,
+                "op": ticket.op,
+                "device": ticket.device,
+                "outcome": outcome,
+            }
+            detail = {"detail": str(ticket.error)} if ticket.error else {}
+            log.log(level, "a job ended", extra={"fields": fields | detail | dict(ticket.record()["timing"])})
 
     def collect(self) -> Iterator[Metric]:
+        yield from self._of_jobs()
+        yield from self._of_devices()
         yield GaugeMetricFamily("gpujobs_request_memory_bytes", "Held by requests.", self._admission.used_bytes)
+
+    def _of_jobs(self) -> Iterator[Metric]:
+        jobs = CounterMetricFamily("gpujobs_jobs", "Jobs that ended.", labels=("op", "device", "outcome"))
+        for labels, count in self._jobs.items():
+            jobs.add_metric(labels, count)
+        yield jobs
+        yield CounterMetricFamily("gpujobs_shortcut_jobs", "Those that took a shortcut.", self.shortcut_jobs)
+        for name, meaning, histograms in (
+            ("queue", "A job's wait.", self._queue),
+            ("run", "A job's time in its worker, building included.", self._run),
+        ):
+            family = HistogramMetricFamily(f"gpujobs_{name}_seconds", meaning, labels=["device"])
+            for device, histogram in histograms.items():
+                family.add_metric([device], histogram.buckets(), histogram.sum)
+            yield family
+
+    def _of_devices(self) -> Iterator[Metric]:
         devices = self._fleet.devices
         conditions = list(map(self._fleet.condition, devices))
         gauges: dict[str, tuple[str, Sequence[float | None]]] = {

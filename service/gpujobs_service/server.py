@@ -1,6 +1,7 @@
 """Running the service: listen, say what there is, and stop in good order."""
 
 import asyncio
+import functools
 import gc
 import socket
 
@@ -12,6 +13,7 @@ from gpujobs_service.logs import flush_log
 from gpujobs_service.machine import allow_open_files
 from gpujobs_service.service import Service
 from gpujobs_service.settings import Settings
+from gpujobs_service.shortcuts import Shortcuts
 from gpujobs_service.spool import Spool
 from gpujobs_service.store import Store
 
@@ -34,10 +36,10 @@ def listen(settings: Settings) -> socket.socket:
 async def serve(settings: Settings, store: Store, listener: socket.socket) -> None:
     allow_open_files()
     service = Service(settings, store)
-    spool = Spool(service)
+    spool, shortcuts = Spool(service), Shortcuts(service)
     config = uvicorn.Config(
-        create_app(service, spool),
-        http=Connection,
+        create_app(service, spool, shortcuts),
+        http=functools.partial(Connection, shortcuts.takers),  # type: ignore[arg-type]
         ws="none",
         lifespan="off",
         log_config=None,
@@ -73,7 +75,6 @@ class _Server(uvicorn.Server):
         await asyncio.wait([draining], timeout=self._service.settings.shutdown_grace_s)
         await self._service.close()
         await draining
-        self._service.metrics.catch_up()
         flush_log()
 
 

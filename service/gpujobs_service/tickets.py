@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import logging
-import os
+import random
 import time
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -24,27 +24,25 @@ _TIME_DIGITS = 14
 class Ticket:
     """A job's progress and outcome, without its data. Ids begin with the time, so they sort by age."""
 
+    op = "none"
+    label: str | None = None
+    device: str | None = None
+    is_running = is_spooled = is_over = is_cancelled = False
+    outputs: tuple[Sequence[str], Sequence[Type]] = (), ()
+    kept: Sequence[Kept] = ()
+    ran: Ran | None = None
+    batch: BatchReport | None = None
+    error: Error | None = None
+    total_s: float | None = None
+    on_start: Callable[[], object] | None = None
+    _over: asyncio.Event | None = None
+    _task: asyncio.Task[object] | None = None
+
     def __init__(self, owner: str, job_id: str | None = None) -> None:
-        self.id = job_id or f"{time.time_ns() // 1000:0{_TIME_DIGITS}x}{os.urandom(5).hex()}"
+        self.id = job_id or "%0*x%010x" % (_TIME_DIGITS, time.time_ns() // 1000, random.getrandbits(40))  # noqa: UP031
         self.owner = owner
         self.since = time.monotonic() - (max(time.time() - int(job_id[:_TIME_DIGITS], 16) / 1e6, 0) if job_id else 0)
-        self.op = "none"
-        self.label: str | None = None
-        self.device: str | None = None
         self.budget = Budget(0)
-        self.is_running = False
-        self.is_spooled = False
-        self.outputs: tuple[Sequence[str], Sequence[Type]] = (), ()
-        self.kept: list[Kept] = []
-        self.ran: Ran | None = None
-        self.batch: BatchReport | None = None
-        self.error: Error | None = None
-        self.total_s: float | None = None
-        self.on_start: Callable[[], object] | None = None
-        self.is_over = False
-        self._over: asyncio.Event | None = None
-        self.is_cancelled = False
-        self._task: asyncio.Task[object] | None = None
 
     @property
     def outcome(self) -> Status:
@@ -114,7 +112,7 @@ class Ticket:
             device=self.device,
             label=self.label,
             outputs=[Output(name=name, dtype=each.dtype, shape=list(each.shape)) for name, each in outputs],
-            kept=self.kept if is_final else [],
+            kept=list(self.kept) if is_final else [],
             reports=_reports(self.ran, self.batch) if is_final else [],
             timing=Timing(
                 queue_ms=_ms(budget.queued_s if is_final or self.is_running else total_s),
@@ -142,7 +140,7 @@ class Tickets:
         self._unfinished[ticket.owner][ticket.id] = ticket
 
     def close(self, ticket: Ticket) -> None:
-        del self._unfinished[ticket.owner][ticket.id]
+        self._unfinished[ticket.owner].pop(ticket.id, None)
         ticket.end()
         self._on_end(ticket)
         if not ticket.is_spooled:

@@ -115,6 +115,8 @@ class Run(Message):
     """Their handles."""
     job: str = ""
     """Its id, by which a later plan of the same job finds the results of models that have run."""
+    count: int = 1
+    """The body is this many of one length, and the graph is run on each."""
 
 
 class Printed(Struct, array_like=True):

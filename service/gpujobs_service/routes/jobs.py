@@ -140,7 +140,9 @@ async def results_response(
     check_format(types := output_types(record["outputs"]), media, encoding, service.settings)
     await holdings.account.admit(rendering_bytes(types, media, encoding))
     outputs = await _outputs(service, (holdings.owner, record["id"]), holdings)
-    chunks, content_type = await write_job(service.converters, record, outputs, media, encoding, holdings)
+    chunks, content_type = await write_job(
+        service.converters, lambda: record, types, outputs, media, encoding, holdings
+    )
     return ChunksResponse(
         chunks, content_type, {b"gpujobs-job": record["id"], b"gpujobs-device": record["device"] or ""}
     )

@@ -7,7 +7,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from gpujobs._errors import Cancelled, Error, NotFound, ShuttingDown
-from gpujobs._wire.answer import FOR_JOBS, Media, negotiate, write_npy
+from gpujobs._wire.answer import FOR_JOBS, Media, negotiate
 from gpujobs_service.answers import write_job
 from gpujobs_service.attend import Attendant
 from gpujobs_service.bodies import Upload, receive_upload, send_chunks
@@ -18,15 +18,17 @@ from gpujobs_service.keys import owner_of
 from gpujobs_service.problems import problem_response, respond_with
 from gpujobs_service.routes.jobs import find_record, results_response
 from gpujobs_service.service import Service
+from gpujobs_service.shortcuts import Shortcuts
 from gpujobs_service.spool import Spool
 from gpujobs_service.tickets import Ticket
-from gpujobs_workers.buffers import Holdings, view_of
+from gpujobs_workers.buffers import Holdings
 
 _RESPOND_ASYNC = re.compile(rb"(?:^|,)\s*respond-async\s*(?:[,;]|$)", re.IGNORECASE)
 
 
 class SubmitJob:
-    def __init__(self, service: Service, spool: Spool, attendant: Attendant) -> None:
+    def __init__(self, service: Service, spool: Spool, attendant: Attendant, shortcuts: Shortcuts) -> None:
+        self._shortcuts = shortcuts
         self._attendant = attendant
         self._service = service
         self._spool = spool
@@ -62,13 +64,13 @@ class SubmitJob:
         self, ticket: Ticket, upload: Upload, holdings: Holdings, media: Media, exchange: Exchange, send: Send
     ) -> None:
         service = self._service
-        outline, plan, _, outputs = await self._attendant.run(Job(service, ticket, upload, holdings), media, exchange)
-        if media is Media.NPY:  # Which needs no record.
-            chunks, content_type = write_npy(plan.output_types, view_of(outputs)), str(media)
-        else:
-            chunks, content_type = await write_job(
-                service.converters, ticket.record(), outputs, media, outline.encoding, holdings
-            )
+        finished = await self._attendant.run(job := Job(service, ticket, upload, holdings), media, exchange)
+        if exchange.head:
+            self._shortcuts.learn(exchange.head, upload, job, finished, media)
+        outline, plan, _, outputs = finished
+        chunks, content_type = await write_job(
+            service.converters, ticket.record, plan.output_types, outputs, media, outline.encoding, holdings
+        )
         headers = {b"content-type": content_type, b"gpujobs-job": ticket.id, b"gpujobs-device": ticket.device or ""}
         await send_chunks(exchange, send, headers, chunks)
 
@@ -81,7 +83,6 @@ class SubmitJob:
             await self._spool.submit(ticket, upload, holdings, media, None)
         except Error as error:
             ticket.settle(error)
-            self._service.tickets.open(ticket)
             self._service.tickets.close(ticket)
             raise
         finally:

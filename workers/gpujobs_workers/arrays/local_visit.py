@@ -42,7 +42,7 @@ class LocalVisit(Visit):
             buffer = self._holdings.take(nbytes) if nbytes > INLINE_BYTES else b""
             self._unadmitted_bytes = len(buffer)
 
-            run = Run(plan.graph, [ref for ref, _ in read], keeping)
+            run = Run(plan.graph, [ref for ref, _ in read], keeping, count=plan.count)
             blocks = [buffer, body, literals, *[host for _, host in read]]
             owner = None
             if (code := self._code).is_users:

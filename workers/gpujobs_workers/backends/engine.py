@@ -1,6 +1,7 @@
 """What every backend is to its worker."""
 
 import abc
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -10,7 +11,7 @@ import msgspec
 from cachetools import LRUCache
 
 from gpujobs._errors import DeviceBusy, Error, OutOfMemory, Unsupported
-from gpujobs._graph import Graph, Type, pack
+from gpujobs._graph import Graph, Type, aligned, pack
 from gpujobs._programs import Program
 from gpujobs_workers.backends.job import Job
 from gpujobs_workers.backends.models import Models
@@ -21,15 +22,30 @@ _CACHED_GRAPH_BYTES = 4 << 20
 
 _decoder = msgspec.msgpack.Decoder(Graph)
 
-
 Routine = Callable[[Job], None]
+
+
+class Layout(NamedTuple):
+    """Where a graph's outputs go in their block."""
+
+    types: list[Type]
+    starts: list[int]
+    nbytes: int
+    step: int
+    """From one job's to the next's."""
+
+
+class Joint(abc.ABC):
+    """In place of a routine that is called for each body, this does them all."""
+
+    @abc.abstractmethod
+    def run(self, count: int, blocks: Sequence[memoryview], outputs: memoryview, layout: Layout, ran: Ran) -> None: ...
 
 
 class _Prepared(NamedTuple):
     weight: int
-    outputs: list[tuple[Type, int]]
-    output_bytes: int
-    routine: Routine
+    layout: Layout
+    routine: Routine | Joint
 
 
 class Engine(abc.ABC):
@@ -49,22 +65,32 @@ class Engine(abc.ABC):
         """The reports so far of the job that is under way."""
         self._prepared: LRUCache[object, _Prepared] = LRUCache(_CACHED_GRAPH_BYTES, lambda entry: entry.weight)
 
-    def run(self, run: Run, blocks: Sequence[memoryview], outputs: memoryview | None) -> tuple[Job, bytearray]:
-        """Without a block for the outputs, they are returned."""
+    def run(
+        self, run: Run, blocks: Sequence[memoryview], outputs: memoryview | None
+    ) -> tuple[Ran, bytearray, list[int]]:
+        """Without a block for the outputs, they are returned. The last are the descriptors of what stays shared."""
         key = run.graph, *[(each.to_host, each.copy is None) for each in run.keeping]
         if (prepared := self._prepared.get(key)) is None:
             prepared = self._prepared[key] = self._prepare(run)
-        inline = bytearray(prepared.output_bytes if outputs is None else 0)
-        block = memoryview(inline) if outputs is None else outputs
-        arrays = [tensor.array_at(block, start) for tensor, start in prepared.outputs]
-        job = Job(run, blocks, arrays)
-        self.ran = job.ran
+        _, layout, routine = prepared
+        inline = bytearray((run.count - 1) * layout.step + layout.nbytes if outputs is None else 0)
+        outputs = memoryview(inline) if outputs is None else outputs
+        ran = self.ran = Ran(0, [], [])
+        exported: list[int] = []
         try:
-            prepared.routine(job)
+            if isinstance(routine, Joint):
+                routine.run(run.count, blocks, outputs, layout, ran)
+            else:
+                bodies, *others = blocks
+                size = len(bodies) // run.count
+                for number in range(run.count):
+                    body, own = bodies[number * size : (number + 1) * size], outputs[number * layout.step :]
+                    arrays = list(map(Type.array_at, layout.types, itertools.repeat(own), layout.starts))
+                    routine(Job(run, [body, *others], arrays, ran, exported))
         except Error as error:
             error.phase = error.phase or "run"
             raise
-        return job, inline
+        return ran, inline, exported
 
     def _prepare(self, run: Run) -> _Prepared:
         graph = _decoder.decode(run.graph)
@@ -75,10 +101,10 @@ class Engine(abc.ABC):
         types = [graph.types[value] for value in outputs]
         starts, nbytes = pack(types)
         weight = min(len(run.graph) + 4096, _CACHED_GRAPH_BYTES)
-        return _Prepared(weight, list(zip(types, starts, strict=True)), nbytes, routine)
+        return _Prepared(weight, Layout(types, starts, nbytes, aligned(nbytes)), routine)
 
     @abc.abstractmethod
-    def prepare(self, graph: Graph) -> Routine:
+    def prepare(self, graph: Graph) -> Routine | Joint:
         """Do once whatever does not depend on the data."""
 
     @abc.abstractmethod

@@ -7,7 +7,7 @@ from typing import Any
 
 from gpujobs._dtypes import Array
 from gpujobs._graph import FIRST_ARRAY
-from gpujobs_workers.messages import Keeping, Printed, Ran, Run, Timed
+from gpujobs_workers.messages import Keeping, Ran, Run
 
 
 @dataclass(slots=True)
@@ -17,11 +17,11 @@ class Job:
     """The body, the literals, each stored array's bytes on the host, if it has any, each build, and each model."""
     outputs: list[Array]
     """To be filled."""
+    ran: Ran
+    exported: list[int]
+    """Descriptors of what stays in shared device memory."""
     passes: list[int] = field(default_factory=list)
     """Which pass each enclosing `repeat` is in."""
-    ran: Ran = field(default_factory=lambda: Ran(0, list[Printed](), list[Timed]()))
-    exported: list[int] = field(default_factory=list)
-    """Descriptors of what stays in shared device memory."""
     inferred: dict[str, Any] = field(default_factory=dict)
     """By its step's path, what each model gave the first time."""
 

@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import time
 from collections.abc import Callable, Sequence
 from typing import Generic, TypeVar
 
@@ -13,7 +14,7 @@ from gpujobs_kernels import instructions as do
 from gpujobs_kernels.schedule import Target
 from gpujobs_workers.backends.engine import Engine
 from gpujobs_workers.backends.job import Job
-from gpujobs_workers.messages import ArrayRef
+from gpujobs_workers.messages import ArrayRef, Ran
 from gpujobs_workers.spec import DeviceSpec
 
 Memory = TypeVar("Memory")
@@ -24,7 +25,7 @@ class Primitives(Engine, Generic[Memory, Kernel]):
     def __init__(self, device: DeviceSpec, target: Target, largest_buffer_bytes: int) -> None:
         super().__init__(device)
         self.target = target
-        self.generated: LRUCache[str, Kernel] = LRUCache(1024)
+        self._generated: LRUCache[str, Kernel] = LRUCache(1024)
         self.copies: dict[int, Memory] = {}
         """Of stored arrays. The front end decides which there are."""
         self.largest_buffer_bytes = largest_buffer_bytes
@@ -39,6 +40,9 @@ class Primitives(Engine, Generic[Memory, Kernel]):
     @abc.abstractmethod
     def allocate(self, nbytes: int) -> Memory:
         """The memory is free again once nothing refers to it."""
+
+    @abc.abstractmethod
+    def part(self, memory: Memory, start: int, nbytes: int) -> Memory: ...
 
     @abc.abstractmethod
     def trim(self) -> None:
@@ -62,6 +66,13 @@ class Primitives(Engine, Generic[Memory, Kernel]):
     @abc.abstractmethod
     def stop_clock(self) -> Callable[[], float]:
         """Returns what reads it, in milliseconds, once the device has caught up."""
+
+    def kernel(self, source: str, ran: Ran) -> Kernel:
+        if (kernel := self._generated.get(source)) is None:
+            since = time.perf_counter()
+            kernel = self._generated[source] = self.compile(source)
+            ran.build_s += time.perf_counter() - since
+        return kernel
 
     def attach(self, array: ArrayRef, host: memoryview) -> Memory:
         memory = self.allocate(array.nbytes)

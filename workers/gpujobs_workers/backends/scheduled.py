@@ -4,7 +4,6 @@ import abc
 import contextlib
 import dataclasses
 import hashlib
-import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic
 
@@ -18,10 +17,11 @@ from gpujobs_kernels.expression import Draw
 from gpujobs_kernels.lower import lower
 from gpujobs_kernels.schedule import Schedule
 from gpujobs_kernels.settle import EVICTOR_BYTES, settle
-from gpujobs_workers.backends.engine import Routine
+from gpujobs_workers.backends.engine import Joint, Routine
 from gpujobs_workers.backends.job import Job
 from gpujobs_workers.backends.launcher import Launcher
 from gpujobs_workers.backends.primitives import Kernel, Memory, Primitives
+from gpujobs_workers.backends.replay import Replay, can_replay
 from gpujobs_workers.messages import Built
 
 
@@ -38,7 +38,7 @@ class ScheduledEngine(Primitives[Memory, Kernel]):
     def build(self, program: Program, names: Sequence[str]) -> Built:
         return self.launcher.build(program, names) if self.launcher else super().build(program, names)
 
-    def prepare(self, graph: Graph) -> Routine:
+    def prepare(self, graph: Graph) -> Routine | Joint:
         schedule = lower(graph, self.target)
         self.require(schedule.peak_bytes)
         if schedule.largest_bytes > self.largest_buffer_bytes:
@@ -46,7 +46,7 @@ class ScheduledEngine(Primitives[Memory, Kernel]):
                 f"the job needs a buffer of {schedule.largest_bytes:,} bytes, "
                 f"but the device's largest is {self.largest_buffer_bytes:,}"
             )
-        return lambda job: _Execution(self, schedule, job).run()
+        return Replay(self, schedule) if can_replay(schedule) else lambda job: _Execution(self, schedule, job).run()
 
 
 class _Execution(Generic[Memory, Kernel]):
@@ -150,12 +150,7 @@ class _Execution(Generic[Memory, Kernel]):
         if launch.is_random:
             numbers = tuple(_key(self._job.entropy(n.seed)) if isinstance(n, Draw) else n for n in launch.numbers)
             launch = dataclasses.replace(launch, numbers=numbers)
-        engine = self._engine
-        if (kernel := engine.generated.get(launch.source)) is None:
-            since = time.perf_counter()
-            kernel = engine.generated[launch.source] = engine.compile(launch.source)
-            self._job.ran.build_s += time.perf_counter() - since
-        engine.launch(kernel, launch, buffers)
+        self._engine.launch(self._engine.kernel(launch.source, self._job.ran), launch, buffers)
 
     def _loop(self, loop: do.Loop) -> None:
         slots, passes = self._slots, self._job.passes

@@ -93,8 +93,7 @@ def _compute(engine: Engine, request: Request, blocks: list[memoryview]) -> tupl
     engine.ran = None
     match request:
         case messages.Run():
-            job, inline = engine.run(request, blocks[1:], blocks[0] if len(blocks[0]) else None)
-            return job.ran, inline, job.exported
+            return engine.run(request, blocks[1:], blocks[0] if len(blocks[0]) else None)
         case messages.Build(program, names):
             return (engine.build(program, names),)
         case messages.Load(model):

@@ -81,6 +81,9 @@ class CudaEngine(ScheduledEngine[Any, Any]):
     def allocate(self, nbytes: int) -> Any:
         return self._pool.malloc(nbytes)
 
+    def part(self, memory: Any, start: int, nbytes: int) -> Any:
+        return memory + start
+
     def allocate_shared(self, nbytes: int) -> SharedMemory:
         try:
             return SharedMemory(self._ordinal, nbytes)

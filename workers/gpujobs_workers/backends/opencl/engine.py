@@ -89,6 +89,9 @@ class OpenclEngine(ScheduledEngine[Any, Any]):
             return cl.Buffer(self._context, cl.mem_flags.READ_WRITE, nbytes)
         return self._pool.allocate(nbytes)
 
+    def part(self, memory: Any, start: int, nbytes: int) -> Any:
+        return cl.Buffer.from_int_ptr(memory.int_ptr).get_sub_region(start, nbytes)
+
     def upload(self, memory: Any, host: Array) -> None:
         self._events.append(cl.enqueue_copy(self._queue, memory, host.view("u1"), is_blocking=False))
 

@@ -1,0 +1,158 @@
+"""Small jobs that come again and again with other values.
+
+Such a job is quicker to run than to parse, let in, check and queue. So once one has gone the usual way, requests that
+differ from it only in the values of their .npy files skip all that, and those that wait together reach the worker
+together. They change nothing, so at any trouble or delay they are simply handed over to the usual way, which alone has
+errors, deadlines and cancelling.
+"""
+
+import asyncio
+import itertools
+import time
+from collections import deque
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from gpujobs._graph import aligned, pack
+from gpujobs._wire.answer import Media
+from gpujobs._wire.npy import split_npy
+from gpujobs._wire.request import body_format, is_npy
+from gpujobs_service.answers import rendering_bytes, write_here
+from gpujobs_service.bodies import Upload
+from gpujobs_service.connection import Repeat
+from gpujobs_service.job import Finished, Job
+from gpujobs_service.service import Service
+from gpujobs_service.tickets import Ticket, as_error
+from gpujobs_workers.buffers import Holdings, view_of
+from gpujobs_workers.framing import INLINE_BYTES
+from gpujobs_workers.policy import Budget
+from gpujobs_workers.visit import Code
+
+_MOST_SHORTCUTS = 256
+_MOST_FILES = 8
+_TURN_S = 0.002
+"""The longest job that gets a shortcut, and about how long those that go together may hold the worker."""
+_PATIENCE_S = 0.2
+_SHORTEST_TIMEOUT_S = 1.0
+_NO_CODE = Code("", {}, ())
+
+
+class Shortcuts:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self.takers: dict[bytes, tuple[int, Callable[[Repeat], bool]]] = {}
+
+    def learn(self, head: bytes, upload: Upload, job: Job, finished: Finished, media: Media) -> None:
+        if not (isinstance(body := upload.body, bytes) and _deserves_one(job, finished, media)):
+            return
+        if not is_npy(body_format(upload.content_type), view := memoryview(body)):
+            return
+        if len(files := split_npy(view, self._service.settings)) <= _MOST_FILES:
+            starts = [0, *[each.end for each in files]]
+            headers = [
+                (len(head) + start, body[start : each.start]) for start, each in zip(starts, files, strict=False)
+            ]
+            shortcut = _Shortcut(self._service, job, finished, media, headers, lambda: self.takers.pop(head, None))
+            self.takers[head] = len(body), shortcut.take
+            if len(self.takers) > _MOST_SHORTCUTS:
+                del self.takers[next(iter(self.takers))]
+
+
+def _deserves_one(job: Job, finished: Finished, media: Media) -> bool:
+    outline, plan, ticket = finished.outline, finished.plan, job.ticket
+    return (
+        ticket.budget.worked_s <= _TURN_S
+        and not (
+            job.arrays or outline.kept_ids or outline.kernels or outline.models or (ticket.ran and ticket.ran.timed)
+        )
+        and outline.timeout_s >= _SHORTEST_TIMEOUT_S
+        and outline.queue_timeout_s is None
+        and len(finished.outputs) <= INLINE_BYTES
+        and not rendering_bytes(plan.output_types, media, outline.encoding)
+    )
+
+
+class _Shortcut:
+    def __init__(
+        self,
+        service: Service,
+        first: Job,
+        finished: Finished,
+        media: Media,
+        headers: list[tuple[int, bytes]],
+        forget: Callable[[], object],
+    ) -> None:
+        """`headers` are those of the .npy files, each with its place in the request."""
+        assert first.choose is not None
+        self._service = service
+        self._choose, self._literals, self._like = first.choose, first.literals, first.ticket
+        self._outline, self._plan = finished.outline, finished.plan
+        self._media = media
+        self._headers = headers
+        self._forget = forget
+        self._step = aligned(pack(self._plan.output_types)[1])
+        self._most_that_fit = INLINE_BYTES // max(self._step, len(first.body), 1)
+        self._pace_s = first.ticket.budget.worked_s
+        self._waiting: deque[Repeat] = deque()
+        self._runner: asyncio.Task[None] | None = None
+
+    def take(self, repeat: Repeat) -> bool:
+        for start, header in self._headers:
+            if not repeat.sent.startswith(header, start):
+                return False
+        if len(self._waiting) >= self._service.settings.max_queued_jobs:
+            return False
+        self._waiting.append(repeat)
+        self._runner = self._runner or asyncio.get_running_loop().create_task(self._keep_running())
+        return True
+
+    async def _keep_running(self) -> None:
+        loop, waiting = asyncio.get_running_loop(), self._waiting
+        while waiting:
+            count = max(1, min(len(waiting), self._most_that_fit, int(_TURN_S / self._pace_s)))
+            group = [waiting.popleft() for _ in range(count)]
+            late = loop.call_later(group[0].since + _PATIENCE_S - time.monotonic(), self._give_up, group)
+            try:
+                # They are answered after the next group has been sent, so that the worker does not wait for that.
+                loop.call_soon(self._answer, group, *await self._run(group))
+            except Exception as exception:
+                as_error(exception)
+                self._give_up(group)
+            late.cancel()
+        self._runner = None
+
+    async def _run(self, group: list[Repeat]) -> tuple[str, float, memoryview]:
+        service, owner, count = self._service, self._like.owner, len(group)
+        plan = replace(self._plan, output_types=self._plan.output_types * count, count=count)
+        bodies = b"".join([each.sent[each.start : each.end] for each in group])
+        # With turns of their own. Behind their owner's other jobs they would be late, and become more of those.
+        budget = Budget(self._outline.timeout_s, None, f"{owner} shortcuts")
+        with Holdings(service.pool, owner) as holdings:
+            device = self._choose()[0]
+            _, outputs = await service.fleet.visit(device, holdings, budget, _NO_CODE).run(
+                plan, bodies, self._literals, ()
+            )
+        self._pace_s = budget.worked_s / count
+        return device.id, budget.worked_s, view_of(outputs)
+
+    def _answer(self, group: list[Repeat], device: str, worked_s: float, outputs: memoryview) -> None:
+        like, encoding, close, now = self._like, self._outline.encoding, self._service.tickets.close, time.monotonic()
+        self._service.metrics.shortcut_jobs += len(group)
+        for repeat, start in zip(group, itertools.count(0, self._step)):
+            if repeat.is_waiting:
+                ticket = Ticket(like.owner)
+                ticket.op, ticket.label, ticket.outputs, ticket.device = like.op, like.label, like.outputs, device
+                ticket.is_running, ticket.total_s = True, now - repeat.since
+                ticket.budget = Budget(0, None, "", None, ticket.total_s - worked_s, worked_s)
+                close(ticket)
+                chunks, media = write_here(ticket.record, like.outputs[1], outputs[start:], self._media, encoding)
+                fields = f"content-type: {media}\r\ngpujobs-job: {ticket.id}\r\ngpujobs-device: {device}\r\n"
+                repeat.answer(fields.encode(), b"".join(chunks))
+
+    def _give_up(self, group: list[Repeat]) -> None:
+        self._forget()
+        late = [*group, *self._waiting]
+        self._waiting.clear()
+        for repeat in late:
+            repeat.hand_over()
