@@ -3,14 +3,12 @@
 import asyncio
 import contextlib
 from collections import defaultdict
-from collections.abc import Callable
 from typing import Any
 
 from gpujobs._errors import DeviceUnavailable
+from gpujobs_service.scheduler import Choice
 from gpujobs_workers.device import Device
 from gpujobs_workers.fleet import Fleet
-
-Choice = Callable[[], list[Device]]
 
 _IN_A_LANE = 2
 
@@ -24,8 +22,8 @@ class Gates:
 class Seat:
     """One job's place at a gate."""
 
-    def __init__(self, gates: Gates, owner: str, device_id: str, is_users: bool, choose: Choice | None) -> None:
-        self.choose = choose
+    def __init__(self, gates: Gates, owner: str, device_id: str, is_users: bool, choice: Choice | None) -> None:
+        self.choice = choice
         """Once it is known what the job needs, it can change to a better gate whenever a node comes or goes."""
         self._gates = gates
         self._owner = owner
@@ -57,10 +55,10 @@ class Seat:
         return next(found, contextlib.nullcontext())
 
     def _best(self) -> str:
-        if self.choose is None:
+        if self.choice is None:
             return self._device_id
         try:
-            if (best := self.choose()[0]).state == "failed":
+            if (best := self.choice.ranked()[0]).state == "failed":
                 raise DeviceUnavailable(f"{best.id} has failed: {self._gates.fleet.condition(best).failure}")
         except DeviceUnavailable:
             self.close()

@@ -1,7 +1,6 @@
 """A job's way: bytes, a checked plan, a device, a worker, bytes."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
@@ -18,7 +17,7 @@ from gpujobs_service.bodies import Upload
 from gpujobs_service.catalog import Snapshot
 from gpujobs_service.checker import Composed
 from gpujobs_service.models import Stored
-from gpujobs_service.scheduler import Needs, candidates, candidates_again
+from gpujobs_service.scheduler import Choice, Needs
 from gpujobs_service.service import Service
 from gpujobs_service.store.database import Work
 from gpujobs_service.tickets import Ticket
@@ -67,8 +66,8 @@ class Job:
         self.arrays = arrays
         self.models = models
         self.literals: Block = b""
-        self.choose: Callable[..., list[Device]] | None = None
-        """Once it is accepted: the devices that could run it now, best first. This does not hold its body."""
+        self.choice: Choice | None = None
+        """Once it is accepted."""
         self._service = service
         self._request = request
         self._known = _NOTHING
@@ -89,10 +88,8 @@ class Job:
         needs = Needs(outline.ops, self._languages(outline), plan.dtypes if plan else set())
         storages = [value[0] for value in (self.arrays or {}).values() if value]
         fleet, selector = await service.discovered(), service.selector(outline.device)
-        self.choose = functools.partial(candidates_again, fleet, selector, needs, storages)
-        devices = candidates(fleet, selector, needs, storages) if is_first else self.choose(is_due=True)
-        self.literals = literals
-        return Accepted(outline, plan, literals, devices)
+        self.choice, self.literals = Choice(fleet, selector, needs, storages, is_accepted=not is_first), literals
+        return Accepted(outline, plan, literals, self.choice.ranked(is_due=not is_first))
 
     async def run(self, accepted: Accepted, media: Media, waited_s: float = 0) -> Finished:
         """This can be cancelled, and changes nothing."""

@@ -1,5 +1,6 @@
 """Which device a job goes to."""
 
+import itertools
 from collections.abc import Sequence, Set
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ from gpujobs._programs import RUNTIME
 from gpujobs._selector import REACHED_BY_OPENCL, Selector
 from gpujobs_workers.arrays.storage import Storage
 from gpujobs_workers.device import Device
-from gpujobs_workers.fleet import Fleet, preference
+from gpujobs_workers.fleet import Fleet
 
 
 class Needs(NamedTuple):
@@ -28,13 +29,54 @@ class Needs(NamedTuple):
         return None
 
 
-def candidates(
-    fleet: Fleet[Device], selector: Selector, needs: Needs, arrays: Sequence[Storage] = (), *, is_due: bool = False
-) -> list[Device]:
-    """The matching devices that can run the whole job, best first. There is at least one.
+class Choice:
+    """The devices that could run one job. It can be asked again as they change."""
 
-    A job that `is_due` has done its waiting, so those that are still waiting outside the lanes are not in its way.
-    """
+    def __init__(
+        self,
+        fleet: Fleet[Device],
+        selector: Selector,
+        needs: Needs,
+        arrays: Sequence[Storage] = (),
+        *,
+        is_accepted: bool = False,
+    ) -> None:
+        self._fleet = fleet
+        self._selector = selector
+        self._needs = needs
+        self._arrays = arrays
+        self._is_accepted = is_accepted
+        self._among: list[Device] | None = None
+        self._able: list[Device] = []
+        self._twins: set[Device] = set()
+        """Only between these does the load decide."""
+
+    def ranked(self, *, is_due: bool = False) -> list[Device]:
+        """Best first, and at least one. A job that `is_due` has done its waiting, so those that are still waiting
+        outside the lanes are not in its way."""
+        if self._among is not self._fleet.devices:
+            self._look()
+
+        def rank(device: Device) -> tuple[int, ...]:
+            kind, backend = device.preference
+            on_device, on_node = self._fleet.nearness(device, self._arrays) if self._arrays else (0, 0)
+            load = device.load(with_expected=not is_due) if device in self._twins else 0
+            return device.state == "failed", kind, -on_device, -on_node, backend, load
+
+        return sorted(self._able, key=rank) if len(self._able) > 1 else self._able
+
+    def _look(self) -> None:
+        try:
+            able = _able(self._fleet, self._selector, self._needs)
+        except (DeviceNotFound, Unsupported) as error:
+            if self._is_accepted and self._fleet.can_grow:  # Another may come.
+                raise DeviceUnavailable(f"the node that could run it is gone: {error.reason}") from None
+            raise
+        pairs = (pair for pair in itertools.pairwise(able) if pair[0].preference == pair[1].preference)
+        self._among, self._able, self._twins, self._is_accepted = self._fleet.devices, able, set().union(*pairs), True
+
+
+def _able(fleet: Fleet[Device], selector: Selector, needs: Needs) -> list[Device]:
     matches = selector.select(fleet.devices)
     if fleet.can_grow and not fleet.devices:
         raise DeviceUnavailable(f"no node of the cluster has a device yet{_hints(fleet, {'ray'})}")
@@ -43,31 +85,11 @@ def candidates(
         named = {each.backend or ("cuda" if each.type == "gpu" else "") for each in selector.filters}
         reason = f"{brief(selector.text)} matches no device; the devices are {present}{_hints(fleet, named)}"
         raise DeviceNotFound(reason, field="device")
-
-    able = [device for device in matches if not needs.unmet_by(device)]
-    if not able:
+    if not (able := [device for device in matches if not needs.unmet_by(device)]):
         reasons = "; ".join(filter(None, map(needs.unmet_by, matches)))
         others = ", ".join(device.id for device in fleet.devices if not needs.unmet_by(device))
         raise Unsupported(f"{reasons}; {others} can run it" if others else reasons + _language_hints(fleet, needs))
-
-    def rank(device: Device) -> tuple[int, ...]:
-        kind, backend = preference(device.spec)
-        on_device, on_node = fleet.nearness(device, arrays) if arrays else (0, 0)
-        return device.state == "failed", kind, -on_device, -on_node, backend, device.load(with_expected=not is_due)
-
-    return sorted(able, key=rank) if len(able) > 1 else able
-
-
-def candidates_again(
-    fleet: Fleet[Device], selector: Selector, needs: Needs, arrays: Sequence[Storage], *, is_due: bool = False
-) -> list[Device]:
-    """For a job that has been accepted. If its node has gone, another may come."""
-    try:
-        return candidates(fleet, selector, needs, arrays, is_due=is_due)
-    except (DeviceNotFound, Unsupported) as error:
-        if fleet.can_grow:
-            raise DeviceUnavailable(f"the node that could run it is gone: {error.reason}") from None
-        raise
+    return able
 
 
 def _language_hints(fleet: Fleet[Device], needs: Needs) -> str:

@@ -84,9 +84,9 @@ class _Shortcut:
         forget: Callable[[], object],
     ) -> None:
         """`headers` are those of the .npy files, each with its place in the request."""
-        assert first.choose is not None
+        assert first.choice is not None
         self._service = service
-        self._choose, self._literals, self._like = first.choose, first.literals, first.ticket
+        self._choice, self._literals, self._like = first.choice, first.literals, first.ticket
         self._outline, self._plan = finished.outline, finished.plan
         self._media = media
         self._headers = headers
@@ -129,7 +129,7 @@ class _Shortcut:
         # With turns of their own. Behind their owner's other jobs they would be late, and become more of those.
         budget = Budget(self._outline.timeout_s, None, f"{owner} shortcuts")
         with Holdings(service.pool, owner) as holdings:
-            device = self._choose()[0]
+            device = self._choice.ranked()[0]
             _, outputs = await service.fleet.visit(device, holdings, budget, _NO_CODE).run(
                 plan, bodies, self._literals, ()
             )

@@ -26,9 +26,10 @@ from gpujobs._graph import pack
 from gpujobs._wire.answer import Media
 from gpujobs_service.bodies import Upload
 from gpujobs_service.catalog import Snapshot
-from gpujobs_service.gates import Choice, Gates, Seat
+from gpujobs_service.gates import Gates, Seat
 from gpujobs_service.job import Job
 from gpujobs_service.models import Stored
+from gpujobs_service.scheduler import Choice
 from gpujobs_service.service import Service
 from gpujobs_service.store.database import Work
 from gpujobs_service.store.jobs import Idempotency, Request, Unfinished
@@ -107,7 +108,7 @@ class Spool:
             undo.pop_all()
         service.quota.used[owner] += nbytes
         spooled = Spooled(ticket, request, nbytes, dict(arrays), job.models, claims, is_async=media is None)
-        self._begin(spooled, job.choose)
+        self._begin(spooled, job.choice)
 
     async def wait(self, ticket: Ticket, timeout_s: float | None = None) -> None:
         """Until the job is over, or is left for the next start of the service."""
@@ -144,7 +145,7 @@ class Spool:
         self._service.catalog.renew_promise(request.kept_ids, claims)
         self._begin(Spooled(ticket, request, saved.nbytes, arrays, models, claims, saved.starts))
 
-    def _begin(self, job: Spooled, choose: Choice | None = None) -> None:
+    def _begin(self, job: Spooled, choice: Choice | None = None) -> None:
         def count_start() -> None:
             job.starts += 1
             self._table.note_starts(job.key, job.starts)
@@ -152,7 +153,7 @@ class Spool:
         job.ticket.is_spooled, job.ticket.on_start = True, count_start
         self.unfinished[job.ticket.id] = job
         self._service.tickets.open(job.ticket)
-        seat = Seat(self._gates, job.ticket.owner, job.request.device, job.request.has_kernels, choose)
+        seat = Seat(self._gates, job.ticket.owner, job.request.device, job.request.has_kernels, choice)
         self._tasks.add(task := asyncio.create_task(self._see_through(job, seat)))
         task.add_done_callback(self._tasks.discard)
 
@@ -224,7 +225,7 @@ class Spool:
                 try:
                     accepted = await attempt.accept()
                 finally:
-                    seat.choose = attempt.choose or seat.choose
+                    seat.choice = attempt.choice or seat.choice
                 finished = await attempt.run(accepted, Media.MULTIPART, waited_s)
             outputs = part_of(finished.outputs, 0, pack(finished.plan.output_types)[1])  # What it keeps comes after.
             nbytes = len(outputs) + _ROW_BYTES

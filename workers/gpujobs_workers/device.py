@@ -17,7 +17,7 @@ from gpujobs_workers.builds import toolchain
 from gpujobs_workers.line import Line, queue_full
 from gpujobs_workers.messages import Build, Built
 from gpujobs_workers.policy import Budget
-from gpujobs_workers.spec import DeviceSpec
+from gpujobs_workers.spec import DeviceSpec, preference
 
 
 def fault_of(error: Error) -> Fault:
@@ -57,6 +57,7 @@ class Device(ABC):
         self.backend = spec.backend
         self.type = spec.type
         self.spec = spec
+        self.preference = preference(spec)
         self.node_name = node_name
         self.toolchain = toolchain(spec)
         self._max_queued = max_queued

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import ClassVar, Generic, NamedTuple, TypeVar
 
 from gpujobs._records import Unavailable
-from gpujobs._selector import BACKENDS, TYPES, Selector
+from gpujobs._selector import Selector
 from gpujobs_workers.arrays.residency import Residency
 from gpujobs_workers.arrays.storage import Storage
 from gpujobs_workers.buffers import Holdings
 from gpujobs_workers.device import Condition, Device
 from gpujobs_workers.policy import Budget
-from gpujobs_workers.spec import DeviceSpec
+from gpujobs_workers.spec import DeviceSpec, preference
 from gpujobs_workers.visit import Code, Visit
 
 D = TypeVar("D", bound=Device)
@@ -23,8 +23,6 @@ Numbering = Callable[[str, DeviceSpec], int]
 THIS_NODE = ""
 """What the front end's machine is numbered under. Not its host name, which a container changes at every start."""
 
-_CPU_BACKENDS = ("numpy", "onnx", "opencl")  # OpenCL comes last, since it has to compile first.
-
 
 class Fleet(ABC, Generic[D]):
     can_grow: ClassVar[bool] = False
@@ -32,7 +30,7 @@ class Fleet(ABC, Generic[D]):
 
     def __init__(self, residency: Residency) -> None:
         self.devices: list[D] = []
-        """In order of preference."""
+        """In order of preference. When they change, this is a new list."""
         self.unavailable: list[Unavailable] = []
         self.residency = residency
         self.changed: asyncio.Future[None] = asyncio.Future()
@@ -77,11 +75,6 @@ class _Numbered(NamedTuple):
     backend: str
     type: str
     spec: DeviceSpec
-
-
-def preference(spec: DeviceSpec) -> tuple[int, int]:
-    """Lower is better: a GPU first, then the faster backend."""
-    return TYPES.index(spec.type), (_CPU_BACKENDS if spec.type == "cpu" else BACKENDS).index(spec.backend)
 
 
 def listing_order(device: Device | _Numbered) -> tuple[int, ...]:

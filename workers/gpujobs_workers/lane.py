@@ -59,9 +59,10 @@ class Lane(Line):
     def idle_s(self) -> float:
         return 0 if self.busy or self.queued else time.monotonic() - self._last_used
 
-    def start(self) -> None:
+    def start(self, begun: Worker | None = None) -> None:
+        """`begun` is a process that has not been opened yet."""
         if self._keeper is None and not self._closed:
-            self.state = "starting"
+            self.state, self.worker = "starting", begun
             self._keeper = asyncio.create_task(self._keep())
 
     async def settled(self) -> None:
@@ -196,9 +197,9 @@ class Lane(Line):
                 return
 
     async def _open(self) -> Worker:
-        self.worker = None
+        begun, self.worker = self.worker, None
         self.worker, starting = (
-            self._spare.take(self) if self._spare else start_worker(self._role, self._device, self._policy)
+            self._spare.take(self) if self._spare else start_worker(self._role, self._device, self._policy, begun)
         )
         if failure := await asyncio.shield(starting):
             self.worker = None

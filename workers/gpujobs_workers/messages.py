@@ -33,7 +33,7 @@ class Discovered(Message):
 
 
 class Open(Message):
-    """The first call to a worker. A converter or a monitor has no device."""
+    """The first call to a worker, but for a `Discover`. A converter or a monitor has no device."""
 
     device: DeviceSpec | None
     model_cache_bytes: int

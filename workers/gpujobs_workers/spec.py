@@ -4,6 +4,10 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from gpujobs._selector import BACKENDS, TYPES
+
+_CPU_BACKENDS = ("numpy", "onnx", "opencl")  # OpenCL comes last, since it has to compile first.
+
 
 class DeviceSpec(Struct, frozen=True, kw_only=True):
     """A device, as its backend found it."""
@@ -32,3 +36,8 @@ class DeviceSpec(Struct, frozen=True, kw_only=True):
     @property
     def is_nvidia(self) -> bool:
         return self.backend == "cuda" or "NVIDIA" in self.properties.get("platform", "")
+
+
+def preference(spec: DeviceSpec) -> tuple[int, int]:
+    """Lower is better: a GPU first, then the faster backend."""
+    return TYPES.index(spec.type), (_CPU_BACKENDS if spec.type == "cpu" else BACKENDS).index(spec.backend)

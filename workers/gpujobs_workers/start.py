@@ -21,9 +21,9 @@ class Start(NamedTuple):
     """Done once the worker is ready, or has been killed for that reason."""
 
 
-def start_worker(role: Role, device: DeviceSpec | None, policy: Policy) -> Start:
+def start_worker(role: Role, device: DeviceSpec | None, policy: Policy, begun: Worker | None = None) -> Start:
     try:
-        worker = Worker(role, policy.site)
+        worker = begun if begun and begun.alive else Worker(role, policy.site)
     except OSError as error:
         raise DeviceUnavailable(f"no worker could be started: {error}") from None
 
@@ -39,7 +39,7 @@ def start_worker(role: Role, device: DeviceSpec | None, policy: Policy) -> Start
 
 
 async def call_once(worker: Worker, request: Request, expected: type[R], timeout_s: float) -> R:
-    """A new worker's first call. If that fails in any way, the worker is killed."""
+    """A call to a worker that has no lane yet. If that fails in any way, the worker is killed."""
     late = DeviceUnavailable(f"the worker did not start within {timeout_s:g} s")
     deadline = asyncio.get_running_loop().call_later(timeout_s, worker.kill, late)
     try:

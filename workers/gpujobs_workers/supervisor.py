@@ -36,6 +36,8 @@ class Supervisor(Fleet[LocalDevice]):
         self._policy = policy
         self._protections: list[str] = []
         self._telemetry = Telemetry(policy)
+        self._scouts: dict[str, Worker] = {}
+        """The process that lists a backend's devices has loaded its driver, so it goes on as the first one's worker."""
         self._timers: list[asyncio.Task[None]] = []
 
     async def start(self, number: Numbering) -> None:
@@ -51,8 +53,9 @@ class Supervisor(Fleet[LocalDevice]):
         cards: defaultdict[str, Card] = defaultdict(Card)
         self.devices = [LocalDevice(name, spec, self._policy, cards[_hardware(spec)]) for name, spec in specs.items()]
         for device in self.devices:
-            device.builtin.start()
+            device.builtin.start(self._scouts.pop(device.backend, None))
             self._timers.append(asyncio.create_task(health.watch(device, self._policy.health_interval_s)))
+        self._dismiss_scouts()
         self._telemetry.follow(specs.values())
         self._timers.append(asyncio.create_task(self._follow_cards()))
 
@@ -63,6 +66,7 @@ class Supervisor(Fleet[LocalDevice]):
     async def close(self) -> None:
         for timer in self._timers:
             timer.cancel()
+        self._dismiss_scouts()
         await asyncio.gather(self._telemetry.lane.close(), *(each.close() for each in self.devices))
 
     async def refresh(self, devices: Iterable[LocalDevice]) -> None:
@@ -105,12 +109,13 @@ class Supervisor(Fleet[LocalDevice]):
 
     async def _discover(self, backend: str) -> Discovered:
         # A broken driver can crash or hang whichever process asks it what it has.
-        worker = Worker("builtin", self._policy.site)
+        worker = self._scouts[backend] = Worker("builtin", self._policy.site)
         try:
             return await call_once(worker, Discover(backend), Discovered, self._policy.start_timeout_s)
         except Error as error:
             hint = "its driver or library is broken: reinstall it, or leave the backend out with --devices"
             return Discovered([], [Unavailable(backend=backend, reason=error.reason, hint=hint)])
-        finally:
-            worker.kill(None)
-            await asyncio.shield(worker.exited)
+
+    def _dismiss_scouts(self) -> None:
+        while self._scouts:
+            self._scouts.popitem()[1].kill(None)

@@ -26,7 +26,7 @@ from gpujobs_service.routes import (
     service_of,
     tensor_responses,
 )
-from gpujobs_service.scheduler import Needs, candidates
+from gpujobs_service.scheduler import Choice, Needs
 from gpujobs_service.store.database import Key
 from gpujobs_workers.buffers import view_of
 
@@ -94,7 +94,7 @@ async def put_array(
     selector = None if device is None else parse_selector(device, "device")
     upload = await receive_upload(request.scope, request.receive, service.settings, holdings, is_json=False)
     tensor, values = await service.checker.check_array(upload, None, holdings)
-    target = selector and candidates(await service.discovered(), selector, Needs(dtypes={tensor.dtype}))[0]
+    target = selector and Choice(await service.discovered(), selector, Needs(dtypes={tensor.dtype})).ranked()[0]
     service.catalog.check_room(key[0], {key[1]: tensor})
     storage = await service.residency.create(tensor, values, on_disk=durable)
     holdings.defer(service.residency.release, storage)

@@ -13,7 +13,7 @@ from gpujobs_service.connection import Exchange
 from gpujobs_service.models import describe
 from gpujobs_service.problems import described
 from gpujobs_service.routes import BAD_BODY, BINARY, Held, Owner, check_id, refuse_unknown, service_of
-from gpujobs_service.scheduler import Needs, candidates
+from gpujobs_service.scheduler import Choice, Needs
 from gpujobs_service.store.database import Key
 from gpujobs_workers.buffers import Window, view_of
 from gpujobs_workers.policy import Budget
@@ -71,7 +71,7 @@ async def put_model(
     if request.headers.get("content-type", "").lower().startswith("multipart/"):
         raise UnsupportedMediaType("a model is the whole body, not a form; with curl, use -T FILE")
     budget = Budget(service.settings.timeout(timeout_s), owner=key[0])
-    devices = candidates(await service.discovered(), service.selector(device), Needs(ops={"onnx"}))
+    devices = Choice(await service.discovered(), service.selector(device), Needs(ops={"onnx"})).ranked()
 
     async def load(model: Window) -> Interface:
         refusals = []

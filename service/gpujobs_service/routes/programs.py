@@ -11,7 +11,7 @@ from gpujobs_service.bodies import receive_upload
 from gpujobs_service.connection import Exchange
 from gpujobs_service.problems import described
 from gpujobs_service.routes import BAD_BODY, Held, Owner, json_body, service_of
-from gpujobs_service.scheduler import Needs, candidates
+from gpujobs_service.scheduler import Choice, Needs
 from gpujobs_service.store.database import Key
 from gpujobs_workers.policy import Budget
 
@@ -49,7 +49,7 @@ async def create_program(request: Request, holdings: Held) -> ProgramRecord:
     posted = await service.checker.check_program(upload, holdings.owner)
     needs, refusals = Needs(languages={posted.program.language}), []
     with Exchange.of(request.scope).cancelled_by_hang_up():
-        for device in candidates(await service.discovered(), service.selector(posted.device), needs):
+        for device in Choice(await service.discovered(), service.selector(posted.device), needs).ranked():
             try:
                 return await service.programs.add(
                     holdings.owner, posted, device, Budget(posted.timeout_s, owner=holdings.owner)

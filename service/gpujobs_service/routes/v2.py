@@ -12,7 +12,7 @@ from gpujobs._wire.inference import DATATYPES, VERSION
 from gpujobs_service.problems import described
 from gpujobs_service.routes import Owner, health, service_of
 from gpujobs_service.routes.infer import find_version
-from gpujobs_service.scheduler import Needs, candidates
+from gpujobs_service.scheduler import Choice, Needs
 
 router = APIRouter(prefix="/v2", tags=["Open Inference Protocol"])
 
@@ -104,7 +104,7 @@ async def model_metadata(named: Named) -> ModelMetadata:
 )
 async def model_ready(request: Request, named: Named) -> ModelReady:
     service = service_of(request)
-    [best, *_] = candidates(await service.discovered(), service.default_selector, Needs(ops={"onnx"}))
+    [best, *_] = Choice(await service.discovered(), service.default_selector, Needs(ops={"onnx"})).ranked()
     if best.state == "failed":
         raise DeviceUnavailable(f"{best.id} has failed: {service.fleet.condition(best).failure}")
     return ModelReady(name=named[0], ready=True)

@@ -115,10 +115,19 @@ class Confinement:
 
 
 def available_protections() -> list[str]:
-    """Found by confining this process, which is good for little afterwards."""
-    confinement = Confinement(())
-    confinement.restrict_calls()
-    return confinement.protections
+    """Found by confining a fork of this process, which must not have loaded a driver yet."""
+    reading, writing = os.pipe()
+    if not (pid := os.fork()):
+        try:
+            confinement = Confinement(())
+            confinement.restrict_calls()
+            os.write(writing, " ".join(confinement.protections).encode())
+        finally:
+            os._exit(0)
+    os.close(writing)
+    os.waitpid(pid, 0)
+    with os.fdopen(reading) as found:
+        return found.read().split()
 
 
 def _lower_standing() -> None:

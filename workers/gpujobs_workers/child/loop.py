@@ -28,10 +28,11 @@ def serve(connection: socket.socket, role: str, confinement: Confinement | None)
     channel = Channel(connection)
     handle: Handler
     engine = None
-    match channel.receive():
-        case messages.Discover(backend), _:
-            channel.reply(msgspec.structs.replace(discover(backend), protections=available_protections()))
-            return
+    if (call := channel.receive()) and isinstance(call[0], messages.Discover):
+        protections = available_protections()
+        channel.reply(msgspec.structs.replace(discover(call[0].backend), protections=protections))
+        call = channel.receive()
+    match call:
         case messages.Open(DeviceSpec() as device, model_cache_bytes), _:
             engine = _start_engine(device, model_cache_bytes, channel, confinement)
             channel.is_eager = is_eager(device, role)
