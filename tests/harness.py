@@ -20,6 +20,7 @@ import httpx
 import ml_dtypes
 import numpy as np
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 HAS_NVIDIA_GPU = Path("/dev/nvidiactl").exists()
 DTYPES = [
@@ -32,7 +33,7 @@ _SYSTEM_OPENCL = {"OCL_ICD_VENDORS": next(filter(os.path.isdir, ["/etc/OpenCL/ve
 EVERY_OPENCL = {"OCL_ICD_VENDORS": os.environ.get("OCL_ICD_VENDORS", "")}
 _COMMAND = (sys.executable, "-m", "gpujobs_service")
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["gpujobs_service.cli.serve", __name__])
+_FORKS.set_forkserver_preload(["gpujobs_service.cli.serve", "gpujobs_service.app", __name__])
 
 
 class Forked:
@@ -225,6 +226,12 @@ def read_response(stream):
     status = int(stream.readline().split()[1])
     headers = httpx.Headers([line.rstrip().split(b": ", 1) for line in iter(stream.readline, b"\r\n")])
     return httpx.Response(status, headers=headers, content=stream.read(int(headers.get("content-length", 0))))
+
+
+def metric(gpu, name, **labels):
+    families = text_string_to_metric_families(gpu.http.get("/metrics").text)
+    samples = [each for family in families for each in family.samples if each.name == f"gpujobs_{name}"]
+    return sum(each.value for each in samples if labels.items() <= each.labels.items())
 
 
 def eventually(condition, timeout_s=60):

@@ -6,7 +6,6 @@ import sys
 
 import numpy as np
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.faults import FaultRun
 from tests.harness import (
@@ -17,6 +16,7 @@ from tests.harness import (
     freeze,
     is_gone,
     kill,
+    metric,
     npy,
     read_npy,
     read_response,
@@ -27,12 +27,6 @@ from tests.harness import (
 from tests.test_async import ADD, ASYNC, ENDLESS, running, values
 
 MiB = 1 << 20
-
-
-def metric(gpu, name, **labels):
-    families = text_string_to_metric_families(gpu.http.get("/metrics").text)
-    samples = [each for family in families for each in family.samples if each.name == f"gpujobs_{name}"]
-    return sum(each.value for each in samples if labels.items() <= each.labels.items())
 
 
 @pytest.fixture(scope="module")

@@ -4,20 +4,25 @@ import socket
 import socketserver
 import sys
 
+_idle: list[memoryview] = []
+"""Buffers outlast connections, since the first touch of memory is slower than the socket."""
 
-class Handler(socketserver.StreamRequestHandler):
-    disable_nagle_algorithm = True
 
+class Handler(socketserver.BaseRequestHandler):
     def handle(self) -> None:
-        buffer = memoryview(b"")
-        while self.rfile.readline():
-            headers = dict(line.lower().split(b":", 1) for line in iter(self.rfile.readline, b"\r\n"))
-            length = int(headers[b"content-length"])
+        peer, buffer = self.request, _idle.pop() if _idle else memoryview(bytearray(4096))
+        peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        while first := peer.recv(4096):
+            head, _, begun = first.partition(b"\r\n\r\n")
+            length = int(head.partition(b"Content-Length:")[2].partition(b"\r")[0])
             if len(buffer) < length:
                 buffer = memoryview(bytearray(length))
-            self.rfile.readinto(buffer[:length])
-            self.connection.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n" % (length // 2), socket.MSG_MORE)
-            self.connection.sendall(buffer[: length // 2])
+            if len(begun) < length:
+                peer.recv_into(buffer[len(begun) : length], 0, socket.MSG_WAITALL)
+            peer.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n" % (length // 2), socket.MSG_MORE)
+            peer.sendall(buffer[: length // 2])
+        _idle.append(buffer)
+        _idle.sort(key=len)
 
 
 if __name__ == "__main__":

@@ -83,9 +83,15 @@ def write_json(record: JobRecord | Output, encoding: Encoding, block: memoryview
 
 def write_npy(types: Sequence[Type], block: memoryview) -> list[Chunk]:
     chunks: list[Chunk] = []
-    for each, start in zip(types, pack(types)[0], strict=True):
-        chunks += npy_header(each), block[start : start + each.nbytes]
+    for header, values in _npy_files(*types):
+        chunks += header, block[values]
     return chunks
+
+
+@functools.lru_cache(maxsize=256)
+def _npy_files(*types: Type) -> list[tuple[bytes, slice]]:
+    starts = pack(types)[0]
+    return [(npy_header(each), slice(start, start + each.nbytes)) for each, start in zip(types, starts, strict=True)]
 
 
 def write_multipart(record: JobRecord, block: memoryview, boundary: str) -> list[Chunk]:

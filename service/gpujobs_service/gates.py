@@ -58,7 +58,7 @@ class Seat:
         if self.choice is None:
             return self._device_id
         try:
-            if (best := self.choice.ranked()[0]).state == "failed":
+            if (best := self.choice.best()).state == "failed":
                 raise DeviceUnavailable(f"{best.id} has failed: {self._gates.fleet.condition(best).failure}")
         except DeviceUnavailable:
             self.close()

@@ -4,18 +4,14 @@ import hashlib
 import os
 import secrets
 
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import Scope
 
-from gpujobs._errors import Unauthorized
-from gpujobs_service.problems import problem_response
 from gpujobs_service.settings import Settings
 
 SOLE_OWNER = "default"
 """Without keys, everything is this one's. So is a key of this name."""
 
 _OWNER = "gpujobs.owner"
-PUBLIC = ("/", "/health", "/health/live", "/v2/health/live", "/v2/health/ready", "/docs", "/openapi.json")
-_PUBLIC_FOLDERS = ("/page/", "/static-offline-docs/")
 
 
 def owner_of(scope: Scope) -> str:
@@ -44,21 +40,8 @@ def load_keys(settings: Settings) -> dict[bytes, str]:
     return {file.read_bytes(): SOLE_OWNER}
 
 
-class RequireKey:
-    """A browser adds no bearer token by itself, so with keys it does not matter where a request comes from."""
-
-    def __init__(self, app: ASGIApp, keys: dict[bytes, str]) -> None:
-        self._app = app
-        self._keys = keys
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scheme, _, secret = dict(scope["headers"]).get(b"authorization", b"").strip().partition(b" ")
-        scope[_OWNER] = self._keys.get(_digest(secret.strip()), "") if scheme.lower() == b"bearer" else ""
-        if scope[_OWNER] or scope["path"] in PUBLIC or scope["path"].startswith(_PUBLIC_FOLDERS):
-            await self._app(scope, receive, send)
-        else:
-            fault = "this key is not known" if scheme.lower() == b"bearer" else "the request has no key"
-            await problem_response(Unauthorized(f"{fault}; send Authorization: Bearer SECRET"))(scope, receive, send)
+def identify(scope: Scope, keys: dict[bytes, str], secret: bytes | None) -> None:
+    scope[_OWNER] = "" if secret is None else keys.get(_digest(secret), "")
 
 
 def _digest(secret: bytes) -> bytes:

@@ -34,9 +34,9 @@ class _Histogram:
         self._counts = [0] * (len(_SECONDS) + 1)
         self.sum = 0.0
 
-    def observe(self, seconds: float) -> None:
-        self._counts[bisect.bisect_left(_SECONDS, seconds)] += 1
-        self.sum += seconds
+    def observe(self, seconds: float, count: int) -> None:
+        self._counts[bisect.bisect_left(_SECONDS, seconds)] += count
+        self.sum += seconds * count
 
     def buckets(self) -> list[tuple[str, int]]:
         return list(zip([*map(floatToGoString, _SECONDS), "+Inf"], itertools.accumulate(self._counts), strict=True))
@@ -54,23 +54,22 @@ class Metrics(Collector):
         ProcessCollector(registry=self.registry)
         self.registry.register(self)
 
-    def note(self, ticket: Ticket) -> None:
+    def note(self, ticket: Ticket, ids: Sequence[str]) -> None:
         outcome = ticket.error.code if ticket.error else "succeeded"
-        self._jobs[ticket.op, ticket.device or "none", outcome] += 1
+        self._jobs[ticket.op, ticket.device or "none", outcome] += len(ids)
         if ticket.device:
-            self._queue[ticket.device].observe(ticket.budget.queued_s)
+            self._queue[ticket.device].observe(ticket.budget.queued_s, len(ids))
             if ticket.is_running:
-                self._run[ticket.device].observe(ticket.budget.worked_s)
+                self._run[ticket.device].observe(ticket.budget.worked_s, len(ids))
         if log.isEnabledFor(level := logging.INFO if ticket.error or ticket.is_spooled else logging.DEBUG):
-            fields = {
-                "job": ticket.id,
-                "key": ticket.owner,
-                "op": ticket.op,
-                "device": ticket.device,
-                "outcome": outcome,
-            }
+            fields = {"key": ticket.owner, "op": ticket.op, "device": ticket.device, "outcome": outcome}
             detail = {"detail": str(ticket.error)} if ticket.error else {}
-            log.log(level, "a job ended", extra={"fields": fields | detail | dict(ticket.record()["timing"])})
+            for job_id in ids:
+                log.log(
+                    level,
+                    "a job ended",
+                    extra={"fields": {"job": job_id, **fields, **detail, **ticket.record()["timing"]}},
+                )
 
     def collect(self) -> Iterator[Metric]:
         yield from self._of_jobs()

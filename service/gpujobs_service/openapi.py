@@ -15,7 +15,7 @@ from gpujobs._ops import OPS
 from gpujobs._records import JobRecord
 from gpujobs._wire.answer import Media
 from gpujobs._wire.inference import InferenceRequest
-from gpujobs_service.keys import PUBLIC
+from gpujobs_service.guard import PUBLIC
 from gpujobs_service.problems import described, is_v2, v2_status
 
 STEP_SCHEMAS: dict[str, type[schema.Step]] = {name: op.schema for name, op in OPS.items()} | SPECIAL_STEPS

@@ -65,6 +65,14 @@ class Choice:
 
         return sorted(self._able, key=rank) if len(self._able) > 1 else self._able
 
+    def best(self) -> Device:
+        """The first of those, found without ranking them where that can be done."""
+        if self._among is self._fleet.devices and not self._arrays:
+            first = self._able[0]
+            if first not in self._twins and first.state != "failed":
+                return first
+        return self.ranked()[0]
+
     def _look(self) -> None:
         try:
             able = _able(self._fleet, self._selector, self._needs)

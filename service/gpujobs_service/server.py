@@ -7,7 +7,6 @@ import socket
 
 import uvicorn
 
-from gpujobs_service.app import create_app
 from gpujobs_service.connection import Connection
 from gpujobs_service.logs import flush_log
 from gpujobs_service.machine import allow_open_files
@@ -17,6 +16,7 @@ from gpujobs_service.shortcuts import Shortcuts
 from gpujobs_service.spool import Spool
 from gpujobs_service.store import Store
 
+_SPAWN_S = 0.001
 _EXPOSED = {
     "landlock": "this host has no Landlock, so a kernel can read this user's files, and on a CPU device write them",
     "seccomp": "this host has no seccomp, so a kernel on a CPU device can use the network and kill processes",
@@ -36,6 +36,9 @@ def listen(settings: Settings) -> socket.socket:
 async def serve(settings: Settings, store: Store, listener: socket.socket) -> None:
     allow_open_files()
     service = Service(settings, store)
+    await asyncio.sleep(_SPAWN_S)
+    from gpujobs_service.app import create_app  # Half a second, in which the devices are found.
+
     spool, shortcuts = Spool(service), Shortcuts(service)
     config = uvicorn.Config(
         create_app(service, spool, shortcuts),

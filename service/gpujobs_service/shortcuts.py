@@ -7,7 +7,7 @@ errors, deadlines and cancelling.
 """
 
 import asyncio
-import itertools
+import functools
 import time
 from collections import deque
 from collections.abc import Callable
@@ -24,10 +24,9 @@ from gpujobs_service.connection import Repeat
 from gpujobs_service.job import Finished, Job
 from gpujobs_service.service import Service
 from gpujobs_service.tickets import Ticket, as_error
-from gpujobs_workers.buffers import Holdings, view_of
+from gpujobs_workers.buffers import view_of
 from gpujobs_workers.framing import INLINE_BYTES
 from gpujobs_workers.policy import Budget
-from gpujobs_workers.visit import Code
 
 _MOST_SHORTCUTS = 256
 _MOST_FILES = 8
@@ -35,7 +34,6 @@ _TURN_S = 0.002
 """The longest job that gets a shortcut, and about how long those that go together may hold the worker."""
 _PATIENCE_S = 0.2
 _SHORTEST_TIMEOUT_S = 1.0
-_NO_CODE = Code("", {}, ())
 
 
 class Shortcuts:
@@ -114,41 +112,44 @@ class _Shortcut:
             group = [waiting.popleft() for _ in range(count)]
             late = loop.call_later(group[0].since + _PATIENCE_S - time.monotonic(), self._give_up, group)
             try:
-                # They are answered after the next group has been sent, so that the worker does not wait for that.
-                loop.call_soon(self._answer, group, *await self._run(group))
+                ticket, outputs = await self._run(group)
             except Exception as exception:
-                as_error(exception)
+                as_error(exception)  # Which logs any that is a fault of the service's own.
                 self._give_up(group)
+            else:  # After the next group has been sent, so that the worker does not wait for this.
+                loop.call_soon(self._answer, group, ticket, outputs)
             late.cancel()
         self._runner = None
 
-    async def _run(self, group: list[Repeat]) -> tuple[str, float, memoryview]:
-        service, owner, count = self._service, self._like.owner, len(group)
+    async def _run(self, group: list[Repeat]) -> tuple[Ticket, memoryview]:
+        like, count, device = self._like, len(group), self._choice.best()
         plan = replace(self._plan, output_types=self._plan.output_types * count, count=count)
         bodies = b"".join([each.sent[each.start : each.end] for each in group])
         # With turns of their own. Behind their owner's other jobs they would be late, and become more of those.
-        budget = Budget(self._outline.timeout_s, None, f"{owner} shortcuts")
-        with Holdings(service.pool, owner) as holdings:
-            device = self._choice.ranked()[0]
-            _, outputs = await service.fleet.visit(device, holdings, budget, _NO_CODE).run(
-                plan, bodies, self._literals, ()
-            )
+        budget = Budget(self._outline.timeout_s, None, f"{like.owner} shortcuts")
+        outputs = await device.run_plain(plan, bodies, self._literals, budget)
         self._pace_s = budget.worked_s / count
-        return device.id, budget.worked_s, view_of(outputs)
 
-    def _answer(self, group: list[Repeat], device: str, worked_s: float, outputs: memoryview) -> None:
-        like, encoding, close, now = self._like, self._outline.encoding, self._service.tickets.close, time.monotonic()
-        self._service.metrics.shortcut_jobs += len(group)
-        for repeat, start in zip(group, itertools.count(0, self._step)):
+        ticket = Ticket(like.owner)
+        ticket.op, ticket.label, ticket.outputs, ticket.device = like.op, like.label, like.outputs, device.id
+        ticket.since, ticket.budget, ticket.is_running = group[0].since, budget, True
+        ticket.settle(None)
+        budget.queued_s = time.monotonic() - ticket.since - budget.worked_s
+        return ticket, view_of(outputs)
+
+    def _answer(self, group: list[Repeat], ticket: Ticket, outputs: memoryview) -> None:
+        """They share the ticket, under ids of their own."""
+        ticket.end()
+        types, media, encoding, ids = self._plan.output_types, self._media, self._outline.encoding, []
+        for number, repeat in enumerate(group):
             if repeat.is_waiting:
-                ticket = Ticket(like.owner)
-                ticket.op, ticket.label, ticket.outputs, ticket.device = like.op, like.label, like.outputs, device
-                ticket.is_running, ticket.total_s = True, now - repeat.since
-                ticket.budget = Budget(0, None, "", None, ticket.total_s - worked_s, worked_s)
-                close(ticket)
-                chunks, media = write_here(ticket.record, like.outputs[1], outputs[start:], self._media, encoding)
-                fields = f"content-type: {media}\r\ngpujobs-job: {ticket.id}\r\ngpujobs-device: {device}\r\n"
+                ids.append(job_id := ticket.sibling_id(number))
+                record = functools.partial(ticket.record, job_id)
+                chunks, content_type = write_here(record, types, outputs[number * self._step :], media, encoding)
+                fields = f"content-type: {content_type}\r\ngpujobs-job: {job_id}\r\ngpujobs-device: {ticket.device}\r\n"
                 repeat.answer(fields.encode(), b"".join(chunks))
+        self._service.tickets.remember(ticket, ids)
+        self._service.metrics.shortcut_jobs += len(ids)
 
     def _give_up(self, group: list[Repeat]) -> None:
         self._forget()

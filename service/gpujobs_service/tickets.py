@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import dataclasses
 import logging
 import random
@@ -51,6 +52,17 @@ class Ticket:
     @property
     def status(self) -> Status:
         return self.outcome if self.is_over else "running" if self.is_running else "queued"
+
+    def sibling_id(self, number: int) -> str:
+        """For one of up to 4,096 jobs that ran as one, and have this ticket in common."""
+        return f"{self.id[:-3]}{number:03x}"
+
+    def under(self, job_id: str) -> "Ticket":
+        if job_id == self.id:
+            return self
+        sibling = copy.copy(self)
+        sibling.id = job_id
+        return sibling
 
     def start(self) -> None:
         if not self.is_running and self.on_start:
@@ -102,12 +114,12 @@ class Ticket:
         finally:
             self._task = None
 
-    def record(self, *, is_final: bool = False) -> JobRecord:
+    def record(self, job_id: str | None = None, *, is_final: bool = False) -> JobRecord:
         is_final, budget = is_final or self.is_over, self.budget
         total_s = self.total_s or time.monotonic() - self.since
         outputs = zip(*self.outputs, strict=True) if is_final else ()
         return JobRecord(
-            id=self.id,
+            id=job_id or self.id,
             status=self.outcome if is_final else self.status,
             device=self.device,
             label=self.label,
@@ -125,16 +137,20 @@ class Ticket:
 
 
 class Tickets:
-    def __init__(self, on_end: Callable[[Ticket], None]) -> None:
+    def __init__(self, on_end: Callable[[Ticket, Sequence[str]], None]) -> None:
         self._on_end = on_end
         self._unfinished: defaultdict[str, dict[str, Ticket]] = defaultdict(dict)
         self._finished: defaultdict[str, OrderedDict[str, Ticket]] = defaultdict(OrderedDict)
 
     def find(self, owner: str, job_id: str) -> Ticket | None:
-        return self._unfinished[owner].get(job_id) or self._finished[owner].get(job_id)
+        found = self._unfinished[owner].get(job_id) or self._finished[owner].get(job_id)
+        return found and found.under(job_id)
 
     def of(self, owner: str) -> list[Ticket]:
-        return [*self._unfinished[owner].values(), *self._finished[owner].values()]
+        return [
+            *self._unfinished[owner].values(),
+            *(each.under(job_id) for job_id, each in self._finished[owner].items()),
+        ]
 
     def open(self, ticket: Ticket) -> None:
         self._unfinished[ticket.owner][ticket.id] = ticket
@@ -142,11 +158,15 @@ class Tickets:
     def close(self, ticket: Ticket) -> None:
         self._unfinished[ticket.owner].pop(ticket.id, None)
         ticket.end()
-        self._on_end(ticket)
+        self.remember(ticket, [ticket.id])
+
+    def remember(self, ticket: Ticket, ids: Sequence[str]) -> None:
+        self._on_end(ticket, ids)
         if not ticket.is_spooled:
             finished = self._finished[ticket.owner]
-            finished[ticket.id] = ticket
-            if len(finished) > _REMEMBERED:
+            for job_id in ids:
+                finished[job_id] = ticket
+            while len(finished) > _REMEMBERED:
                 finished.popitem(last=False)
 
     def forget(self, ticket: Ticket) -> None:

@@ -9,10 +9,11 @@ from typing import Any
 
 from msgspec import Struct
 
+from gpujobs._check.plan import Plan
 from gpujobs._errors import Error
 from gpujobs._models import Interface
 from gpujobs._records import DeviceState, Fault, WorkerRecord
-from gpujobs_workers.buffers import Window
+from gpujobs_workers.buffers import Block, Window
 from gpujobs_workers.builds import toolchain
 from gpujobs_workers.line import Line, queue_full
 from gpujobs_workers.messages import Build, Built
@@ -78,6 +79,10 @@ class Device(ABC):
     @abstractmethod
     async def load_model(self, owner: str, model: Window, budget: Budget) -> Interface:
         """Check a model by loading it. It is then ready for its first job."""
+
+    @abstractmethod
+    async def run_plain(self, plan: Plan, body: bytes, literals: Block, budget: Budget) -> Block:
+        """Built-in ops that read no array, keep none and have small outputs need no `Visit`."""
 
     @property
     def queued(self) -> int:

@@ -7,6 +7,7 @@ import functools
 import socket
 from collections.abc import Callable, Sequence
 
+from gpujobs._check.plan import Plan
 from gpujobs._errors import Error
 from gpujobs._models import Interface
 from gpujobs._records import DeviceState, Fault, Role
@@ -65,6 +66,10 @@ class LocalDevice(Device):
     async def load_model(self, owner: str, model: Window, budget: Budget) -> Interface:
         loaded, _ = await self._lane(owner).call(Load(model.handle.id), [model], Loaded, budget)
         return loaded.interface
+
+    async def run_plain(self, plan: Plan, body: bytes, literals: Block, budget: Budget) -> Block:
+        _, answer = await self.builtin.call(Run(plan.graph, count=plan.count), [b"", body, literals], Ran, budget)
+        return answer.data
 
     async def run(
         self,

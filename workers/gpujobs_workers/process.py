@@ -140,11 +140,11 @@ class Worker:
         if self.alive:
             self._idle.clear()
             self.calls += 1
-            files = [b.handle if isinstance(b, Window) else b for b in blocks if isinstance(b, Buffer | Window)]
+            files = [b.handle if isinstance(b, Window) else b for b in blocks if not isinstance(b, (bytes, bytearray))]
             if files or handles:
                 self._introduce([*files, *handles])
             if self.alive:
-                self._link.send(Call(request, [_describe(block) for block in blocks]))
+                self._link.send(Call(request, list(map(_describe, blocks))))
             await self._idle.wait()
         if self._answer is None:
             raise await asyncio.shield(self.exited)
@@ -234,6 +234,8 @@ class Worker:
 
 
 def _describe(block: Block) -> bytes | Shared:
+    if isinstance(block, bytes):
+        return block
     if isinstance(block, Buffer):
         return Shared(block.id, 0, block.size, writable=True, reused=block.pool is not None)
     if isinstance(block, Window):

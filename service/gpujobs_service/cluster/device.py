@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from gpujobs._check.plan import Plan
 from gpujobs._errors import DeviceUnavailable, Error, WorkerLost
 from gpujobs._models import Interface
 from gpujobs._records import DeviceState
@@ -110,6 +111,10 @@ class RemoteDevice(Device):
 
     async def build(self, owner: str, request: Build, budget: Budget) -> Built:
         return (await self.lane(owner).call(calls.Compile(self.id, request), Built, [], budget))[0]
+
+    async def run_plain(self, plan: Plan, body: bytes, literals: Block, budget: Budget) -> Block:
+        job = calls.RunJob(self.id, plan, [], [], "", [], [])
+        return bytes((await self.lane(None).call(job, calls.JobRan, [body, literals], budget))[1])
 
     async def load_model(self, owner: str, model: Window, budget: Budget) -> Interface:
         await self._residency.with_room(self.node, lambda: wait_for(self.node.share(model), budget))

@@ -94,7 +94,7 @@ async def put_array(
     selector = None if device is None else parse_selector(device, "device")
     upload = await receive_upload(request.scope, request.receive, service.settings, holdings, is_json=False)
     tensor, values = await service.checker.check_array(upload, None, holdings)
-    target = selector and Choice(await service.discovered(), selector, Needs(dtypes={tensor.dtype})).ranked()[0]
+    target = selector and Choice(await service.discovered(), selector, Needs(dtypes={tensor.dtype})).best()
     service.catalog.check_room(key[0], {key[1]: tensor})
     storage = await service.residency.create(tensor, values, on_disk=durable)
     holdings.defer(service.residency.release, storage)

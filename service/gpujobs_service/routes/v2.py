@@ -104,7 +104,7 @@ async def model_metadata(named: Named) -> ModelMetadata:
 )
 async def model_ready(request: Request, named: Named) -> ModelReady:
     service = service_of(request)
-    [best, *_] = Choice(await service.discovered(), service.default_selector, Needs(ops={"onnx"})).ranked()
+    best = Choice(await service.discovered(), service.default_selector, Needs(ops={"onnx"})).best()
     if best.state == "failed":
         raise DeviceUnavailable(f"{best.id} has failed: {service.fleet.condition(best).failure}")
     return ModelReady(name=named[0], ready=True)
