@@ -1,6 +1,8 @@
 """The one lean HTTP client that every contender is measured with: a blocking socket and a reused buffer."""
 
+import contextlib
 import io
+import mmap
 import socket
 import struct
 
@@ -28,7 +30,10 @@ class Client:
         for way in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):  # Python's own timeout costs a poll for each call.
             self._socket.setsockopt(socket.SOL_SOCKET, way, struct.pack("ll", _TIMEOUT_S, 0))
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._buffer = bytearray(b"\1") * (largest_answer + 4096)
+        self._buffer = mmap.mmap(-1, largest_answer + 4096, mmap.MAP_PRIVATE)
+        with contextlib.suppress(OSError):
+            self._buffer.madvise(mmap.MADV_HUGEPAGE)
+        np.frombuffer(self._buffer, np.uint8).fill(1)  # The first touch is slow.
         self._view = memoryview(self._buffer)
 
     def close(self) -> None:

@@ -58,8 +58,8 @@ class Contender(NamedTuple):
                 time.sleep(0.01)
 
 
-def _for_gpujobs(pair: np.ndarray) -> bytes:
-    return request("/jobs?op=add", npy(*pair), Content_Type="application/x-npy", Accept="application/x-npy")
+def _as_npy(target: str) -> Callable[[np.ndarray], bytes]:
+    return lambda pair: request(target, npy(*pair), Content_Type="application/x-npy", Accept="application/x-npy")
 
 
 def _for_triton(pair: np.ndarray) -> bytes:
@@ -77,9 +77,10 @@ def _peer(name: str, distribution: str, module: str, encode: Callable[[np.ndarra
     return Contender(name, distribution, f"benchmarks.peers.{module}", encode, tuple(crowded.split()))
 
 
-GPUJOBS = Contender("gpujobs", "gpujobs", "gpujobs_service serve", _for_gpujobs)
+GPUJOBS = Contender("gpujobs", "gpujobs", "gpujobs_service serve", _as_npy("/jobs?op=add"))
+NO_SHORTCUT = GPUJOBS._replace(name="without its shortcut", encode=_as_npy("/jobs?op=add&queue_timeout_s=60"))
 PEERS = [
-    _peer("mosec", "mosec", "mosec_add", _raw("/inference"), "--workers 2 --batch 8"),
+    _peer("mosec", "mosec", "mosec_add", _raw("/inference"), "--workers 4 --batch 4"),
     _peer("Triton", "nvidia-pytriton", "triton_add", _for_triton, "--workers 2 --batch 16"),
     _peer("LitServe", "litserve", "litserve_add", _raw("/predict"), "--workers 4"),
     _peer("FastAPI and a pool", "fastapi", "pool_add", _raw("/add"), "--workers 2"),

@@ -84,7 +84,7 @@ def bytes_a_second(
     """Each connection has a thread. `beside` is run meanwhile, and can ask whether they are all still busy."""
     finished = threading.Event()
 
-    def keep_sending(client: Client) -> tuple[float, memoryview]:
+    def keep_sending(client: Client) -> tuple[int, memoryview]:
         count, since = 0, time.perf_counter()
         try:
             while not count or time.perf_counter() - since < seconds:

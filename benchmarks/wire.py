@@ -8,19 +8,21 @@ import contextlib
 import json
 import platform
 import statistics
-import sys
 import time
 from collections import defaultdict
 from pathlib import Path
-from typing import NamedTuple
 
 from benchmarks import loads
-from benchmarks.contenders import BARE_SOCKET, GPUJOBS, PEERS, Contender
+from benchmarks.contenders import BARE_SOCKET, GPUJOBS, NO_SHORTCUT, PEERS, Contender
 from benchmarks.loads import Add, operands
 from benchmarks.servers import Server
 
-LARGE_BYTES = 64 << 20
+SMALL_BYTES, LARGE_BYTES = 64, 64 << 20
 CONNECTIONS, BULK_CONNECTIONS, GROWTH = 16, 4, 10
+_FEW_ROUNDS = 3
+_SETTLE_S = 3
+_SLOWEST_GB_A_SECOND = 0.2
+"""One that takes over a second for a large job is not given several at once."""
 
 LATENCY = "16-element add, median, µs"
 THROUGHPUT = f"the same on {CONNECTIONS} connections, jobs a second"
@@ -35,26 +37,25 @@ Figures = dict[str, dict[str, list[float]]]
 """By row and contender, each round's."""
 
 
-class Entrant(NamedTuple):
-    contender: Contender
-    server: Server
-    crowded: Server
-
-
 def adds_for(contender: Contender, nbytes: int, count: int = 1) -> list[Add]:
     return [Add(contender, pair, pair[0] + pair[1]) for pair in (operands(nbytes // 4) for _ in range(count))]
 
 
-def run_round(entrant: Entrant, large: Add, seconds: float) -> dict[str, float]:
-    contender, server, crowded = entrant
-    small = adds_for(contender, 64, CONNECTIONS)
-    return {
-        LATENCY: loads.median_s(server, small[0], seconds / 2) * 1e6,
-        THROUGHPUT: loads.jobs_a_second(crowded, small, seconds / 2),
-        ONE_STREAM: loads.bytes_a_second(server, large, 1, seconds / 2) / 1e9,
-        STREAMS: loads.bytes_a_second(server, large, BULK_CONNECTIONS, seconds) / 1e9,
-        BESIDE: loads.p99_beside_s(server, small[0], large, BULK_CONNECTIONS, seconds) * 1e3,
-    }
+def small_figures(contender: Contender, server: Server, crowded: Server, seconds: float) -> dict[str, float]:
+    adds = adds_for(contender, SMALL_BYTES, CONNECTIONS)
+    found = {LATENCY: loads.median_s(server, adds[0], seconds / 2) * 1e6}
+    if contender.computes:  # The bare socket's threads are no limit for this.
+        found[THROUGHPUT] = loads.jobs_a_second(crowded, adds, seconds / 2)
+    return found
+
+
+def large_figures(contender: Contender, server: Server, large: Add, seconds: float) -> dict[str, float]:
+    found = {ONE_STREAM: loads.bytes_a_second(server, large, 1, seconds / 2) / 1e9}
+    if found[ONE_STREAM] > _SLOWEST_GB_A_SECOND:
+        [small] = adds_for(contender, SMALL_BYTES)
+        found[STREAMS] = loads.bytes_a_second(server, large, BULK_CONNECTIONS, seconds) / 1e9
+        found[BESIDE] = loads.p99_beside_s(server, small, large, BULK_CONNECTIONS, seconds) * 1e3
+    return found
 
 
 def start_s(contender: Contender, backend: str) -> float:
@@ -65,36 +66,43 @@ def start_s(contender: Contender, backend: str) -> float:
 
 def compare(contenders: list[Contender], backend: str, rounds: int, seconds: float) -> Figures:
     figures: Figures = {row: defaultdict(list) for row in ROWS}
-    large = {each: adds_for(each, LARGE_BYTES)[0] for each in contenders}
+
+    def note(contender: Contender, found: dict[str, float]) -> None:
+        for row, value in found.items():
+            figures[row][contender.name].append(value)
+
     with contextlib.ExitStack() as stack:
         entrants = []
         for each in contenders:
             server = stack.enter_context(each.running(backend))
             crowded = stack.enter_context(each.running(backend, *each.crowded)) if each.crowded else server
-            entrants.append(Entrant(each, server, crowded))
-            figures[MEMORY][each.name] = [loads.peak_growth_bytes(server, large[each]) / large[each].moved_bytes]
-            loads.bytes_a_second(server, large[each], BULK_CONNECTIONS, 0)
-            loads.jobs_a_second(crowded, adds_for(each, 64, CONNECTIONS), seconds)
+            entrants.append((each, server, crowded, *adds_for(each, LARGE_BYTES)))
+        time.sleep(_SETTLE_S)
+        for each, server, crowded, large in entrants:
+            note(each, {MEMORY: loads.peak_growth_bytes(server, large) / large.moved_bytes})
+            small_figures(each, server, crowded, seconds)
+            if each not in PEERS:  # They keep no buffers to fill.
+                loads.bytes_a_second(server, large, BULK_CONNECTIONS, 0)
         for _ in range(rounds):
-            for entrant in entrants:
-                for row, value in run_round(entrant, large[entrant.contender], seconds).items():
-                    figures[row][entrant.contender.name].append(value)
-    for _ in range(min(rounds, 3)):
+            for each, server, crowded, large in entrants:
+                note(each, small_figures(each, server, crowded, seconds))
+                if each is GPUJOBS:
+                    note(NO_SHORTCUT, small_figures(NO_SHORTCUT, server, server, seconds))
+                note(each, large_figures(each, server, large, seconds))
+    for _ in range(_FEW_ROUNDS):
         for each in contenders:
-            figures[START][each.name].append(start_s(each, backend))
+            note(each, {START: start_s(each, backend)})
     return figures
 
 
-def growth(contender: Contender, backend: str, rounds: int) -> str:
+def growth(backend: str) -> str:
     """Each size has a server of its own, so that neither finds the other's memory."""
-    adds = [adds_for(contender, nbytes)[0] for nbytes in (LARGE_BYTES, GROWTH * LARGE_BYTES)]
-    with contender.running(backend) as first, contender.running(backend) as second:
-        pairs = list(zip((first, second), adds, strict=True))
+    with GPUJOBS.running(backend) as first, GPUJOBS.running(backend) as second:
+        pairs = [(first, *adds_for(GPUJOBS, LARGE_BYTES)), (second, *adds_for(GPUJOBS, GROWTH * LARGE_BYTES))]
+        time.sleep(_SETTLE_S)
         less, more = (loads.peak_growth_bytes(*pair) for pair in pairs)
-        rates = [[loads.bytes_a_second(*pair, 1, 1) for pair in pairs] for _ in range(rounds)]
-    return (
-        f"{spread([GROWTH * small / big for small, big in rates])} times the time, {more / less:.3g} times the memory"
-    )
+        rates = [[loads.bytes_a_second(*pair, 1, 1) for pair in pairs] for _ in range(_FEW_ROUNDS)]
+    return f"{spread([GROWTH * small / big for small, big in rates])} times the time, and {more / less:.3g} times the memory"
 
 
 def spread(values: list[float]) -> str:
@@ -123,13 +131,11 @@ def main() -> None:
     figures = compare(contenders, backend, options.rounds, options.seconds)
     if options.figures:
         options.figures.write_text(json.dumps({"device": device["name"], "figures": figures}))
-    print(f"\n| | {' | '.join(each.name for each in contenders)} |\n|---{'|---' * len(contenders)}|")
+    names = [GPUJOBS.name, NO_SHORTCUT.name, *[each.name for each in contenders[1:]]]
+    print(f"\n| | {' | '.join(names)} |\n|---{'|---' * len(names)}|")
     for row, values in figures.items():
-        print(f"| {row} | {' | '.join(spread(values[each.name]) for each in contenders)} |")
-    sys.stdout.flush()
-    print(f"\nWith inputs {GROWTH} times as large:")
-    for each in (GPUJOBS, BARE_SOCKET):
-        print(f"- {each.name}: {growth(each, backend, options.rounds)}")
+        print(f"| {row} | {' | '.join(spread(values[name]) if name in values else '' for name in names)} |", flush=True)
+    print(f"\nWith inputs {GROWTH} times as large, gpujobs takes {growth(backend)}.")
 
 
 if __name__ == "__main__":

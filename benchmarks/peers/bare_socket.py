@@ -4,6 +4,8 @@ import socket
 import socketserver
 import sys
 
+import numpy as np
+
 _idle: list[memoryview] = []
 """Buffers outlast connections, since the first touch of memory is slower than the socket."""
 
@@ -16,7 +18,7 @@ class Handler(socketserver.BaseRequestHandler):
             head, _, begun = first.partition(b"\r\n\r\n")
             length = int(head.partition(b"Content-Length:")[2].partition(b"\r")[0])
             if len(buffer) < length:
-                buffer = memoryview(bytearray(length))
+                buffer = np.ones(length, np.uint8).data
             if len(begun) < length:
                 peer.recv_into(buffer[len(begun) : length], 0, socket.MSG_WAITALL)
             peer.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n" % (length // 2), socket.MSG_MORE)
