@@ -102,7 +102,8 @@ def growth(backend: str) -> str:
         time.sleep(_SETTLE_S)
         less, more = (loads.peak_growth_bytes(*pair) for pair in pairs)
         rates = [[loads.bytes_a_second(*pair, 1, 1) for pair in pairs] for _ in range(_FEW_ROUNDS)]
-    return f"{spread([GROWTH * small / big for small, big in rates])} times the time, and {more / less:.3g} times the memory"
+    times = [GROWTH * small / big for small, big in rates]
+    return f"{spread(times)} times the time, and {more / less:.3g} times the memory"
 
 
 def spread(values: list[float]) -> str:
