@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from gpujobs._client.remote import RemoteArray, apply_on, as_local, one
+from gpujobs._client.remote import RemoteArray, apply_on, as_local_or_remote, one
 from gpujobs._dtypes import KIND, Shape
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -27,13 +27,9 @@ def _offering(function: Callable[..., Any]) -> Callable[[F], F]:
     return lambda composition: FUNCTIONS.setdefault(function, composition)  # type: ignore[return-value]
 
 
-def _array(each: Any) -> Any:
-    return each if isinstance(each, RemoteArray) else as_local(each)
-
-
 def _only(kinds: str, name: str, composition: Callable[..., Any]) -> Callable[..., RemoteArray]:
     def checked(*inputs: Any) -> RemoteArray:
-        for dtype in (_array(each).dtype.name for each in inputs):
+        for dtype in (as_local_or_remote(each).dtype.name for each in inputs):
             if KIND[dtype] not in kinds:
                 raise TypeError(f"NumPy's {name} is not offered on remote arrays of {dtype}")
         result: RemoteArray = composition(*inputs)
@@ -62,7 +58,7 @@ UFUNCS = {name: _only(kinds, name, composition) for name, (kinds, composition) i
 
 @_offering(np.dot)
 def _dot(a: Any, b: Any) -> Any:
-    a, b = _array(a), _array(b)
+    a, b = as_local_or_remote(a), as_local_or_remote(b)
     if not (a.ndim and b.ndim):
         return a * b
     return a @ b if b.ndim <= 2 else _tensordot(a, b, (-1, -2))
@@ -70,7 +66,7 @@ def _dot(a: Any, b: Any) -> Any:
 
 @_offering(np.tensordot)
 def _tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
-    a, b = _array(a), _array(b)
+    a, b = as_local_or_remote(a), as_local_or_remote(b)
     ours, theirs = (range(-axes, 0), range(axes)) if isinstance(axes, int | np.integer) else axes
     ours, theirs = normalize_axis_tuple(ours, a.ndim), normalize_axis_tuple(theirs, b.ndim)
     if (inner := [a.shape[axis] for axis in ours]) != [b.shape[axis] for axis in theirs]:
@@ -82,12 +78,12 @@ def _tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
 
 @_offering(np.outer)
 def _outer(a: Any, b: Any) -> Any:
-    return _array(a).reshape(-1, 1) * _array(b).reshape(1, -1)
+    return as_local_or_remote(a).reshape(-1, 1) * as_local_or_remote(b).reshape(1, -1)
 
 
 @_offering(np.einsum)
 def _einsum(subscripts: str, *operands: Any, optimize: object = False) -> RemoteArray:
-    return one("einsum", *map(_array, operands), subscripts=subscripts)
+    return one("einsum", *map(as_local_or_remote, operands), subscripts=subscripts)
 
 
 @_offering(np.linalg.norm)
@@ -107,7 +103,7 @@ def _norm(x: Any, ord: float | str | None = None, axis: Any = None, keepdims: bo
 
 @_offering(np.isclose)
 def _isclose(a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Any:
-    a, b = (each if isinstance(each, int | float) else _array(each) for each in (a, b))
+    a, b = (each if isinstance(each, int | float) else as_local_or_remote(each) for each in (a, b))
     b = b * 1.0  # Integers could overflow.
     close = ((abs(a - b) <= atol + rtol * abs(b)) & (abs(b) < math.inf)) | (a == b)
     return close | ((a != a) & (b != b)) if equal_nan else close
@@ -120,7 +116,7 @@ def _allclose(*args: Any, **kwargs: Any) -> bool:
 
 @_offering(np.array_equal)
 def _array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> bool:
-    a1, a2 = _array(a1), _array(a2)
+    a1, a2 = as_local_or_remote(a1), as_local_or_remote(a2)
     return a1.shape == a2.shape and bool(((a1 == a2) | ((a1 != a1) & (a2 != a2)) if equal_nan else a1 == a2).all())
 
 

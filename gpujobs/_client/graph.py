@@ -3,7 +3,7 @@
 import json
 import secrets
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -30,7 +30,7 @@ class Value:
     """It never changes, but its `source` gives way to a nearer one once it has been computed."""
 
     type: Type
-    source: "Stored | Array | Output"
+    source: "Source"
     holder: Callable[[], object] = lambda: None
     """Gives None unless the caller still has an array of this value, and so may use it again."""
     was_fetched: bool = False
@@ -40,11 +40,6 @@ class Value:
         held = self.holder() or _Held()
         self.holder = weakref.ref(held)
         return held
-
-    def reference(self) -> Fields:
-        """With its type, so that a job fails if somebody has changed that meanwhile."""
-        assert isinstance(self.source, Stored)
-        return {"array": self.source.id, "dtype": self.type.dtype, "shape": self.type.shape}
 
 
 Operand = Value | bool | int | float | None
@@ -61,6 +56,9 @@ class Step:
 class Output(NamedTuple):
     step: Step
     position: int
+
+
+Source = Stored | Array | Output
 
 
 class Stage(NamedTuple):
@@ -122,7 +120,7 @@ def next_stage(wanted: Sequence[Value], *, are_kept: bool) -> Stage | None:
     for value in now:
         if not isinstance(source := sources[value], Output):
             names[value] = name = f"t{len(tensors)}"
-            tensors[name] = Value(value.type, source).reference() if isinstance(source, Stored) else source
+            tensors[name] = as_tensor(value.type, source)
             continue
         if (step := source.step) not in steps:
             inputs = [names[each] if isinstance(each, Value) else each for each in step.inputs]
@@ -135,6 +133,11 @@ def next_stage(wanted: Sequence[Value], *, are_kept: bool) -> Stage | None:
     return Stage(job, outputs, kept, sources)
 
 
+def as_tensor(tensor: Type, source: Source) -> object:
+    """How a job has a computed value. A stored one has its type, so the job fails if somebody has changed that."""
+    return {"array": source.id, "dtype": tensor.dtype, "shape": tensor.shape} if isinstance(source, Stored) else source
+
+
 def _operand(each: Operand) -> _Firm | Sent | None:
     if isinstance(each, int | float):
         literal = parse_literal(each)
@@ -142,11 +145,11 @@ def _operand(each: Operand) -> _Firm | Sent | None:
     return None if each is None else _Firm(each.type.dtype, each.type.shape)
 
 
-def _inputs(source: object) -> Iterable[Value]:
+def _inputs(source: Source) -> list[Value]:
     return [each for each in source.step.inputs if isinstance(each, Value)] if isinstance(source, Output) else []
 
 
-def _in_order(roots: Sequence[Value]) -> Mapping[Value, "Stored | Array | Output"]:
+def _in_order(roots: Sequence[Value]) -> Mapping[Value, Source]:
     """Each value that they depend on, after its own inputs, with its source as it was just now."""
     ordered: dict[Value, Any] = {}
     pending: list[tuple[Value, Any]] = [(each, None) for each in reversed(roots)]
@@ -156,5 +159,5 @@ def _in_order(roots: Sequence[Value]) -> Mapping[Value, "Stored | Array | Output
             ordered[value] = source
         elif value not in ordered:
             source = value.source
-            pending += (value, source), *[(each, None) for each in reversed(list(_inputs(source)))]
+            pending += (value, source), *[(each, None) for each in reversed(_inputs(source))]
     return ordered

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gpujobs._client.remote import RemoteArray, as_local, one
+from gpujobs._client.remote import RemoteArray, as_local_or_remote, one
 
 
 def select(array: RemoteArray, index: Any) -> RemoteArray:
@@ -39,7 +39,7 @@ def select(array: RemoteArray, index: Any) -> RemoteArray:
 def _entry(each: Any) -> Any:
     if _is_basic(each):
         return each
-    indices = each if isinstance(each, RemoteArray) else as_local(each)
+    indices = as_local_or_remote(each)
     if indices.dtype.kind == "b":
         raise TypeError("a mask would give a shape that depends on the values; use np.where")
     if isinstance(each, list) and not indices.size:

@@ -6,13 +6,13 @@ import os
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from gpujobs._client.graph import Value
 from gpujobs._client.jobs import Fields, Result, json_call
-from gpujobs._client.remote import RemoteArray
+from gpujobs._client.remote import RemoteArray, with_values
 from gpujobs._client.runner import Runner
 from gpujobs._client.tensors import as_array
 from gpujobs._errors import InvalidJob, InvalidLaunch, KernelNotFound
@@ -38,9 +38,8 @@ def program_fields(source: Source, language: str | None, fields: Fields) -> dict
 
 
 async def post_program(runner: Runner, fields: Fields) -> ProgramRecord:
-    answer = await runner.session.call(json_call("POST", "/programs", {"device": runner.device, **fields}))
-    record: ProgramRecord = answer.json()
-    return record
+    call = json_call("POST", "/programs", {"device": runner.device, **fields})
+    return cast(ProgramRecord, await runner.session.json(call))
 
 
 class Kernel:
@@ -64,21 +63,16 @@ class Kernel:
         sizes = {"grid": grid, "block": block} if is_cuda else {"global_size": grid, "local_size": block}
         return self._runner.session.deliver(self._launch({**self._fields, **sizes, **fields}, args))
 
-    async def _launch(self, step: Fields, args: Sequence[Any]) -> Result:
+    async def _launch(self, step: dict[str, Any], args: Sequence[Any]) -> Result:
         constant = {position for position, each in enumerate(self.record["params"]) if each.get("const")}
         forms = [_form(each, is_const=position in constant) for position, each in enumerate(args)]
         results = {f"args[{i}]": args[i] for i, form in enumerate(forms) if _is_result(form)}
         _check_targets([each for each in results.values() if not isinstance(each, Mapping)])
         remote = {name: self._runner.scratch.new() for name, each in results.items() if isinstance(each, RemoteArray)}
-        result = await self._runner.run(
-            {
-                "steps": [
-                    {key: step[key] for key in step.keys() - _JOB_FIELDS} | {"args": forms, "outputs": [*results]}
-                ],
-                **{key: step[key] for key in step.keys() & _JOB_FIELDS},
-                "keep": {name: stored.id for name, stored in remote.items()},
-            }
-        )
+        job = {key: step.pop(key) for key in step.keys() & _JOB_FIELDS}
+        job["steps"] = [step | {"args": forms, "outputs": [*results]}]
+        job["keep"] = {name: stored.id for name, stored in remote.items()}
+        result = await self._runner.run(with_values(self._runner, job))
         for name, target in results.items():
             if name in remote:
                 target._become(Value(target._value.type, remote[name]))
@@ -96,8 +90,9 @@ class Kernel:
 async def build_kernel(runner: Runner, name: str | None, device: str | None, program: Fields) -> Kernel:
     names = [name] if name and "<" in name else []
     built = await post_program(runner, {**program, "names": names, "device": device, "store": False})
-    found = [each for each in built["kernels"] if names or name is None or is_same_name(each["name"], name)]
-    found = [each for each in found if is_same_name(each["name"], name or "")] or found
+    found = [each for each in built["kernels"] if is_same_name(each["name"], name or "")]
+    if not found and (names or name is None):  # The compiler may spell a template's arguments another way.
+        found = built["kernels"]
     if len(found) != 1:
         listed = ", ".join(each["name"] for each in built["kernels"]) or "none"
         raise KernelNotFound(f"{len(found)} kernels answer to {name!r}; the source has {listed}", field="name")

@@ -12,7 +12,7 @@ from gpujobs._client.graph import Value
 from gpujobs._client.jobs import Fields, Result, json_call, read_result, tensors_in
 from gpujobs._client.kernel import Kernel, Source, build_kernel, post_program, program_fields
 from gpujobs._client.operation import operation
-from gpujobs._client.remote import RemoteArray, apply_on, as_local, value_of
+from gpujobs._client.remote import RemoteArray, apply_on, as_local, value_of, with_values
 from gpujobs._client.runner import Runner
 from gpujobs._client.session import Call, Session, as_error, path
 from gpujobs._client.tensors import as_torch, is_torch, type_of
@@ -54,7 +54,7 @@ class Methods:
     @operation
     async def job(self, steps: Fields | Sequence[Fields], /, **fields: Any) -> Result:
         """Any job, or its list of steps. Local and remote arrays can stand wherever tensors do."""
-        return await self._runner.run(_whole(steps, fields))
+        return await self._runner.run(self._whole(steps, fields))
 
     @operation
     async def submit(
@@ -62,7 +62,7 @@ class Methods:
     ) -> JobRecord:
         """As `job`, but it only waits until the job is safely on disk."""
         headers = {"Prefer": "respond-async"} | ({"Idempotency-Key": quote(idempotency_key)} if idempotency_key else {})
-        return cast(JobRecord, (await self._runner.send(_whole(steps, fields), headers)).json())
+        return cast(JobRecord, (await self._runner.send(self._whole(steps, fields), headers)).json())
 
     @operation
     async def result(self, job_id: str) -> Result:
@@ -95,13 +95,13 @@ class Methods:
         found: list[JobRecord] = []
         cursor: str | None = ""
         while cursor is not None and (left := min(limit - len(found), _PAGE)) > 0:
-            page = await self._session.json("GET", "/jobs", status=status, limit=left, cursor=cursor)
+            page = await self._session.get("/jobs", status=status, limit=left, cursor=cursor)
             found, cursor = found + page["jobs"], page["next"]
         return found
 
     @operation
     async def cancel_job(self, job_id: str) -> JobRecord:
-        return cast(JobRecord, await self._session.json("POST", path("/jobs/{}/cancel", job_id)))
+        return cast(JobRecord, await self._session.json(Call("POST", path("/jobs/{}/cancel", job_id))))
 
     @operation
     async def delete_job(self, job_id: str) -> None:
@@ -149,7 +149,7 @@ class Methods:
             record: ArrayRecord = await self._runner.put(call, as_local(values))
             self._runner.outdate(array_id)
             return record
-        job = {"op": "astype", "inputs": [values], "dtype": values.dtype, "device": device}
+        job = {"op": "astype", "inputs": [value_of(self._runner, values)], "dtype": values.dtype, "device": device}
         await self._runner.run({**job, "keep": array_id, "durable": durable})
         return await self._patch(route, durable)
 
@@ -158,7 +158,7 @@ class Methods:
         """Plain lists take the array's dtype."""
         route = path("/arrays/{}/append", array_id)
         if isinstance(rows, list | tuple):
-            record: Appended = (await self._session.call(json_call("POST", route, rows))).json()
+            record: Appended = await self._session.json(json_call("POST", route, rows))
         else:
             record = await self._runner.put(Call("POST", route), as_local(rows))
         self._runner.outdate(array_id)
@@ -170,11 +170,11 @@ class Methods:
 
     @operation
     async def get_array(self, array_id: str) -> ArrayRecord:
-        return cast(ArrayRecord, await self._session.json("GET", path("/arrays/{}", array_id)))
+        return cast(ArrayRecord, await self._session.get(path("/arrays/{}", array_id)))
 
     @operation
     async def arrays(self) -> list[ArrayRecord]:
-        return cast(list[ArrayRecord], (await self._session.json("GET", "/arrays"))["arrays"])
+        return cast(list[ArrayRecord], (await self._session.get("/arrays"))["arrays"])
 
     @operation
     async def set_durable(self, array_id: str, durable: bool = True) -> ArrayRecord:
@@ -208,15 +208,15 @@ class Methods:
 
     @operation
     async def get_program(self, program_id: str) -> ProgramRecord:
-        return cast(ProgramRecord, await self._session.json("GET", path("/programs/{}", program_id)))
+        return cast(ProgramRecord, await self._session.get(path("/programs/{}", program_id)))
 
     @operation
     async def get_kernel(self, program_id: str, name: str) -> KernelRecord:
-        return cast(KernelRecord, await self._session.json("GET", path("/programs/{}/kernels/{}", program_id, name)))
+        return cast(KernelRecord, await self._session.get(path("/programs/{}/kernels/{}", program_id, name)))
 
     @operation
     async def programs(self) -> list[ProgramSummary]:
-        return cast(list[ProgramSummary], (await self._session.json("GET", "/programs"))["programs"])
+        return cast(list[ProgramSummary], (await self._session.get("/programs"))["programs"])
 
     @operation
     async def delete_program(self, program_id: str) -> None:
@@ -229,7 +229,7 @@ class Methods:
         """An .onnx file, or its bytes. `query` can have `max_batch`, `max_wait_ms`, `device` and `timeout_s`."""
         content = model if isinstance(model, bytes) else Path(model).read_bytes()
         call = Call("PUT", path("/models/{}", model_id), query, {"Content-Type": Media.RAW}, [content])
-        return cast(ModelRecord, (await self._session.call(call)).json())
+        return cast(ModelRecord, await self._session.json(call))
 
     @operation
     async def infer(self, /, model_id: str, inputs: Fields | Sequence[Any], **fields: Any) -> dict[str, Any]:
@@ -239,11 +239,11 @@ class Methods:
 
     @operation
     async def get_model(self, model_id: str) -> ModelRecord:
-        return cast(ModelRecord, await self._session.json("GET", path("/models/{}", model_id)))
+        return cast(ModelRecord, await self._session.get(path("/models/{}", model_id)))
 
     @operation
     async def models(self) -> list[ModelRecord]:
-        return cast(list[ModelRecord], (await self._session.json("GET", "/models"))["models"])
+        return cast(list[ModelRecord], (await self._session.get("/models"))["models"])
 
     @operation
     async def delete_model(self, model_id: str) -> None:
@@ -253,15 +253,15 @@ class Methods:
 
     @operation
     async def devices(self, selector: str | None = None) -> DeviceList:
-        return cast(DeviceList, await self._session.json("GET", "/devices", selector=selector))
+        return cast(DeviceList, await self._session.get("/devices", selector=selector))
 
     @operation
     async def get_device(self, device_id: str) -> DeviceRecord:
-        return cast(DeviceRecord, await self._session.json("GET", path("/devices/{}", device_id)))
+        return cast(DeviceRecord, await self._session.get(path("/devices/{}", device_id)))
 
     @operation
     async def ops(self) -> list[OpRecord]:
-        return cast(list[OpRecord], (await self._session.json("GET", "/ops"))["ops"])
+        return cast(list[OpRecord], (await self._session.get("/ops"))["ops"])
 
     @operation
     async def check_health(self, device_id: str | None = None, *, live: bool = False) -> None:
@@ -275,17 +275,16 @@ class Methods:
 
     async def _like_inputs(self, job: Fields) -> dict[str, Any]:
         """The outputs, which are PyTorch's tensors if any input is."""
-        result, has_torch = await self._runner.run(job), any(map(is_torch, tensors_in(job)))
+        result, has_torch = await self._runner.run(with_values(self._runner, job)), any(map(is_torch, tensors_in(job)))
         pairs = zip(result.record["outputs"], result, strict=True)
         return {output["name"]: as_torch(array) if has_torch else array for output, array in pairs}
 
     async def _record(self, job_id: str, wait_s: float) -> JobRecord:
-        return cast(JobRecord, await self._session.json("GET", path("/jobs/{}", job_id), wait=wait_s, data=False))
+        return cast(JobRecord, await self._session.get(path("/jobs/{}", job_id), wait=wait_s, data=False))
 
     async def _patch(self, route: str, durable: bool) -> ArrayRecord:
-        call = json_call("PATCH", route, {"durable": durable})
-        return cast(ArrayRecord, (await self._session.call(call)).json())
+        return cast(ArrayRecord, await self._session.json(json_call("PATCH", route, {"durable": durable})))
 
-
-def _whole(steps: Fields | Sequence[Fields], fields: Fields) -> Fields:
-    return {**(steps if isinstance(steps, Mapping) else {"steps": list(steps)}), **fields}
+    def _whole(self, steps: Fields | Sequence[Fields], fields: Fields) -> Fields:
+        job = steps if isinstance(steps, Mapping) else {"steps": list(steps)}
+        return with_values(self._runner, {**job, **fields})

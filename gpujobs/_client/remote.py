@@ -1,21 +1,23 @@
-"""Arrays that stay on the service. Operations on them are only noted, until somebody asks for values."""
+"""Arrays that stay on the service. Operations on them are only noted, until somebody asks for values.
+
+Indexing and NumPy's functions are written in terms of these arrays, so the methods that lead there import them late.
+"""
 
 import functools
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from gpujobs._client import graph
-from gpujobs._client.session import BlockingSession, finish
+from gpujobs._client.jobs import Fields, map_tensors
+from gpujobs._client.runner import Runner
+from gpujobs._client.session import BlockingSession
 from gpujobs._client.tensors import as_array, dtype_name, type_of
 from gpujobs._dtypes import NUMPY, Array, Shape
 from gpujobs._ops import OPS, find_op
-
-if TYPE_CHECKING:
-    from gpujobs._client.runner import Runner
 
 _VIEWS = {"reshape", "slice", "transpose"}
 _METHODS = {"clip", "dot", "ravel", "squeeze", "swapaxes", "take"}
@@ -25,7 +27,7 @@ _METHODS = {"clip", "dot", "ravel", "squeeze", "swapaxes", "take"}
 class RemoteArray(NDArrayOperatorsMixin):
     """Use it as a NumPy array. Every op is also a method, as in `x.softmax(axis=0)`; `np.asarray(x)` downloads it."""
 
-    def __init__(self, runner: "Runner", value: graph.Value) -> None:
+    def __init__(self, runner: Runner, value: graph.Value) -> None:
         self._runner = runner
         self._base: Callable[[], RemoteArray | None] = lambda: None
         """The array whose memory it would share in NumPy, while the caller has that."""
@@ -133,9 +135,9 @@ class RemoteArray(NDArrayOperatorsMixin):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise ValueError("a remote array cannot be had without a copy")
-        if not isinstance(self._runner.session, BlockingSession):
+        if not isinstance(session := self._runner.session, BlockingSession):
             raise TypeError("this would block the event loop; use `await client.fetch(x)`")
-        return np.asarray(finish(self._runner.fetch([self._value]))[0], dtype)
+        return np.asarray(session.deliver(self._runner.fetch([self._value]))[0], dtype)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         from gpujobs._client.functions import call_ufunc
@@ -176,7 +178,7 @@ def one(op: str, /, *inputs: Any, **params: Any) -> RemoteArray:
     return result
 
 
-def apply_on(runner: "Runner", op: str, inputs: Sequence[Any], params: Mapping[str, Any]) -> Any:
+def apply_on(runner: Runner, op: str, inputs: Sequence[Any], params: Mapping[str, Any]) -> Any:
     declared = find_op(op)
     if any(name in params for name in declared.nameable):  # As in `x.layer_norm(bias=b)`.
         named = declared.inputs[len(inputs) :]
@@ -192,10 +194,20 @@ def apply_on(runner: "Runner", op: str, inputs: Sequence[Any], params: Mapping[s
     return results[0] if len(results) == 1 else tuple(results)
 
 
-def value_of(runner: "Runner", array: RemoteArray) -> graph.Value:
+def value_of(runner: Runner, array: RemoteArray) -> graph.Value:
     if array._runner is not runner:
         raise ValueError("this array belongs to another client; download it with np.asarray first")
     return array._value
+
+
+def with_values(runner: Runner, job: Fields) -> Fields:
+    """The job as a runner takes it, with each remote array's value in its place."""
+    changed: Fields = map_tensors(job, lambda each: value_of(runner, each) if isinstance(each, RemoteArray) else each)
+    return changed
+
+
+def as_local_or_remote(value: Any) -> Any:
+    return value if isinstance(value, RemoteArray) else as_local(value)
 
 
 def as_local(value: Any) -> Array:
@@ -209,7 +221,7 @@ def as_local(value: Any) -> Array:
     return as_array(value)
 
 
-def _operand(runner: "Runner", each: Any, beside: Sequence[Any]) -> graph.Operand:
+def _operand(runner: Runner, each: Any, beside: Sequence[Any]) -> graph.Operand:
     if isinstance(each, RemoteArray):
         return value_of(runner, each)
     if each is None or type(each) in (bool, int, float):

@@ -6,9 +6,8 @@ import weakref
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from gpujobs._client.graph import Output, Stage, Value, next_stage
+from gpujobs._client.graph import Output, Stage, Value, as_tensor, next_stage
 from gpujobs._client.jobs import Fields, Result, job_call, map_tensors, read_result, tensors_in
-from gpujobs._client.remote import RemoteArray, value_of
 from gpujobs._client.scratch import SCRATCH_PREFIX, Scratch, Stored
 from gpujobs._client.session import Answer, Call, Session, path
 from gpujobs._client.tensors import as_file, type_of
@@ -37,18 +36,9 @@ class Runner:
             stored.is_outdated = True
 
     async def send(self, job: Fields, headers: Mapping[str, str] = {}) -> Answer:
-        """A job whose tensors can be local or remote arrays."""
-        values = [value_of(self, each) for each in tensors_in(job) if isinstance(each, RemoteArray)]
-        await self._compute(values, are_kept=True)
-        pending = iter(values)
-
-        def resolve(tensor: object) -> object:
-            if not isinstance(tensor, RemoteArray):
-                return tensor
-            value = next(pending)
-            return value.reference() if isinstance(value.source, Stored) else value.source
-
-        job = map_tensors(job, resolve)
+        """A job whose tensors can be local arrays, or values, which are computed first."""
+        await self._compute([each for each in tensors_in(job) if isinstance(each, Value)], are_kept=True)
+        job = map_tensors(job, lambda each: as_tensor(each.type, each.source) if isinstance(each, Value) else each)
         if job.get("device") is None and self.device:
             job["device"] = self.device
         with _explaining_loss():
@@ -72,11 +62,11 @@ class Runner:
     async def put(self, call: Call, array: Array) -> Any:
         """With the array as its body."""
         query = {**call.query, "dtype": array.dtype.name, "shape": json.dumps(array.shape)}
-        call = call._replace(query=query, headers={"Content-Type": Media.RAW}, body=as_file(array))
-        return (await self.session.call(call)).json()
+        headers = {"Content-Type": Media.RAW}
+        return await self.session.json(call._replace(query=query, headers=headers, body=as_file(array)))
 
     async def stored_type(self, array_id: str) -> Type:
-        return output_types([await self.session.json("GET", path("/arrays/{}", array_id))])[0]
+        return output_types([await self.session.get(path("/arrays/{}", array_id))])[0]
 
     async def read_array(self, array_id: str) -> Array:
         return await self.read(path("/arrays/{}/data", array_id), lambda: self.stored_type(array_id))

@@ -1,6 +1,6 @@
 """One exchange with the service: the key, retries and errors.
 
-The client is written once, as coroutines. With a blocking session none of them ever suspends, so `finish` can run them.
+The client is written once, as coroutines. With a blocking session none of them suspends, so it needs no event loop.
 """
 
 import abc
@@ -12,7 +12,7 @@ import os
 import random
 import time
 from collections.abc import Coroutine, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 from urllib.parse import quote
 
 import httpx
@@ -72,6 +72,11 @@ class Options(NamedTuple):
                 return cls(parsed, key, retries, progress)
         raise Unreachable(f"{brief(url)} is not a URL such as http://localhost:8000")
 
+    @property
+    def shown_url(self) -> httpx.URL:
+        """Without any password."""
+        return self.url.copy_with(userinfo=b"")
+
     def for_httpx(self) -> dict[str, Any]:
         headers = {"Accept-Encoding": "identity"} | ({"Authorization": f"Bearer {self.key}"} if self.key else {})
         return {"base_url": self.url, "headers": headers}
@@ -92,8 +97,9 @@ class Session(abc.ABC):
             try:
                 response, body = await self._exchange(self._request(call))
             except httpx.TransportError as error:
-                where = self.options.url.copy_with(userinfo=b"")
-                raise Unreachable(f"no answer from {where}: {error or type(error).__name__}") from error
+                raise Unreachable(
+                    f"no answer from {self.options.shown_url}: {error or type(error).__name__}"
+                ) from error
             answer = Answer(response.headers.get("content-type", ""), body)
             if response.is_success:
                 break
@@ -104,8 +110,11 @@ class Session(abc.ABC):
             await self._sleep(min(int(after_s) * 2**attempt * random.uniform(1, 1.25), _LONGEST_PAUSE_S))
         return answer
 
-    async def json(self, method: str, path: str, **query: object) -> Any:
-        return (await self.call(Call(method, path, query))).json()
+    async def json(self, call: Call) -> Any:
+        return (await self.call(call)).json()
+
+    async def get(self, route: str, **query: object) -> Any:
+        return await self.json(Call("GET", route, query))
 
     def _request(self, call: Call) -> httpx.Request:
         upload = Upload(call.body, progress=self.options.progress)
@@ -135,7 +144,11 @@ class BlockingSession(Session):
         self.http = httpx.Client(**options.for_httpx(), transport=transport or DirectTransport())
 
     def deliver(self, work: Coroutine[Any, Any, T]) -> T:
-        return finish(work)
+        try:
+            work.send(None)
+        except StopIteration as done:
+            return cast(T, done.value)
+        raise AssertionError("a blocking session suspended")
 
     async def _exchange(self, request: httpx.Request) -> tuple[httpx.Response, memoryview]:
         with contextlib.closing(self.http.send(request, stream=True)) as response:
@@ -164,15 +177,6 @@ class AsyncSession(Session):
 
     async def _sleep(self, seconds: float) -> None:
         await asyncio.sleep(seconds)
-
-
-def finish(work: Coroutine[Any, Any, T]) -> T:
-    try:
-        work.send(None)
-    except StopIteration as done:
-        result: T = done.value
-        return result
-    raise AssertionError("a blocking session suspended")
 
 
 def path(template: str, thing: str, name: str = "") -> str:

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from gpujobs._client import Client
+from gpujobs import Client
 from gpujobs._literals import parse_literal
 from gpujobs._records import ArrayRecord
 from gpujobs_service.cli.command import Options, Parser, report
@@ -17,19 +17,14 @@ _VALUES = "a .npy file, or a JSON list"
 
 def configure(parser: Parser) -> None:
     parser.description = "Your stored arrays, which the other commands know as @ID. With no action, it lists them."
-    parser.set_defaults(handler=_list)
     parser.action("list", _list, "list them")
     putting = parser.action("put", _put, "store one, or replace it")
-    putting.add_argument("id")
     putting.add_argument("values", help=_VALUES)
     putting.add_argument("--scratch", action="store_true", help="it need not survive a restart, and expires if unused")
     getting = parser.action("get", _get, "fetch one")
-    getting.add_argument("id")
     getting.add_argument("-o", "--output", metavar="FILE", type=Path, help="write it here, in place of printing it")
-    appending = parser.action("append", _append, "add rows to one")
-    appending.add_argument("id")
-    appending.add_argument("values", help=_VALUES)
-    parser.action("delete", _delete, "delete one").add_argument("id")
+    parser.action("append", _append, "add rows to one").add_argument("values", help=_VALUES)
+    parser.action("delete", _delete, "delete one")
 
 
 def _list(client: Client, options: Options) -> None:

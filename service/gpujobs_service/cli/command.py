@@ -9,10 +9,10 @@ import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from gpujobs._client import Client
-from gpujobs._errors import Error, Unauthorized, Unreachable
+from gpujobs import Client, Error, Unauthorized, Unreachable
 from gpujobs_service.cli.exits import Exit, Interrupted, Usage, exit_for
 from gpujobs_service.cli.output import as_problem, say, say_json, warn
+from gpujobs_service.cli.source import beside_its_log
 
 Options = argparse.Namespace
 Handler = Callable[[Client, Options], Exit | None]
@@ -35,9 +35,14 @@ class Parser(argparse.ArgumentParser):
         common.add_argument("--json", action="store_true", help="print one JSON document, even for an error")
 
     def action(self, name: str, handler: Handler, summary: str) -> "Parser":
+        """`list` is what a command does with no action. Each of the others takes an id."""
         self._choices = self._choices or self.add_subparsers(title="actions")
         parser: Parser = self._choices.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
         parser.set_defaults(handler=handler)
+        if name == "list":
+            self.set_defaults(handler=handler)
+        else:
+            parser.add_argument("id")
         return parser
 
     def read(self, words: list[str]) -> Options:
@@ -76,9 +81,7 @@ def _answer(parser: Parser, words: list[str]) -> Exit:
         failure = error
     if failure.log:
         warn(failure.log.rstrip())
-    # A compiler's errors would be there twice, and the second time under a name that no editor can find.
-    reason = re.sub(r"(did not compile): .*?(?=\. The source has|$)", r"\1", str(failure)) if failure.log else failure
-    warn("; ".join(filter(None, [f"gpujobs: {reason}", _HINTS.get(type(failure))])))
+    warn("; ".join(filter(None, [f"gpujobs: {beside_its_log(failure)}", _HINTS.get(type(failure))])))
     if "--json" in words:
         say_json({"error": as_problem(failure)})
     return exit_for(failure)

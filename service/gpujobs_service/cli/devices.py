@@ -3,7 +3,7 @@
 import sys
 from time import sleep
 
-from gpujobs._client import Client
+from gpujobs import Client
 from gpujobs._records import DeviceList, DeviceRecord
 from gpujobs_service.cli.command import Options, Parser, report, seconds
 from gpujobs_service.cli.output import is_terminal, one_line, size_text, table

@@ -1,12 +1,10 @@
 """`gpujobs doctor`."""
 
-import os
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from gpujobs._client import Client
+from gpujobs import Client, Error, Unauthorized
 from gpujobs._client.session import Options as Connection
-from gpujobs._errors import Error, Unauthorized
 from gpujobs._records import DeviceRecord
 from gpujobs_service.cli.command import Options, Parser, report
 from gpujobs_service.cli.exits import Exit, exit_for
@@ -49,34 +47,32 @@ def _doctor(client: Client, options: Options) -> Exit:
 
 
 def _examine(client: Client, options: Options, findings: list[Finding]) -> Exit:
-    url = Connection.read(options.url, None, 0, None).url.copy_with(userinfo=b"")
+    connection = Connection.read(options.url, key=None, retries=0, progress=None)
     try:
         client.check_health(live=True)
     except Error as error:
         findings.append(Finding("failed", "service", str(error), None if error.status else _START))
         return Exit.SERVICE
-    findings.append(Finding("ok", "service", f"{url} answers"))
+    findings.append(Finding("ok", "service", f"{connection.shown_url} answers"))
 
-    has_key = bool(os.environ.get("GPUJOBS_API_KEY", "").strip())
     try:
         listing = client.devices(options.device)
     except Unauthorized:
-        detail = "the service does not know the one in GPUJOBS_API_KEY" if has_key else "the service needs one"
+        detail = "the service does not know the one in GPUJOBS_API_KEY" if connection.key else "the service needs one"
         findings.append(Finding("failed", "key", detail, "set GPUJOBS_API_KEY to a secret from its --api-keys"))
         return Exit.SERVICE
     except Error as error:
         findings.append(Finding("failed", "devices", str(error)))
         return exit_for(error)
-    findings.append(Finding("ok", "key", "GPUJOBS_API_KEY is accepted" if has_key else "none is needed"))
+    findings.append(Finding("ok", "key", "GPUJOBS_API_KEY is accepted" if connection.key else "none is needed"))
 
     checks = [_check(client, device) for device in listing["devices"]]
     findings += [*checks, *_gaps(listing["devices"])]
     findings += [Finding("warning", each["backend"], each["reason"], each["hint"]) for each in listing["unavailable"]]
     if any(each.status == "ok" for each in checks):
         return Exit.OK
-    findings.append(
-        Finding("failed", "devices", f"none that matches {options.device} works" if options.device else "none works")
-    )
+    detail = f"none that matches {options.device} works" if options.device else "none works"
+    findings.append(Finding("failed", "devices", detail))
     return Exit.WRONG
 
 

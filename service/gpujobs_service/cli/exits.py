@@ -2,7 +2,7 @@
 
 import enum
 
-from gpujobs._errors import Error
+from gpujobs import Error
 
 
 class Exit(enum.IntEnum):

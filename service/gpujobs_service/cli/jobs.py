@@ -2,7 +2,7 @@
 
 from typing import get_args
 
-from gpujobs._client import Client
+from gpujobs import Client
 from gpujobs._records import JobRecord, Status
 from gpujobs_service.cli.command import Options, Parser, positive, report
 from gpujobs_service.cli.files import check_writable
@@ -12,16 +12,14 @@ from gpujobs_service.cli.results import add_output_option, deliver, remarks
 
 def configure(parser: Parser) -> None:
     parser.description = "Your jobs. With no action, it lists them."
-    parser.set_defaults(handler=_list, status=None, limit=20)
+    parser.set_defaults(status=None, limit=20)
     listing = parser.action("list", _list, "list them, newest first")
     listing.add_argument("--status", choices=get_args(Status))
     listing.add_argument("--limit", metavar="COUNT", type=positive, default=20, help="[20]")
-    parser.action("show", _show, "show one as it is now").add_argument("id")
-    waiting = parser.action("wait", _wait, "wait for one that was sent with --async, and fetch its results")
-    waiting.add_argument("id")
-    add_output_option(waiting)
-    parser.action("cancel", _cancel, "stop one").add_argument("id")
-    parser.action("delete", _delete, "stop one, and drop its record and results").add_argument("id")
+    parser.action("show", _show, "show one as it is now")
+    add_output_option(parser.action("wait", _wait, "wait for one that was sent with --async, and fetch its results"))
+    parser.action("cancel", _cancel, "stop one")
+    parser.action("delete", _delete, "stop one, and drop its record and results")
 
 
 def _list(client: Client, options: Options) -> None:

@@ -1,15 +1,12 @@
 """`gpujobs kernel`."""
 
-import contextlib
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, get_args
 
-from gpujobs._client import Client
+from gpujobs import Client, Error
 from gpujobs._client.kernel import program_fields
-from gpujobs._errors import BuildFailed, Error, KernelNotFound
 from gpujobs._programs import RUNTIME, Language, is_same_name
-from gpujobs._records import KernelRecord, ProgramRecord
+from gpujobs._records import KernelRecord, ParameterRecord, ProgramRecord
 from gpujobs_service.cli.command import Options, Parser, positive, report, seconds
 from gpujobs_service.cli.exits import Exit, Usage, exit_for
 from gpujobs_service.cli.files import check_writable
@@ -81,11 +78,7 @@ def _kernel(client: Client, options: Options) -> Exit:
         if any(getattr(options, name) for name in needing):
             raise Usage("running a kernel needs --size, --grid or --global-size")
         program = _Bench(client, options, source, is_sweep=False).build(variants[0])
-        rows = [
-            (each["name"], _parameters(each), each["registers"], each["shared_bytes"], each["max_block"])
-            for each in program["kernels"]
-        ]
-        if not rows:
+        if not (rows := list(map(_row, program["kernels"]))):
             warn(f"gpujobs: {source.path} has no kernel, unless as a template: name one, as in --name 'k<float>'")
         report(options, program, table(("kernel", "parameters", "registers", "shared bytes", "max block"), rows))
         return Exit.OK
@@ -115,7 +108,7 @@ class _Bench:
 
     def build(self, variant: Variant) -> ProgramRecord:
         names = [variant.name] if variant.name and "<" in variant.name else []
-        with self._naming_files():
+        with self._source.naming_files():
             program: ProgramRecord = self._client.put_program(
                 self._source.code, **self._settings(variant), **self._job_fields(), names=names, store=False
             )
@@ -129,7 +122,7 @@ class _Bench:
         """What happened, and the lines that tell of its results."""
         options, kernels = self._options, self.build(variant)["kernels"]
         found = [each for each in kernels if is_same_name(each["name"], variant.name or "")] or kernels
-        launch = Launch.of(self._arguments, found[0]["params"] if len(found) == 1 else [], variant.macros)
+        launch = Launch(self._arguments, found[0]["params"] if len(found) == 1 else [], variant.macros)
         # With the wrong name or number of arguments there is no telling the results, and the service says that best.
         is_symbol = (variant.name or "").startswith("_Z")
         fits = is_symbol or [len(each["params"]) for each in found] == [len(self._arguments)]
@@ -141,7 +134,7 @@ class _Bench:
         if is_timed:
             step["benchmark"] = {"repeat": options.repeat} if options.repeat else {}
         job = launch.job(step, expected, {"rtol": options.rtol, "atol": options.atol}, wanted)
-        with self._naming_files():
+        with self._source.naming_files():
             result = self._client.job(job, **self._job_fields())
         checks, reports = launch.checks(result, expected), result.record["reports"]
         outputs, lines = place(options, {name: result[name] for name in wanted}, paths)
@@ -166,18 +159,6 @@ class _Bench:
 
     def _job_fields(self) -> dict[str, Any]:
         return {"device": self.device, "timeout_s": self._options.timeout_s}
-
-    @contextlib.contextmanager
-    def _naming_files(self) -> Iterator[None]:
-        try:
-            yield
-        except (BuildFailed, KernelNotFound) as error:
-            error.log = error.log and self._source.diagnostics(error.log)
-            errors = [line for line in (error.log or "").splitlines() if ": error" in line or ": fatal error" in line]
-            if isinstance(error, BuildFailed) and errors:
-                advice = "".join(error.reason.partition(". The source has")[1:])
-                error.reason = f"the source did not compile: {errors[0]}{advice}"
-            raise
 
 
 def _once(bench: _Bench, options: Options, variant: Variant) -> Exit:
@@ -233,15 +214,16 @@ def _ranking(trials: list[Trial]) -> str:
         timings = trial["benchmark"]
         times = [f"{timings[key]:.4f}" for key in ("median_ms", "min_ms", "max_ms")]
         runs = f"{timings['count']}{'' if timings['alone'] else ', beside other work'}"
-        rows.append(
-            [rank, trial["variant"], *times, f"{timings['median_ms'] / best_ms:.2f}" if best_ms else None, runs]
-        )
+        to_best = f"{timings['median_ms'] / best_ms:.2f}" if best_ms else None
+        rows.append([rank, trial["variant"], *times, to_best, runs])
     return table(("rank", "variant", "median ms", "min ms", "max ms", "to best", "runs"), rows)
 
 
-def _parameters(kernel: KernelRecord) -> str:
-    def declared(each: Any) -> str:
-        const = "const" if each.get("const") and "const" not in each["type"] else None
-        return " ".join(filter(None, (const, each["type"], each["name"])))
+def _row(kernel: KernelRecord) -> list[object]:
+    parameters = ", ".join(map(_declaration, kernel["params"]))
+    return [kernel["name"], parameters, kernel["registers"], kernel["shared_bytes"], kernel["max_block"]]
 
-    return ", ".join(map(declared, kernel["params"]))
+
+def _declaration(parameter: ParameterRecord) -> str:
+    const = "const" if parameter.get("const") and "const" not in parameter["type"] else None
+    return " ".join(filter(None, (const, parameter["type"], parameter["name"])))

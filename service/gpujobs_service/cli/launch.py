@@ -2,14 +2,12 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from gpujobs._client import Client, Result
+from gpujobs import Client, InvalidJob, Result
 from gpujobs._dtypes import NUMPY, Array, Shape
-from gpujobs._errors import InvalidJob
 from gpujobs._literals import to_json
 from gpujobs._records import ParameterRecord
 from gpujobs_service.cli.exits import Usage
@@ -68,23 +66,18 @@ def split_name(word: str) -> tuple[str | None, str]:
     return (name, rest) if equals and name.isidentifier() and not exists(word) else (None, word)
 
 
-@dataclass(frozen=True)
 class Launch:
-    args: list[Any]
-    results: dict[str, Any]
-    """The `inout` and `out` arguments, by their parameters' names."""
-
-    @classmethod
-    def of(
-        cls, arguments: Sequence[Argument], parameters: Sequence[ParameterRecord], macros: Mapping[str, str]
-    ) -> "Launch":
-        args, results = [], {}
+    def __init__(
+        self, arguments: Sequence[Argument], parameters: Sequence[ParameterRecord], macros: Mapping[str, str]
+    ) -> None:
+        self.args: list[Any] = []
+        self.results: dict[str, Any] = {}
+        """The `inout` and `out` arguments, by their parameters' names."""
         for position, argument in enumerate(arguments):
             parameter = parameters[position] if position < len(parameters) else None
-            args.append(form := argument.form(parameter, macros))
+            self.args.append(form := argument.form(parameter, macros))
             if isinstance(form, dict) and form.keys() & {"inout", "out"}:
-                results[(parameter and parameter["name"]) or f"arg{position}"] = form
-        return cls(args, results)
+                self.results[(parameter and parameter["name"]) or f"arg{position}"] = form
 
     def assign(self, flag: str, given: Sequence[tuple[str | None, T]]) -> dict[str, T]:
         """Those without a name go to the other results in order, or else to just the `out` ones."""

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from gpujobs._client import Client
+from gpujobs import Client
 from gpujobs._records import ModelRecord, PortRecord
 from gpujobs_service.cli.command import Options, Parser, positive, report, seconds
 from gpujobs_service.cli.files import read_bytes
@@ -11,16 +11,14 @@ from gpujobs_service.cli.output import size_text, table, type_text
 
 def configure(parser: Parser) -> None:
     parser.description = "Your ONNX models, for gpujobs run onnx model=ID. With no action, it lists them."
-    parser.set_defaults(handler=_list)
     parser.action("list", _list, "list them")
     putting = parser.action("put", _put, "store one, or replace it")
-    putting.add_argument("id")
     putting.add_argument("file", type=Path, help="an .onnx file")
     putting.add_argument("--max-batch", metavar="ROWS", type=positive, help="join concurrent jobs, up to so many rows")
     putting.add_argument("--max-wait-ms", metavar="MS", type=float, help="how long a batch waits to fill")
     putting.add_argument("--timeout-s", metavar="SECONDS", type=seconds, help="limit on loading it")
-    parser.action("show", _show, "show one's inputs and outputs").add_argument("id")
-    parser.action("delete", _delete, "delete one").add_argument("id")
+    parser.action("show", _show, "show one's inputs and outputs")
+    parser.action("delete", _delete, "delete one")
 
 
 def _list(client: Client, options: Options) -> None:

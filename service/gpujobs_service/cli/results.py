@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gpujobs._client import Result
+from gpujobs import Result
 from gpujobs._dtypes import Array
 from gpujobs._literals import to_json
 from gpujobs._records import JobRecord, Timings

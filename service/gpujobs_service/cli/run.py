@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode
 
-from gpujobs._client import Client
+from gpujobs import Client
 from gpujobs._schema import Job, JobFields, Onnx
 from gpujobs._wire.request import read_fields
 from gpujobs_service.cli.command import Options, Parser, report

@@ -1,11 +1,13 @@
 """A kernel's file with the headers that it includes, and what the compiler says of them."""
 
+import contextlib
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import cast
 
+from gpujobs import BuildFailed, Error, KernelNotFound
 from gpujobs._client.kernel import LANGUAGES
 from gpujobs._programs import Language
 from gpujobs_service.cli.exits import Usage
@@ -21,6 +23,8 @@ _NVRTC = re.compile(
 )
 _PTXAS = re.compile(r"^ptxas .*, line (\d+); (?:fatal|error) *:", re.MULTILINE)
 _PLACE = re.compile(r"^(In file included from )?(\S[^:\n]*)(?=:\d+:)", re.MULTILINE)
+# The service's reason for a failed build has the compiler's errors between these, of which the second is optional.
+_FAILED, _ADVICE = "the source did not compile", ". The source has"
 
 
 class Source:
@@ -42,6 +46,19 @@ class Source:
         log = _NVRTC.sub(lambda at: f"{at['file']}:{at['line']}:{len(at['indent'] or '') + 1}: {at['message']}", log)
         return _PLACE.sub(lambda at: f"{at[1] or ''}{self._paths.get(at[2], at[2])}", log)
 
+    @contextlib.contextmanager
+    def naming_files(self) -> Iterator[None]:
+        """A failed build gets the files' names here, in its log and its reason."""
+        try:
+            yield
+        except (BuildFailed, KernelNotFound) as error:
+            error.log = error.log and self.diagnostics(error.log)
+            errors = [line for line in (error.log or "").splitlines() if ": error" in line or ": fatal error" in line]
+            if isinstance(error, BuildFailed) and errors:
+                _, advice, rest = error.reason.partition(_ADVICE)
+                error.reason = f"{_FAILED}: {errors[0]}{advice}{rest}"
+            raise
+
     def _read(self, path: Path) -> str:
         """The service has one folder of headers, so each `#include` is rewritten to its file's name in that."""
 
@@ -57,3 +74,8 @@ class Source:
             return f'{found[1]}"{name}"'
 
         return _INCLUDE.sub(include, read_bytes(path).decode("utf-8-sig", "replace"))
+
+
+def beside_its_log(error: Error) -> str:
+    """Its message less the compiler's errors, which would be there twice."""
+    return re.sub(rf"({_FAILED}): .*?(?={re.escape(_ADVICE)}|$)", r"\1", str(error)) if error.log else str(error)
