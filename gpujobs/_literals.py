@@ -6,7 +6,7 @@
 import itertools
 import math
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -25,7 +25,6 @@ class Literal:
     shape: Shape
     dtype: str
     """The dtype that it has alone."""
-    weak: ClassVar[bool] = True
 
     def to_array(self, dtype: str, *, as_operand: bool = False) -> Array:
         """The flat values as `dtype`, refusing any that do not fit.

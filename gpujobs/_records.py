@@ -5,6 +5,7 @@ from typing import Any, Literal, NotRequired
 from typing_extensions import TypedDict
 
 from gpujobs._errors import Error, Phase
+from gpujobs._selector import Backend, DeviceType
 
 Encoding = Literal["list", "base64"]
 DeviceState = Literal["starting", "ready", "restarting", "failed"]
@@ -216,8 +217,8 @@ class DeviceRecord(TypedDict):
     information: their contents may change."""
 
     id: str
-    backend: Literal["cuda", "opencl", "onnx", "numpy"]
-    type: Literal["gpu", "cpu", "accelerator"]
+    backend: Backend
+    type: DeviceType
     name: str
     uuid: str | None
     node: str

@@ -8,6 +8,7 @@ from typing_extensions import TypeAliasType
 from gpujobs._dtypes import DType
 from gpujobs._errors import Error, brief, suggest
 from gpujobs._programs import Language
+from gpujobs._records import Encoding
 
 LARGEST_INDEX = 2**63 - 1
 ID_PATTERN = "[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}"
@@ -46,7 +47,7 @@ class TensorObject(Model):
     base64: str | None = None
     """Little-endian bytes in C order. Needs `dtype`."""
     part: Name | None = None
-    """An uploaded part: raw bytes if `dtype` is given, or else a .npy file."""
+    """An uploaded part: a .npy file, or else raw bytes of `dtype`."""
     array: Id | None = None
     """A stored array."""
     dtype: DType | None = None
@@ -217,7 +218,7 @@ class JobFields(Model):
     """Whether kept arrays go to disk before the answer. By default only ids that are durable already do."""
     label: Annotated[str, Field(max_length=1024)] | None = None
     """Your own text, echoed in the record."""
-    encoding: Literal["list", "base64"] = "list"
+    encoding: Encoding = "list"
     """How tensors are written in a JSON answer."""
     timeout_s: Seconds | None = None
     """Limit on building and running. By default 60."""

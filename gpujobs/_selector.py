@@ -4,12 +4,14 @@ import functools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import Literal, Protocol, TypeVar, get_args
 
 from gpujobs._errors import InvalidSelector, brief, suggest
 
-BACKENDS = ("cuda", "opencl", "numpy", "onnx")
-TYPES = ("gpu", "accelerator", "cpu")
+Backend = Literal["cuda", "opencl", "numpy", "onnx"]
+DeviceType = Literal["gpu", "accelerator", "cpu"]
+BACKENDS: tuple[Backend, ...] = get_args(Backend)
+TYPES: tuple[DeviceType, ...] = get_args(DeviceType)
 REACHED_BY_OPENCL = ("hip", "level_zero")
 
 _WORDS = (*BACKENDS, *REACHED_BY_OPENCL, *TYPES, "auto")

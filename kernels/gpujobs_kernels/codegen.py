@@ -34,7 +34,7 @@ def _joined(*parts: str) -> str:
 
 def assemble(target: Target, macros: Mapping[str, object], *parts: str) -> str:
     definitions = "".join(f"#define {name} {value}\n" for name, value in macros.items())
-    return _joined(*map(read_source, _PRELUDES[target.language]), definitions, *parts)
+    return _joined(*map(read_source, _PRELUDES[target.runtime]), definitions, *parts)
 
 
 def wrapping_type(dtype: str) -> str:
@@ -50,7 +50,7 @@ class Evaluator:
 
     def __init__(self, tensor: Tensor, apart: Sequence[int] = (), width: int | None = None) -> None:
         self.dtype = tensor.dtype
-        self._nodes = walk([tensor.node])
+        self._nodes = walk(tensor.node)
         views = [node for node in self._nodes if isinstance(node, View)]
         self._shape, strides = collapse(tensor.shape, [view.strides for view in views], apart)
         self._strides = dict(zip(views, strides, strict=True))

@@ -1,7 +1,7 @@
 """Tensors that have not been computed yet: trees of elementwise work over strided views of device memory."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -60,12 +60,12 @@ class Tensor:
 
     @property
     def views(self) -> list[View]:
-        return [node for node in walk([self.node]) if isinstance(node, View)]
+        return [node for node in walk(self.node) if isinstance(node, View)]
 
     def restride(self, shape: Shape, change: Callable[[View], View]) -> "Tensor":
         """Another arrangement of the same elements, made by changing every view under this tensor."""
         changed: dict[Node, Node] = {}
-        for node in walk([self.node]):
+        for node in walk(self.node):
             if isinstance(node, Apply):
                 changed[node] = Apply(
                     node.dtype, node.formula, tuple(map(changed.__getitem__, node.arguments)), node.table
@@ -119,7 +119,7 @@ def _restrided(shape: Shape, strides: Shape, new_shape: Shape) -> Shape | None:
     return tuple(reversed(found))
 
 
-def walk(roots: Iterable[Node]) -> list[Node]:
+def walk(root: Node) -> list[Node]:
     """Every node once, arguments before their users."""
     seen: dict[Node, None] = {}
 
@@ -130,8 +130,7 @@ def walk(roots: Iterable[Node]) -> list[Node]:
                     visit(argument)
             seen[node] = None
 
-    for root in roots:
-        visit(root)
+    visit(root)
     return list(seen)
 
 

@@ -9,12 +9,11 @@ import numpy as np
 from gpujobs._dtypes import KIND, NUMPY, component
 from gpujobs_kernels.codegen import assemble, read_source
 from gpujobs_kernels.instructions import Launch, Passed
-from gpujobs_kernels.schedule import Target, ceil_div
+from gpujobs_kernels.schedule import PART_ALIGNMENT, Target, ceil_div
 
 UNTOUCHED, TOO_FAR_TO_SAY = 2**32 - 1, 2**32 - 2
 
 _LEAST_CANARY_BYTES = 16 * 1024
-_ALIGNMENT = 1024  # Kernels count on what cudaMalloc gives, and an OpenCL sub-buffer needs as much.
 _GPU_PAGE_BYTES = 2 << 20
 _WORDS_A_THREAD, _MOST_GROUPS = 4, 1 << 16
 
@@ -33,7 +32,7 @@ def region_bytes(target: Target, nbytes: int) -> int:
 
 
 def start_in_region(target: Target, nbytes: int) -> int:
-    return (region_bytes(target, nbytes) - nbytes) // 2 // _ALIGNMENT * _ALIGNMENT
+    return (region_bytes(target, nbytes) - nbytes) // 2 // PART_ALIGNMENT * PART_ALIGNMENT
 
 
 def guard_source(target: Target) -> str:

@@ -167,5 +167,5 @@ class _Lowering:
 
 
 def _has_room(tensor: Tensor) -> bool:
-    nodes = walk([tensor.node])
+    nodes = walk(tensor.node)
     return len(nodes) <= _MOST_NODES and sum(not isinstance(node, Apply) for node in nodes) <= _MOST_OPERANDS

@@ -51,7 +51,7 @@ def _transpose(builder: Builder, tensor: Tensor, slot: int, *, read_along: int, 
     others = [axis for axis in range(rank) if axis not in (read_along, written_along)]
     each = Evaluator(tensor.permute([*others, written_along, read_along]), [rank - 1])
     tall, wide, threads = 32, 32, builder.target.threads
-    if builder.target.language == "cuda" and ITEMSIZE[tensor.dtype] <= 4:
+    if builder.target.runtime == "cuda" and ITEMSIZE[tensor.dtype] <= 4:
         tall, wide, threads = 64, 64 if ITEMSIZE[tensor.dtype] == 4 else 128, 512
     groups = tensor.size // (rows * columns) * ceil_div(rows, tall) * ceil_div(columns, wide)
     between = math.prod(tensor.shape[read_along + 1 : written_along])

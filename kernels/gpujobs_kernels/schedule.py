@@ -10,6 +10,9 @@ from gpujobs._programs import Runtime
 from gpujobs_kernels.expression import Draw
 from gpujobs_kernels.instructions import Block, Instruction, Keep, Launch, Stage
 
+PART_ALIGNMENT = 512
+"""Of a buffer within a buffer. Kernels count on what cudaMalloc gives, and an OpenCL sub-buffer needs as much."""
+
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
@@ -23,7 +26,7 @@ def power_of_two(at_least: int) -> int:
 class Target:
     """What the generated code may assume of a device."""
 
-    language: Runtime
+    runtime: Runtime
     is_cpu: bool = False
     has_blas: bool = False
     max_threads: int = 1024

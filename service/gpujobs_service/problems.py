@@ -27,11 +27,7 @@ _HEADERS = {
 
 
 def problem_response(error: Error, job: str | None = None) -> Response:
-    return respond_with(problem(error, job))
-
-
-def respond_with(found: Problem) -> Response:
-    return _ProblemResponse(found)
+    return ProblemResponse(problem(error, job))
 
 
 def is_v2(path: str) -> bool:
@@ -42,7 +38,7 @@ def v2_status(status: int) -> int:
     return 400 if status == 422 else status
 
 
-class _ProblemResponse(Response):
+class ProblemResponse(Response):
     def __init__(self, found: Problem) -> None:
         super().__init__(json.dumps(found), found["status"], _HEADERS.get(found["status"]), MEDIA_TYPE)
         self._found = found

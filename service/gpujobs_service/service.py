@@ -1,6 +1,7 @@
 """What the routes share."""
 
 import asyncio
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,8 @@ from gpujobs_workers.supervisor import Supervisor
 
 _DEFAULT_QUOTA_BYTES = 256 * GiB
 
+log = logging.getLogger("gpujobs")
+
 
 class Service:
     """Creating it begins the search for devices, so the event loop must be running."""
@@ -52,9 +55,7 @@ class Service:
         self.metrics = Metrics(self.fleet, self.pool.admission)
         self.tickets = Tickets(self.metrics.note)
         self._expiry = asyncio.create_task(self.catalog.expire())
-        self._discovery = asyncio.create_task(
-            self.fleet.start(lambda node, spec: store.device_number(node, spec.backend, spec.identity))
-        )
+        self._discovery = asyncio.create_task(self._discover())
 
     @property
     def is_discovering(self) -> bool:
@@ -72,6 +73,12 @@ class Service:
         self._discovery.cancel()
         self._expiry.cancel()
         await asyncio.gather(self.fleet.close(), self.converters.close())
+
+    async def _discover(self) -> None:
+        try:
+            await self.fleet.start(lambda node, spec: self.store.device_number(node, spec.backend, spec.identity))
+        except Exception:
+            log.exception("the search for devices failed")
 
 
 def _new_fleet(settings: Settings, policy: Policy, pool: BufferPool, arrays: Path) -> Fleet[Any]:

@@ -1,4 +1,4 @@
 """Processes and devices.
 
-The modules at this level run in the front end and load no driver. `child` and `backends` run in the workers.
+`child` and `backends` run in the workers. The rest loads no driver, and runs in the front end or on both sides.
 """

@@ -6,9 +6,8 @@ from gpujobs._errors import WorkerLost
 from gpujobs_workers.buffers import Block
 from gpujobs_workers.card import Card
 from gpujobs_workers.lane import Lane
-from gpujobs_workers.messages import Request
+from gpujobs_workers.messages import R, Request
 from gpujobs_workers.policy import Budget, Policy
-from gpujobs_workers.start import R
 
 _CONVERTERS = 2
 _CONVERSION_S = 600

@@ -11,11 +11,11 @@ from gpujobs_workers.buffers import Block, Handle
 from gpujobs_workers.card import Card
 from gpujobs_workers.eagerness import is_eager, stay_awake
 from gpujobs_workers.line import Line
-from gpujobs_workers.messages import Build, Failed, Holding, Load, Proceed, Request, Result
+from gpujobs_workers.messages import Build, Failed, Holding, Load, Proceed, R, Request, Result
 from gpujobs_workers.policy import Budget, Policy
 from gpujobs_workers.process import Answer, Exit, Worker
 from gpujobs_workers.spec import DeviceSpec
-from gpujobs_workers.start import R, Spare, start_worker
+from gpujobs_workers.start import Spare, start_worker
 from gpujobs_workers.watchdog import blame, limit_memory, limit_time, phase_of
 
 log = logging.getLogger("gpujobs")

@@ -1,6 +1,6 @@
 """What the front end asks of a worker, and what the worker answers."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 from msgspec import Meta, Struct
 
@@ -280,3 +280,5 @@ Result = (
     | Rendered
     | Failed
 )
+R = TypeVar("R", bound=Message)
+"""The result that a call expects."""

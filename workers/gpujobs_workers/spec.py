@@ -1,21 +1,23 @@
 """What a device is and can do."""
 
-from typing import Any, Literal
+from typing import Any
 
 from msgspec import Struct
 
-from gpujobs._selector import BACKENDS, TYPES
+from gpujobs._selector import BACKENDS, TYPES, Backend, DeviceType
 
 _CPU_BACKENDS = ("numpy", "onnx", "opencl")  # OpenCL comes last, since it has to compile first.
+_LEAST_SHARED_BYTES = 2 << 20
+"""The grain of shareable device memory. Anything smaller lives on the host."""
 
 
 class DeviceSpec(Struct, frozen=True, kw_only=True):
     """A device, as its backend found it."""
 
-    backend: Literal["cuda", "opencl", "onnx", "numpy"]
+    backend: Backend
     identity: str
     """Tells it from the backend's other devices, from one start to the next."""
-    type: Literal["gpu", "cpu", "accelerator"]
+    type: DeviceType
     name: str
     uuid: str | None = None
     runtime_version: str
@@ -32,6 +34,10 @@ class DeviceSpec(Struct, frozen=True, kw_only=True):
     @property
     def runs_users_code(self) -> bool:
         return bool(self.languages) or "onnx" in self.ops
+
+    def shares(self, nbytes: int) -> bool:
+        """Whether a stored array of this size is passed that way."""
+        return self.shares_memory and nbytes >= _LEAST_SHARED_BYTES
 
     @property
     def is_nvidia(self) -> bool:

@@ -2,17 +2,15 @@
 
 import asyncio
 import contextlib
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from gpujobs._errors import DeviceUnavailable, Error
 from gpujobs._records import Role
 from gpujobs_workers.card import Card
-from gpujobs_workers.messages import Failed, Message, Open, Opened, Request
+from gpujobs_workers.messages import Failed, Open, Opened, R, Request
 from gpujobs_workers.policy import Policy
 from gpujobs_workers.process import Exit, Worker
 from gpujobs_workers.spec import DeviceSpec
-
-R = TypeVar("R", bound=Message)
 
 
 class Start(NamedTuple):

@@ -109,7 +109,13 @@ class Supervisor(Fleet[LocalDevice]):
 
     async def _discover(self, backend: str) -> Discovered:
         # A broken driver can crash or hang whichever process asks it what it has.
-        worker = self._scouts[backend] = Worker("builtin", self._policy.site)
+        try:
+            worker = self._scouts[backend] = Worker("builtin", self._policy.site)
+        except OSError as error:
+            hint = "raise the service's limits on processes, memory and open files, and restart it"
+            return Discovered(
+                [], [Unavailable(backend=backend, reason=f"no worker could be started: {error}", hint=hint)]
+            )
         try:
             return await call_once(worker, Discover(backend), Discovered, self._policy.start_timeout_s)
         except Error as error:

@@ -42,7 +42,7 @@ def _one_pass(
 ) -> Tensor | None:
     target, wide = builder.target, widened(x.dtype)
     # Only CUDA can be told to fit a kernel's registers to a group of 1,024.
-    most_threads = 1024 if target.language == "cuda" else target.threads
+    most_threads = 1024 if target.runtime == "cuda" else target.threads
     each = Evaluator(x, [len(x.shape) - 1])
     packs = 2 if target.is_cpu else min(128 // ITEMSIZE[wide] // each.width, 8)
     team = power_of_two(ceil_div(each.columns, packs * each.width))

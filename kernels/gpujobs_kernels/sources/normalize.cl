@@ -29,18 +29,18 @@ KERNEL_UP_TO(MOST_THREADS) run(__global stored_t* restrict out, __global const s
 #if SOFTMAX
     value_t most = -INFINITY;
     EACH_VALUE most = fmax(most, x[i][lane] = IS_INSIDE ? x[i][lane] : -INFINITY);
-    most = team_max(shared, most, member, team, 1);
+    most = team_max(shared, most, member, team);
     EACH_VALUE sum += x[i][lane] = exp(x[i][lane] - most);
-    const value_t scale = 1 / team_sum(shared, sum, member, team, 1);
+    const value_t scale = 1 / team_sum(shared, sum, member, team);
 #else
     EACH_VALUE sum += IS_INSIDE ? x[i][lane] : 0;
-    const value_t mean = team_sum(shared, sum, member, team, 1) / (int)columns;
+    const value_t mean = team_sum(shared, sum, member, team) / (int)columns;
     sum = 0;
     EACH_VALUE {
         x[i][lane] = IS_INSIDE ? x[i][lane] - mean : 0;
         sum += x[i][lane] * x[i][lane];
     }
-    const value_t scale = 1 / sqrt(team_sum(shared, sum, member, team, 1) / (int)columns + FROM_BITS(eps_bits));
+    const value_t scale = 1 / sqrt(team_sum(shared, sum, member, team) / (int)columns + FROM_BITS(eps_bits));
 #endif
 
     EACH(i, PACKS) if (own_row < rows && COLUMN(i) < (int)columns) {

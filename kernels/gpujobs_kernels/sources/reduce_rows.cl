@@ -32,6 +32,6 @@ KERNEL(THREADS) run(__global result_t* restrict out, PARAMETERS,
 
     value_t total = IDENTITY;
     EACH_LANE total = combine(total, totals[lane]);
-    total = combine_team(shared, total, member, team, 1);
+    total = combine_team(shared, total, member, team);
     if (member == 0 && output < outputs) out[part] = ENCODE(total);
 }

@@ -1,16 +1,16 @@
-// A team is a power of two of a group's threads, `stride` apart, that combine one value each.
+// A team is a power of two of a group's threads, side by side, that combine one value each.
 // Every thread of the group must call it, and every member gets the result.
 
 #define DEFINE_TEAM(name, combine)                                                                  \
-    INLINE value_t name(__local value_t* shared, value_t x, int member, int team, int stride) {     \
+    INLINE value_t name(__local value_t* shared, value_t x, int member, int team) {                 \
         const int thread = get_local_id(0);                                                         \
         shared[thread] = x;                                                                         \
         barrier(CLK_LOCAL_MEM_FENCE);                                                               \
         for (int reach = team / 2; reach > 0; reach /= 2) {                                         \
-            if (member < reach) shared[thread] = combine(shared[thread], shared[thread + reach * stride]); \
+            if (member < reach) shared[thread] = combine(shared[thread], shared[thread + reach]);   \
             barrier(CLK_LOCAL_MEM_FENCE);                                                           \
         }                                                                                           \
-        x = shared[thread - member * stride];                                                       \
+        x = shared[thread - member];                                                                \
         barrier(CLK_LOCAL_MEM_FENCE);                                                               \
         return x;                                                                                   \
     }

@@ -13,10 +13,9 @@ from gpujobs_service.cluster.residency import ClusterResidency
 from gpujobs_workers.buffers import Block, Window
 from gpujobs_workers.device import Device
 from gpujobs_workers.line import Line
-from gpujobs_workers.messages import Build, Built, Loaded
+from gpujobs_workers.messages import Build, Built, Loaded, R
 from gpujobs_workers.policy import Budget
 from gpujobs_workers.spec import DeviceSpec
-from gpujobs_workers.start import R
 from gpujobs_workers.visit import wait_for
 
 

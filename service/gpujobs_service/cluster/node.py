@@ -20,9 +20,8 @@ from gpujobs_workers.buffers import Block, Window, view_of
 from gpujobs_workers.cancelling import to_the_end
 from gpujobs_workers.device import Condition
 from gpujobs_workers.framing import INLINE_BYTES
-from gpujobs_workers.messages import Failed
+from gpujobs_workers.messages import Failed, R
 from gpujobs_workers.policy import Budget
-from gpujobs_workers.start import R
 
 log = logging.getLogger("gpujobs")
 

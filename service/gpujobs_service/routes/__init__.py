@@ -4,7 +4,7 @@ import re
 from collections.abc import AsyncIterator
 from typing import Annotated, Any, cast
 
-from fastapi import Depends
+from fastapi import Depends, Path
 from starlette.requests import Request
 
 from gpujobs._errors import InvalidJob, brief, suggest
@@ -14,6 +14,7 @@ from gpujobs_service.keys import owner_of
 from gpujobs_service.problems import described
 from gpujobs_service.service import Service
 from gpujobs_service.spool import Spool
+from gpujobs_service.store.database import Key
 from gpujobs_workers.buffers import Holdings
 
 BINARY = {"schema": {"type": "string", "format": "binary"}}
@@ -66,6 +67,14 @@ async def _owner(request: Request) -> str:
 
 
 Owner = Annotated[str, Depends(_owner)]
+
+
+async def _key(owner: Owner, name: Annotated[str, Path(alias="id")]) -> Key:
+    return owner, name
+
+
+Owned = Annotated[Key, Depends(_key)]
+"""The caller's thing that has the id in the path."""
 
 
 async def _holdings(request: Request, owner: Owner) -> AsyncIterator[Holdings]:

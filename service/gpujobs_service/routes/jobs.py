@@ -3,7 +3,7 @@
 import contextlib
 from typing import Annotated
 
-from fastapi import APIRouter, Depends, Path, Query, Request, Response
+from fastapi import APIRouter, Query, Request, Response
 from starlette.responses import JSONResponse
 
 from gpujobs._errors import Conflict, NotFound, TooLarge, brief, suggest
@@ -14,7 +14,7 @@ from gpujobs_service.answers import rendering_bytes, write_job, write_tensor
 from gpujobs_service.bodies import ChunksResponse
 from gpujobs_service.connection import Exchange
 from gpujobs_service.problems import described
-from gpujobs_service.routes import BINARY, Held, Owner, service_of, spool_of, tensor_responses
+from gpujobs_service.routes import BINARY, Held, Owned, Owner, service_of, spool_of, tensor_responses
 from gpujobs_service.service import Service
 from gpujobs_service.store.database import Key
 from gpujobs_workers.buffers import Block, Holdings, part_of
@@ -22,11 +22,6 @@ from gpujobs_workers.buffers import Block, Holdings, part_of
 router = APIRouter(tags=["jobs"])
 
 
-async def _key(owner: Owner, job_id: Annotated[str, Path(alias="id")]) -> Key:
-    return owner, job_id
-
-
-JobKey = Annotated[Key, Depends(_key)]
 Encoded = Annotated[Encoding | None, Query(description="By default, the job's own.")]
 
 _ABSENT = described(status_404="There is no such job.")
@@ -62,7 +57,7 @@ async def list_jobs(
 )
 async def get_job(
     request: Request,
-    key: JobKey,
+    key: Owned,
     holdings: Held,
     wait: Annotated[float, Query(ge=0, allow_inf_nan=False, description="Seconds to wait for it to end.")] = 0,
     encoding: Encoded = None,
@@ -88,7 +83,7 @@ async def get_job(
     responses=tensor_responses()
     | described(status_404="There is no such job or output.", status_409="It has not succeeded."),
 )
-async def get_output(request: Request, key: JobKey, name: str, holdings: Held, encoding: Encoded = None) -> Response:
+async def get_output(request: Request, key: Owned, name: str, holdings: Held, encoding: Encoded = None) -> Response:
     """One output of an async job."""
     service = service_of(request)
     record, own_encoding = await find_record(service, key)
@@ -108,14 +103,14 @@ async def get_output(request: Request, key: JobKey, name: str, holdings: Held, e
 
 
 @router.post("/jobs/{id}/cancel", responses=_ABSENT)
-async def cancel_job(request: Request, key: JobKey) -> JobRecord:
+async def cancel_job(request: Request, key: Owned) -> JobRecord:
     """Stop it, even inside a kernel, and answer once it has ended. One that had ended already stays as it was."""
     await _stop(request, key)
     return (await find_record(service_of(request), key))[0]
 
 
 @router.delete("/jobs/{id}", status_code=204, responses=_ABSENT | described(status_507="The disk is full."))
-async def delete_job(request: Request, key: JobKey) -> None:
+async def delete_job(request: Request, key: Owned) -> None:
     """Cancel it, and drop its record, its outputs and its `Idempotency-Key`. Arrays that it kept stay."""
     tickets = service_of(request).tickets
     await _stop(request, key)

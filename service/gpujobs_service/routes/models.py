@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from fastapi import APIRouter, Depends, Path, Query, Request, Response
+from fastapi import APIRouter, Query, Request, Response
 
 from gpujobs._errors import BuildFailed, DeviceUnavailable, InvalidJob, TooLarge, Unsupported, UnsupportedMediaType
 from gpujobs._models import LARGEST_MODEL_BYTES, Batching, Interface
@@ -12,20 +12,13 @@ from gpujobs_service.bodies import receive_body, refuse_compressed
 from gpujobs_service.connection import Exchange
 from gpujobs_service.models import describe
 from gpujobs_service.problems import described
-from gpujobs_service.routes import BAD_BODY, BINARY, Held, Owner, check_id, refuse_unknown, service_of
+from gpujobs_service.routes import BAD_BODY, BINARY, Held, Owned, Owner, check_id, refuse_unknown, service_of
 from gpujobs_service.scheduler import Choice, Needs
-from gpujobs_service.store.database import Key
 from gpujobs_workers.buffers import Window, view_of
 from gpujobs_workers.policy import Budget
 
 router = APIRouter(tags=["models"])
 
-
-async def _key(owner: Owner, model_id: Annotated[str, Path(alias="id")]) -> Key:
-    return owner, model_id
-
-
-ModelKey = Annotated[Key, Depends(_key)]
 
 _ABSENT = described(status_404="There is no such model.")
 
@@ -52,7 +45,7 @@ async def list_models(request: Request, owner: Owner) -> ModelList:
 async def put_model(
     request: Request,
     response: Response,
-    key: ModelKey,
+    key: Owned,
     holdings: Held,
     max_batch: Annotated[int | None, Query(ge=1, le=65_536, description="Join jobs, up to so many rows.")] = None,
     max_wait_ms: Annotated[
@@ -94,12 +87,12 @@ async def put_model(
 
 
 @router.get("/models/{id}", responses=_ABSENT)
-async def get_model(request: Request, key: ModelKey) -> ModelRecord:
+async def get_model(request: Request, key: Owned) -> ModelRecord:
     return describe(key[1], service_of(request).models.find(key))
 
 
 @router.delete("/models/{id}", status_code=204, responses=_ABSENT)
-async def delete_model(request: Request, key: ModelKey) -> None:
+async def delete_model(request: Request, key: Owned) -> None:
     """Jobs that were accepted before keep it."""
     await service_of(request).models.delete(key)
 

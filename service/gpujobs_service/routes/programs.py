@@ -1,8 +1,6 @@
 """Stored programs."""
 
-from typing import Annotated
-
-from fastapi import APIRouter, Depends, Path, Request
+from fastapi import APIRouter, Request
 
 from gpujobs._errors import DeviceUnavailable, NotFound, brief, suggest
 from gpujobs._programs import is_same_name
@@ -10,19 +8,12 @@ from gpujobs._records import KernelRecord, ProgramList, ProgramRecord
 from gpujobs_service.bodies import receive_upload
 from gpujobs_service.connection import Exchange
 from gpujobs_service.problems import described
-from gpujobs_service.routes import BAD_BODY, Held, Owner, json_body, service_of
+from gpujobs_service.routes import BAD_BODY, Held, Owned, Owner, json_body, service_of
 from gpujobs_service.scheduler import Choice, Needs
-from gpujobs_service.store.database import Key
 from gpujobs_workers.policy import Budget
 
 router = APIRouter(tags=["programs"])
 
-
-async def _key(owner: Owner, program_id: Annotated[str, Path(alias="id")]) -> Key:
-    return owner, program_id
-
-
-ProgramKey = Annotated[Key, Depends(_key)]
 
 _ABSENT = described(status_404="There is no such program.")
 _EXAMPLE = {"language": "opencl", "source": "kernel void twice(global float* x) { x[get_global_id(0)] *= 2; }"}
@@ -65,12 +56,12 @@ async def list_programs(request: Request, owner: Owner) -> ProgramList:
 
 
 @router.get("/programs/{id}", responses=_ABSENT)
-async def get_program(request: Request, key: ProgramKey) -> ProgramRecord:
+async def get_program(request: Request, key: Owned) -> ProgramRecord:
     return await service_of(request).programs.describe(key)
 
 
 @router.get("/programs/{id}/kernels/{name:path}", responses=described(status_404="There is no such program or kernel."))
-async def get_kernel(request: Request, key: ProgramKey, name: str) -> KernelRecord:
+async def get_kernel(request: Request, key: Owned, name: str) -> KernelRecord:
     """A template's instance is here once it has been among the program's `names`."""
     kernels = (await service_of(request).programs.describe(key))["kernels"]
     for kernel in kernels:
@@ -80,5 +71,5 @@ async def get_kernel(request: Request, key: ProgramKey, name: str) -> KernelReco
 
 
 @router.delete("/programs/{id}", status_code=204, responses=_ABSENT)
-async def delete_program(request: Request, key: ProgramKey) -> None:
+async def delete_program(request: Request, key: Owned) -> None:
     await service_of(request).programs.delete(key)

@@ -15,7 +15,7 @@ from gpujobs_service.connection import Exchange
 from gpujobs_service.idempotency import Deduplicator
 from gpujobs_service.job import Job
 from gpujobs_service.keys import owner_of
-from gpujobs_service.problems import problem_response, respond_with
+from gpujobs_service.problems import ProblemResponse, problem_response
 from gpujobs_service.routes.jobs import find_record, results_response
 from gpujobs_service.service import Service
 from gpujobs_service.shortcuts import Shortcuts
@@ -109,7 +109,7 @@ class SubmitJob:
         try:
             record, encoding = await find_record(self._service, (holdings.owner, job_id))
             if record["error"]:
-                return respond_with(record["error"])
+                return ProblemResponse(record["error"])
             return await results_response(self._service, record, media, encoding or "list", holdings)
         except NotFound:
             raise Cancelled("the job was deleted") from None

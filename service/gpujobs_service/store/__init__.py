@@ -51,8 +51,8 @@ class Store:
         adding = (
             "INSERT OR IGNORE INTO devices SELECT ?, ?, ?, COALESCE(MAX(number) + 1, 0) FROM devices WHERE backend = ?"
         )
-        self._database.begin(adding, (*key, backend)).result()
-        [[number]] = self._database.begin(
+        self._database.submit(adding, (*key, backend)).result()
+        [[number]] = self._database.submit(
             "SELECT number FROM devices WHERE (node, backend, identity) = (?, ?, ?)", key
         ).result()
         return int(number)

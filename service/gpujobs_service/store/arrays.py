@@ -20,7 +20,7 @@ class ArrayTable:
         """Any other file was a scratch array's, or never came to be an array, and is deleted."""
         found = {
             (owner, array_id): (Type(dtype, tuple(json.loads(shape))), self.folder / file)
-            for owner, array_id, dtype, shape, file in self._database.begin("SELECT * FROM arrays").result()
+            for owner, array_id, dtype, shape, file in self._database.submit("SELECT * FROM arrays").result()
         }
         for stray in set(self.folder.glob("*.npy")) - {path for _, path in found.values()}:
             stray.unlink()

@@ -68,7 +68,7 @@ class Database:
         self._thread.shutdown()
         self._connection.close()
 
-    def begin(self, statement: str, values: Sequence[object] = ()) -> Future[list[Any]]:
+    def submit(self, statement: str, values: Sequence[object] = ()) -> Future[list[Any]]:
         """For when there is no need to wait, or no event loop to hold up."""
         return self._thread.submit(self._within, lambda connection: connection.execute(statement, values).fetchall())
 

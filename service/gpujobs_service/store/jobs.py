@@ -68,13 +68,13 @@ class JobTable:
         query = "SELECT owner, id, request, nbytes, starts FROM jobs WHERE ended_at IS NULL ORDER BY id"
         unfinished = [
             Unfinished((owner, job_id), msgspec.json.decode(request, type=Request), nbytes, starts)
-            for owner, job_id, request, nbytes, starts in self._database.begin(query).result()
+            for owner, job_id, request, nbytes, starts in self._database.submit(query).result()
         ]
         query = "SELECT id FROM jobs WHERE ended_at IS NOT NULL AND payload IS NULL"
-        needed = {self._outputs(job_id) for [job_id] in self._database.begin(query).result()}
+        needed = {self._outputs(job_id) for [job_id] in self._database.submit(query).result()}
         needed.update(*(self._inputs(each.key[1], each.request) for each in unfinished))
         _unlink(set(self._folder.iterdir()) - needed)
-        return unfinished, dict(self._database.begin("SELECT owner, SUM(nbytes) FROM jobs GROUP BY owner").result())
+        return unfinished, dict(self._database.submit("SELECT owner, SUM(nbytes) FROM jobs GROUP BY owner").result())
 
     def array_file(self, job_id: str, position: int) -> Path:
         return self._folder / f"{job_id}.{position}.npy"
@@ -101,7 +101,7 @@ class JobTable:
             await self._database.execute("INSERT INTO jobs VALUES (?, ?, 'queued', NULL, 0, ?, ?, ?, ?, NULL, ?)", row)
 
     def note_starts(self, key: Key, starts: int) -> Future[list[Any]]:
-        return self._database.begin(f"UPDATE jobs SET starts = ? {_WHERE}", (starts, *key))
+        return self._database.submit(f"UPDATE jobs SET starts = ? {_WHERE}", (starts, *key))
 
     async def save_outputs(self, key: Key, outputs: Block) -> None:
         """Ahead of its end, so that a job with no room for them keeps nothing either."""

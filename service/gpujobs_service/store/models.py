@@ -21,7 +21,7 @@ class ModelTable:
 
     def load(self) -> dict[Key, Model]:
         """Any other file never came to be a model, or has been replaced, and is deleted."""
-        rows = self._database.begin("SELECT owner, id, description FROM models").result()
+        rows = self._database.submit("SELECT owner, id, description FROM models").result()
         found = {(owner, model_id): msgspec.json.decode(text, type=Model) for owner, model_id, text in rows}
         for stray in set(self._folder.glob("*.onnx")) - {self.path(model.version) for model in found.values()}:
             stray.unlink()

@@ -25,7 +25,7 @@ class ProgramTable:
         query = "SELECT owner, id, language, names, length(settings) + length(code) FROM programs"
         return {
             (owner, program_id): Listed(language, tuple(json.loads(names)), nbytes)
-            for owner, program_id, language, names, nbytes in self._database.begin(query).result()
+            for owner, program_id, language, names, nbytes in self._database.submit(query).result()
         }
 
     async def put(self, key: Key, program: Program, names: tuple[str, ...], record: ProgramRecord) -> None:

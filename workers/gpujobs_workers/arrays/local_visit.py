@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from gpujobs._check.plan import Plan
 from gpujobs._errors import DeviceBusy, WorkerLost
 from gpujobs._graph import Type, pack
-from gpujobs_workers.arrays.residency import SHARED_BYTES, Residency
+from gpujobs_workers.arrays.residency import Residency
 from gpujobs_workers.arrays.storage import DeviceCopy, Storage
 from gpujobs_workers.buffers import Block, Handle, Holdings, view_of
 from gpujobs_workers.framing import FDS_IN_MESSAGE, INLINE_BYTES
@@ -117,5 +117,5 @@ class LocalVisit(Visit):
         return Keeping(not copy.shared, copy.id, copy.shared)
 
     def _is_worth_a_copy(self, tensor: Type) -> bool:
-        shares = self._device.spec.shares_memory and tensor.nbytes >= SHARED_BYTES
+        shares = self._device.spec.shares(tensor.nbytes)
         return shares or self._caches or self._device.type == "cpu"

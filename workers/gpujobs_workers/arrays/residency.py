@@ -18,8 +18,6 @@ from gpujobs_workers.buffers import Buffer, BufferPool, most_open_files, view_of
 from gpujobs_workers.card import Card
 from gpujobs_workers.local import LocalDevice
 
-SHARED_BYTES = 2 << 20
-"""The grain of shareable device memory. Anything smaller lives on the host."""
 _DEFAULT_SHARE = 0.75
 _OWNER = " residency"  # Its buffers go to built-in workers only.
 
@@ -135,7 +133,7 @@ class Residency:
 
     def reserve(self, device: LocalDevice, nbytes: int) -> DeviceCopy | None:
         """An empty copy, counted against its card's limit, to be adopted or dropped; or None if there is no room."""
-        copy = DeviceCopy(device, nbytes, shared=device.spec.shares_memory and nbytes >= SHARED_BYTES)
+        copy = DeviceCopy(device, nbytes, shared=device.spec.shares(nbytes))
         if device.type != "cpu":  # Which reads the host's copy.
             if self._on_cards[device.card].total + nbytes > self._limit(device):
                 return None

@@ -37,9 +37,6 @@ class Regions(abc.ABC, Generic[Memory]):
         """With unmapped space on both sides, if the device can do that."""
 
     @abc.abstractmethod
-    def window(self, region: Memory, start: int, nbytes: int) -> Memory: ...
-
-    @abc.abstractmethod
     def is_read_only(self, memory: Memory) -> bool:
         """Whether the hardware stops any write to it, or near it."""
 
@@ -74,7 +71,7 @@ class Guards(Generic[Memory]):
         region = self._lease(passed.guarded, region_bytes(target, nbytes))
         operands = region, region if source is None else source, self._verdicts
         self._engine.launch(self._kernel, guard_launches(target, passed)[0], operands)
-        memory = slots[passed.guarded] = self._regions.window(region, start_in_region(target, nbytes), max(nbytes, 1))
+        memory = slots[passed.guarded] = self._engine.part(region, start_in_region(target, nbytes), max(nbytes, 1))
         return Buffer(passed, memory, operands)
 
     def inspect(self, step: KernelStep, buffers: Sequence[Buffer[Memory]]) -> None:

@@ -2,12 +2,14 @@
 
 import abc
 import contextlib
+import math
 from collections.abc import Callable, MutableMapping, Sequence
 from typing import Any, Generic, TypeVar
 
 from cachetools import LRUCache
 
-from gpujobs._errors import BuildFailed, Error, KernelFault
+from gpujobs._dtypes import Shape
+from gpujobs._errors import BuildFailed, Error, InvalidLaunch, KernelFault
 from gpujobs._graph import KernelStep
 from gpujobs._programs import Program
 from gpujobs_kernels.instructions import UserLaunch
@@ -80,6 +82,20 @@ class Launcher(abc.ABC, Generic[Memory, Module]):
         if key not in self._modules:
             self._modules[key] = self.load(job.binary(key))
         return self._modules[key]
+
+
+def check_sizes(field: str, sizes: Shape, limits: Sequence[int], total: int | None = None) -> None:
+    for axis, (size, limit) in enumerate(zip(sizes, limits, strict=False)):
+        if size > limit:
+            raise InvalidLaunch(f"got {size:,} on axis {axis}, but this device allows {limit:,}", field=field)
+    if total is not None and math.prod(sizes) > total:
+        raise InvalidLaunch(
+            f"got {math.prod(sizes):,} threads in a group, but this kernel on this device allows {total:,}", field=field
+        )
+
+
+def in_three(sizes: Shape) -> Shape:
+    return (*sizes, 1, 1, 1)[:3]
 
 
 def attributed(error: Error, step: KernelStep) -> Error:

@@ -42,7 +42,8 @@ class Primitives(Engine, Generic[Memory, Kernel]):
         """The memory is free again once nothing refers to it."""
 
     @abc.abstractmethod
-    def part(self, memory: Memory, start: int, nbytes: int) -> Memory: ...
+    def part(self, memory: Memory, start: int, nbytes: int) -> Memory:
+        """Good while `memory` is held. `start` is a multiple of `PART_ALIGNMENT`."""
 
     @abc.abstractmethod
     def trim(self) -> None:

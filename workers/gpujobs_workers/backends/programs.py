@@ -1,14 +1,13 @@
 """What CUDA and OpenCL have in common about building users' programs."""
 
 import contextlib
-import math
 import re
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
-from gpujobs._dtypes import DType, Shape
-from gpujobs._errors import BuildFailed, InvalidLaunch
+from gpujobs._dtypes import DType
+from gpujobs._errors import BuildFailed
 from gpujobs._programs import LONGEST_LOG, Program
 from gpujobs_workers.transcript import without_paths
 
@@ -69,17 +68,3 @@ def build_failed(log: str) -> BuildFailed:
     lines = log.splitlines() or ["the compiler gave no reason"]
     errors = [line.strip()[:300] for line in lines if re.search(r"\b(error|fatal) *:", line)] or lines
     return BuildFailed(f"the source did not compile: {'; '.join(errors[:5])[:1000]}", phase="build", log=log)
-
-
-def check_sizes(field: str, sizes: Shape, limits: Sequence[int], total: int | None = None) -> None:
-    for axis, (size, limit) in enumerate(zip(sizes, limits, strict=False)):
-        if size > limit:
-            raise InvalidLaunch(f"got {size:,} on axis {axis}, but this device allows {limit:,}", field=field)
-    if total is not None and math.prod(sizes) > total:
-        raise InvalidLaunch(
-            f"got {math.prod(sizes):,} threads in a group, but this kernel on this device allows {total:,}", field=field
-        )
-
-
-def in_three(sizes: Shape) -> Shape:
-    return (*sizes, 1, 1, 1)[:3]

@@ -9,13 +9,11 @@ import numpy as np
 from gpujobs._dtypes import ITEMSIZE
 from gpujobs._graph import BODY, LITERALS, aligned
 from gpujobs_kernels import instructions as do
-from gpujobs_kernels.schedule import Schedule
+from gpujobs_kernels.schedule import PART_ALIGNMENT, Schedule
 from gpujobs_workers.backends.engine import Joint, Layout
 from gpujobs_workers.backends.primitives import Kernel, Memory, Primitives
 from gpujobs_workers.messages import Ran
 
-_ALIGNMENT = 512
-"""What any OpenCL device asks of a part of a buffer."""
 _LONGEST_ROW = 64 << 10
 _MOST_BYTES = 1 << 20
 
@@ -25,7 +23,7 @@ def can_replay(schedule: Schedule) -> bool:
     return (
         all(_is_plain(stage.instruction) for stage in schedule.stages)
         and sum(sizes.values()) <= _MOST_BYTES
-        and 0 < sum(aligned(sizes[slot], _ALIGNMENT) for slot in _copied(schedule)) <= _LONGEST_ROW
+        and 0 < sum(aligned(sizes[slot], PART_ALIGNMENT) for slot in _copied(schedule)) <= _LONGEST_ROW
     )
 
 
@@ -38,7 +36,7 @@ class Replay(Joint, Generic[Memory, Kernel]):
         for slot in _copied(schedule):
             nbytes = self._temporaries.pop(slot)
             self._places[slot] = slice(self._row_bytes, self._row_bytes + nbytes)
-            self._row_bytes += aligned(nbytes, _ALIGNMENT)
+            self._row_bytes += aligned(nbytes, PART_ALIGNMENT)
         instructions = [stage.instruction for stage in schedule.stages]
         self._uploads = [
             (self._places[each.slots[0]].start, each.input, each.input.count * ITEMSIZE[each.dtype])

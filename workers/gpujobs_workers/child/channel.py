@@ -10,11 +10,11 @@ from collections.abc import Callable, Sequence
 
 import msgspec
 
+from gpujobs_workers.backends.pages import isolated_file
 from gpujobs_workers.buffers import new_memfd
 from gpujobs_workers.eagerness import POLL_S
 from gpujobs_workers.framing import FDS_IN_MESSAGE, INLINE_BYTES, LENGTH, Adopt, Call, Forget, Reply, Shared, frame
 from gpujobs_workers.messages import Request, Result
-from gpujobs_workers.pages import isolated_file
 
 Pin = Callable[[memoryview], Callable[[], None] | None]
 """Prepares memory for a device's transfers, and returns what undoes that."""

@@ -14,7 +14,7 @@ from gpujobs_kernels.instructions import Gemm, Infer, Launch, LibraryCall
 from gpujobs_kernels.schedule import Target
 from gpujobs_workers.backends.cuda import blas, library
 from gpujobs_workers.backends.cuda.discovery import find_ordinals
-from gpujobs_workers.backends.cuda.launcher import CUDA_ERRORS, STREAM, CudaLauncher
+from gpujobs_workers.backends.cuda.launcher import CUDA_ERRORS, STREAM, CudaLauncher, Pointer
 from gpujobs_workers.backends.cuda.nvrtc import compile_source
 from gpujobs_workers.backends.cuda.shared import SharedMemory
 from gpujobs_workers.backends.job import Job
@@ -81,8 +81,8 @@ class CudaEngine(ScheduledEngine[Any, Any]):
     def allocate(self, nbytes: int) -> Any:
         return self._pool.malloc(nbytes)
 
-    def part(self, memory: Any, start: int, nbytes: int) -> Any:
-        return memory + start
+    def part(self, memory: Any, start: int, nbytes: int) -> Pointer:
+        return Pointer(memory.ptr + start)
 
     def allocate_shared(self, nbytes: int) -> SharedMemory:
         try:

@@ -18,9 +18,9 @@ from gpujobs_workers.backends.cuda.compiler import compile_program
 from gpujobs_workers.backends.cuda.ptx import read_ptx
 from gpujobs_workers.backends.cuda.shared import SharedMemory
 from gpujobs_workers.backends.guards import Buffer, Regions, suspects
-from gpujobs_workers.backends.launcher import Clock, Launcher
+from gpujobs_workers.backends.launcher import Clock, Launcher, check_sizes, in_three
 from gpujobs_workers.backends.primitives import Primitives
-from gpujobs_workers.backends.programs import build_failed, check_sizes, in_three, tidy
+from gpujobs_workers.backends.programs import build_failed, tidy
 from gpujobs_workers.messages import Built
 
 driver, runtime = cupy.cuda.driver, cupy.cuda.runtime
@@ -32,7 +32,7 @@ _ILLEGAL_ADDRESS = 700
 _LOG_BYTES = 16_384
 
 
-class _Pointer(NamedTuple):
+class Pointer(NamedTuple):
     ptr: int
 
 
@@ -43,9 +43,6 @@ class _Regions(Regions[Any]):
     def allocate(self, nbytes: int) -> Any:
         engine = self._engine
         return engine.allocate_shared(nbytes) if engine.device.shares_memory else engine.allocate(nbytes)
-
-    def window(self, region: Any, start: int, nbytes: int) -> _Pointer:
-        return _Pointer(region.ptr + start)
 
     def is_read_only(self, memory: Any) -> bool:
         return isinstance(memory, SharedMemory) and memory.is_read_only
@@ -148,7 +145,7 @@ class CudaLauncher(Launcher[Any, Any]):
         with contextlib.ExitStack() as undo:
             for filling, memory in zip(step.constants, constants, strict=True):
                 _, address, nbytes = bindings.cuModuleGetGlobal(module.ptr, filling.symbol.encode())
-                variable, saved = _Pointer(int(address)), self._engine.allocate(nbytes)
+                variable, saved = Pointer(int(address)), self._engine.allocate(nbytes)
                 _copy(saved, variable, nbytes)
                 undo.callback(_copy, variable, saved, nbytes)
                 runtime.memsetAsync(variable.ptr, 0, nbytes, STREAM)

@@ -29,9 +29,9 @@ class Models:
         self._recalled: dict[str, list[Result]] = {}
 
     def load(self, handle: int, model: memoryview) -> Interface:
-        from gpujobs_workers.backends.models.interface import read_graph, read_interface
+        from gpujobs_workers.backends.models.interface import check_file, read_interface
 
-        declared = read_graph(model)
+        declared = check_file(model)
         return read_interface(declared, self._session(handle, model).runtime)
 
     def forget(self, handles: Sequence[int]) -> None:

@@ -16,7 +16,7 @@ _TENSOR = re.compile(r"(optional\()?tensor\((\w+)\)\)?")
 _DTYPES = {"float": "float32", "double": "float64"} | {name: name for name in NUMPY if KIND[name] != "c"}
 
 
-def read_graph(file: memoryview) -> dict[str, bool]:
+def check_file(file: memoryview) -> dict[str, bool]:
     """For each input and output, whether it declares a shape. ONNX Runtime reports none just as it does a scalar's."""
     try:
         model = ModelProto.FromString(file)

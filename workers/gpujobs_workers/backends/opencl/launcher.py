@@ -17,13 +17,12 @@ from gpujobs._graph import KernelStep
 from gpujobs._programs import Program
 from gpujobs_kernels.guard import start_in_region
 from gpujobs_workers.backends.guards import Buffer, Regions, suspects, trespass
-from gpujobs_workers.backends.launcher import Clock, Launcher, attributed
+from gpujobs_workers.backends.launcher import Clock, Launcher, attributed, check_sizes, in_three
 from gpujobs_workers.backends.opencl import compiler
 from gpujobs_workers.backends.opencl.traps import trapping
+from gpujobs_workers.backends.pages import VOID_BYTES, isolated_memory, set_writable
 from gpujobs_workers.backends.primitives import Primitives
-from gpujobs_workers.backends.programs import check_sizes, in_three
 from gpujobs_workers.messages import Built
-from gpujobs_workers.pages import VOID_BYTES, isolated_memory, set_writable
 
 Enqueue = Callable[[Any, Shape, Shape | None, Shape | None], None]
 
@@ -42,9 +41,6 @@ class _Regions(Regions[Any]):
             pages = np.frombuffer(isolated_memory(nbytes), np.uint8)
             return cl.Buffer(context, flags | cl.mem_flags.USE_HOST_PTR, hostbuf=pages)
         return cl.Buffer(context, flags, nbytes)
-
-    def window(self, region: Any, start: int, nbytes: int) -> Any:
-        return region.get_sub_region(start, nbytes)
 
     def is_read_only(self, memory: Any) -> bool:
         return bool(memory.get_info(cl.mem_info.FLAGS) & cl.mem_flags.READ_ONLY)
