@@ -3,6 +3,7 @@
 import contextlib
 import json
 import signal
+import time
 from urllib.parse import urlencode
 
 import numpy as np
@@ -192,6 +193,34 @@ def test_a_request_that_differs_in_more_than_its_values_is_checked(own, adder, c
     refused(stranger.ask(*PAIR), "unauthorized", status=401)
 
 
+def test_each_dtype_under_one_head_gets_a_shortcut(own, adder):
+    caller, floats = adder(), [each.astype("f4") for each in PAIR]
+    caller.cut_short(*floats)
+
+    def both_take_it():
+        before = taken(own)
+        for a, b in (PAIR, floats):
+            assert_same(*read_npy(caller.ask(a, b)), a + b)
+        return taken(own) - before == 2
+
+    eventually(both_take_it)
+
+
+def test_twin_devices_share_the_work(tmp_path, connect):
+    with Server(tmp_path, "--devices", "opencl:cpu", env={"POCL_DEVICES": "basic basic"}) as gpu:
+        first, second = connect(gpu, op="add"), connect(gpu, op="add")
+        gpu.worker("opencl:1")
+
+        def both_take_it_on_a_device_each():
+            first.cut_short(*PAIR)
+            before = taken(gpu)
+            send_together([first, second], [PAIR] * 2)
+            devices = {each.receive().headers["gpujobs-device"] for each in (first, second)}
+            return len(devices) == taken(gpu) - before == 2
+
+        eventually(both_take_it_on_a_device_each)
+
+
 def test_one_that_fails_costs_the_others_nothing(own, connect):
     callers = [connect(own, {"Authorization": "Bearer first"}, op="take") for _ in range(3)]
     callers[0].cut_short(PAIR[0], np.int64([0]))
@@ -251,6 +280,34 @@ def test_behind_a_stuck_worker_they_are_queued_bounded_and_cancelled_as_usual(ow
         assert succeeded(own.http.post(f"/jobs/{queued[0]['id']}/cancel"))["status"] == "cancelled"
     statuses = sorted(caller.receive().status_code for caller in callers)
     assert statuses in ([200, 200, 409, 429], [200, 200, 200, 409])  # One may have been running, as an ordinary job.
+
+
+def test_one_that_was_kept_waiting_does_not_lose_its_place(own, adder, connect):
+    caller, later = adder(), connect(own, {"Authorization": "Bearer first"}, op="add", queue_timeout_s=60)
+    with stopped(own.worker("numpy")):
+        caller.send(*PAIR)
+        later.send(*PAIR)
+        eventually(lambda: len(own.http.get("/jobs?status=queued").json()["jobs"]) == 2)
+    ids = [each.receive().headers["gpujobs-job"] for each in (caller, later)]
+
+    def ended():
+        return [line["job"] for line in own.log_lines("a job ended") if line["job"] in ids]
+
+    eventually(lambda: len(ended()) == 2)
+    assert ended() == ids
+
+
+def test_one_whose_body_comes_as_its_shortcut_closes_is_queued_too(own, adder):
+    first, second = adder(), adder()
+    request = second.request(*PAIR)
+    with stopped(own.worker("numpy")):
+        first.send(*PAIR)
+        for pause_s, piece in ((0.18, request[:-1]), (0.03, request[-1:])):
+            time.sleep(pause_s)
+            second.socket.sendall(piece)
+        eventually(lambda: len(own.http.get("/jobs?status=queued").json()["jobs"]) == 2)
+    for caller in (first, second):
+        assert_same(*read_npy(caller.receive()), PAIR[0] + PAIR[1])
 
 
 def test_a_workers_death_loses_none(own, adder):

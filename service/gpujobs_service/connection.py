@@ -5,8 +5,8 @@ import contextlib
 import os
 import socket
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, cast
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Protocol, cast
 
 import httptools
 from starlette.requests import ClientDisconnect
@@ -22,8 +22,13 @@ _BLANK_LINE = b"\r\n\r\n"
 _LONGEST_HEAD = 4096
 _BODY_LAG_S = 0.05
 
-Takers = Mapping[bytes, tuple[int, Callable[["Repeat"], bool]]]
-"""By a request's head, as it was sent: the length of its body, and who may take it unparsed."""
+
+class Taker(Protocol):
+    """Who may take the requests that have a certain head, unparsed."""
+
+    body_bytes: int
+
+    def take(self, repeat: "Repeat") -> bool: ...
 
 
 class Connection(HttpToolsProtocol):
@@ -31,10 +36,11 @@ class Connection(HttpToolsProtocol):
     repeat: "Repeat | None" = None
     """The request that is being kept from the parser."""
     _head: bytes | None = None
+    _is_overdue = False
     _is_between_requests = True
     _repeated_at = 0.0
 
-    def __init__(self, takers: Takers, **uvicorns: Any) -> None:
+    def __init__(self, takers: Mapping[bytes, Taker], **uvicorns: Any) -> None:
         super().__init__(**uvicorns)
         self._takers = takers
 
@@ -47,18 +53,16 @@ class Connection(HttpToolsProtocol):
         if repeat := self.repeat:
             repeat.sent += data
             self._offer(repeat)
-        elif head := self._first_head(data):
-            if taker := self._takers.get(head):
-                self._offer(repeat := Repeat(self, data, len(head), *taker))
-                if repeat.is_waiting and not repeat.is_whole:  # Most clients send the head by itself.
-                    self.loop.call_later(_BODY_LAG_S, repeat.stop_waiting_for_body)
-            else:
-                self._head = head
-                self.parse(data)
+        elif (head := self._first_head(data)) and (taker := self._takers.get(head)):
+            self._offer(repeat := Repeat(self, data, len(head), taker))
+            if len(data) < repeat.end:  # Most clients send the head by itself.
+                self.loop.call_later(_BODY_LAG_S, repeat.stop_waiting_for_body)
         else:
-            self.parse(data)
+            self.parse(data, head)
 
-    def parse(self, data: bytes) -> None:
+    def parse(self, data: bytes, head: bytes | None, *, is_overdue: bool = False) -> None:
+        """`head` is that of the job whose request `data` begins."""
+        self._head, self._is_overdue = head, is_overdue
         while True:
             try:
                 return self.parser.feed_data(data)
@@ -86,7 +90,9 @@ class Connection(HttpToolsProtocol):
             is_plain = (
                 self.cycle.keep_alive and not self.expect_100_continue and b"content-length" in dict(self.headers)
             )
-            cast(Scope, self.scope)[_KEY] = Exchange(self, self.cycle, head if is_plain else None)
+            cast(Scope, self.scope)[_KEY] = Exchange(
+                self, self.cycle, head if is_plain else None, bool(head) and self._is_overdue
+            )
 
     def on_message_complete(self) -> None:
         self._is_between_requests = True
@@ -126,28 +132,22 @@ class Connection(HttpToolsProtocol):
 
     def _offer(self, repeat: "Repeat") -> None:
         self.repeat, self._repeated_at = repeat, repeat.since
-        if len(repeat.sent) > repeat.end or (len(repeat.sent) == repeat.end and not repeat.take(repeat)):
+        if len(repeat.sent) > repeat.end or (len(repeat.sent) == repeat.end and not repeat.taker.take(repeat)):
             repeat.hand_over()
 
 
 class Repeat:
     """A request whose head is, byte for byte, one that has been parsed, let in and answered before."""
 
-    __slots__ = ("_connection", "end", "sent", "since", "start", "take")
+    __slots__ = ("_connection", "end", "sent", "since", "start", "taker")
 
-    def __init__(
-        self, connection: Connection, sent: bytes, start: int, body_bytes: int, take: Callable[["Repeat"], bool]
-    ) -> None:
+    def __init__(self, connection: Connection, sent: bytes, start: int, taker: Taker) -> None:
         self._connection = connection
         self.sent = sent
-        self.start, self.end = start, start + body_bytes
+        self.start, self.end = start, start + taker.body_bytes
         """Of the body."""
-        self.take = take
+        self.taker = taker
         self.since = time.monotonic()
-
-    @property
-    def is_whole(self) -> bool:
-        return len(self.sent) == self.end
 
     @property
     def is_waiting(self) -> bool:
@@ -162,22 +162,26 @@ class Repeat:
             connection.transport.write(head % (date, len(body), fields, body))
 
     def stop_waiting_for_body(self) -> None:
-        if not self.is_whole:
+        if len(self.sent) < self.end:
             self.hand_over()
 
-    def hand_over(self) -> None:
-        """To the usual way, as if it had only just come."""
+    def hand_over(self, *, is_overdue: bool = False) -> None:
+        """To the usual way."""
         if self.is_waiting:
             self._connection.repeat = None
-            self._connection.parse(self.sent)
+            self._connection.parse(self.sent, self.sent[: self.start], is_overdue=is_overdue)
 
 
 class Exchange:
     """One request and its answer."""
 
-    def __init__(self, connection: Connection, cycle: RequestResponseCycle, head: bytes | None) -> None:
+    def __init__(
+        self, connection: Connection, cycle: RequestResponseCycle, head: bytes | None, is_overdue: bool
+    ) -> None:
         self._connection = connection
         self._cycle = cycle
+        self.is_overdue = is_overdue
+        """Whether it has already waited on a shortcut."""
         self.head = head
         """As it was sent, if it is one that could be taken as a `Repeat`."""
 

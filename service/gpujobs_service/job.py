@@ -94,7 +94,9 @@ class Job:
     async def run(self, accepted: Accepted, media: Media, waited_s: float = 0) -> Finished:
         """This can be cancelled, and changes nothing."""
         outline, ticket = accepted.outline, self.ticket
-        ticket.budget = Budget(outline.timeout_s, outline.queue_timeout_s, ticket.owner, ticket.start, waited_s)
+        ticket.budget = Budget(
+            outline.timeout_s, outline.queue_timeout_s, ticket.owner, ticket.start, waited_s, ticket.is_overdue
+        )
         refusals = []
         for device in accepted.devices:
             ticket.device = device.id

@@ -50,6 +50,8 @@ class Choice:
         self._able: list[Device] = []
         self._twins: set[Device] = set()
         """Only between these does the load decide."""
+        self.favourites: list[Device] = []
+        """The most preferred, and its twins."""
 
     def ranked(self, *, is_due: bool = False) -> list[Device]:
         """Best first, and at least one. A job that `is_due` has done its waiting, so those that are still waiting
@@ -82,6 +84,7 @@ class Choice:
             raise
         pairs = (pair for pair in itertools.pairwise(able) if pair[0].preference == pair[1].preference)
         self._among, self._able, self._twins, self._is_accepted = self._fleet.devices, able, set().union(*pairs), True
+        self.favourites = [each for each in able if each.preference == able[0].preference]
 
 
 def _able(fleet: Fleet[Device], selector: Selector, needs: Needs) -> list[Device]:

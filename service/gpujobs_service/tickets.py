@@ -28,7 +28,7 @@ class Ticket:
     op = "none"
     label: str | None = None
     device: str | None = None
-    is_running = is_spooled = is_over = is_cancelled = False
+    is_running = is_spooled = is_over = is_cancelled = is_overdue = False
     outputs: tuple[Sequence[str], Sequence[Type]] = (), ()
     kept: Sequence[Kept] = ()
     ran: Ran | None = None

@@ -58,7 +58,7 @@ class Line(ABC):
         try:
             async with asyncio.timeout(None if limit is None else limit - budget.queued_s):
                 if for_turn:
-                    await self._turn.take(budget.owner)
+                    await self._turn.take(budget.owner, is_overdue=budget.is_overdue)
                     acquired = True
                 while not self._usable():
                     await self._changed.wait()

@@ -30,6 +30,8 @@ class Budget:
     """Whose turns it takes. The service's own work has turns too."""
     on_work: Callable[[], None] | None = None
     queued_s: float = 0
+    is_overdue: bool = False
+    """It has been waiting elsewhere, while its owner's later jobs joined the queue."""
     worked_s: float = 0
     build_s: float = 0
     """The part of `worked_s` that went on building."""

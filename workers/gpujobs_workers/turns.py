@@ -10,13 +10,14 @@ class Turns:
         self.holder: str | None = None
         self._waiting: dict[str, deque[asyncio.Future[None]]] = {}
 
-    async def take(self, owner: str) -> None:
+    async def take(self, owner: str, *, is_overdue: bool = False) -> None:
+        """One that `is_overdue` goes ahead of its owner's others."""
         if self.holder is None:
             self.holder = owner
             return
         turn = asyncio.get_running_loop().create_future()
         line = self._waiting.setdefault(owner, deque())
-        line.append(turn)
+        line.insert(0 if is_overdue else len(line), turn)
         try:
             await turn
         except asyncio.CancelledError:

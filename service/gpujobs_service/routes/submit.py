@@ -64,6 +64,7 @@ class SubmitJob:
         self, ticket: Ticket, upload: Upload, holdings: Holdings, media: Media, exchange: Exchange, send: Send
     ) -> None:
         service = self._service
+        ticket.is_overdue = exchange.is_overdue
         finished = await self._attendant.run(job := Job(service, ticket, upload, holdings), media, exchange)
         if exchange.head:
             self._shortcuts.learn(exchange.head, upload, job, finished, media)
