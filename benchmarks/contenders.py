@@ -81,7 +81,7 @@ GPUJOBS = Contender("gpujobs", "gpujobs", "gpujobs_service serve", _as_npy("/job
 NO_SHORTCUT = GPUJOBS._replace(name="without its shortcut", encode=_as_npy("/jobs?op=add&queue_timeout_s=60"))
 PEERS = [
     _peer("mosec", "mosec", "mosec_add", _raw("/inference"), "--workers 4 --batch 4"),
-    _peer("Triton", "nvidia-pytriton", "triton_add", _for_triton, "--workers 2 --batch 16"),
+    _peer("Triton", "nvidia-pytriton", "triton_add", _for_triton, "--workers 4 --batch 16"),
     _peer("LitServe", "litserve", "litserve_add", _raw("/predict"), "--workers 4"),
     _peer("FastAPI and a pool", "fastapi", "pool_add", _raw("/add"), "--workers 2"),
 ]
