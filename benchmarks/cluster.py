@@ -32,9 +32,10 @@ def job(**fields: Any) -> bytes:
     return request("/jobs", json.dumps(fields).encode())
 
 
-def add(x: np.ndarray, device: str = "numpy") -> tuple[bytes, bytes]:
+def add(x: np.ndarray, *, by_shortcut: bool = False) -> tuple[bytes, bytes]:
     """The request, and how its answer ends."""
-    return request(f"/jobs?op=add&device={device}", npy(x, x), **NPY), (x + x).tobytes()
+    deadline = "" if by_shortcut else "&queue_timeout_s=60"
+    return request(f"/jobs?op=add&device=numpy{deadline}", npy(x, x), **NPY), (x + x).tobytes()
 
 
 def seconds(client: Client, prepared: bytes, ending: bytes = b"") -> float:
@@ -126,6 +127,8 @@ def saturation(server: servers.Server, rounds: int) -> Iterator[str]:
     yield f"16-element adds, on 16 connections | {spread(list(rate), 'a second', 0)}"
     yield f"the front end's processor time for each | {spread([each * 1000 for each in all_s], 'ms')}"
     yield f"of which on its event loop | {spread([each * 1000 for each in loop_s], 'ms')}"
+    rates = [flood(server, 16, 4, *add(SMALL, by_shortcut=True))[0] for _ in range(rounds)]
+    yield f"the same adds by their shortcut | {spread(rates, 'a second', 0)}"
     large = np.ones(4 * MiB, np.float32)
     gigabytes = 3 * large.nbytes / 1e9
     rate, _, all_s = zip(*[flood(server, 4, 4, *add(large)) for _ in range(rounds)], strict=True)
