@@ -1,8 +1,10 @@
 """The connection: large bodies, limits, callers that stall or leave, and pages that should not be calling."""
 
 import contextlib
+import itertools
 import json
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -75,6 +77,20 @@ def test_pipelined_requests_large_and_small(gpu):
         pool.submit(connection.sendall, sent)
         for a in arrays:
             assert_same(*read_npy(read_response(stream)), a + a)
+
+
+def test_a_large_body_in_fits_and_starts_leaves_the_connection_ready_for_a_small_one(gpu):
+    a = sample(700_000, "int32")
+    body = npy(a, a)
+    connection = gpu.connect("POST /jobs?op=add", Content_Length=len(body), **RAW_NPY)
+    with connection, connection.makefile("rb") as stream:
+        for start, end in itertools.pairwise([0, 300_000, 300_001, 3_000_000, -200_000, -1, None]):
+            connection.sendall(body[start:end])
+            time.sleep(0.02)
+        assert_same(*read_npy(read_response(stream)), a + a)
+        body = npy(a[:3], a[:3])
+        connection.sendall(request_head("POST /jobs?op=add", Content_Length=len(body), **RAW_NPY) + body)
+        assert_same(*read_npy(read_response(stream)), 2 * a[:3])
 
 
 def test_a_large_body_after_100_continue(gpu):

@@ -1,5 +1,6 @@
 """The limit: reads a request into a reused buffer and answers with half as many bytes, computing nothing."""
 
+import select
 import socket
 import socketserver
 import sys
@@ -8,6 +9,17 @@ import numpy as np
 
 _idle: list[memoryview] = []
 """Buffers outlast connections, since the first touch of memory is slower than the socket."""
+
+
+def fill(peer: socket.socket, rest: memoryview) -> None:
+    """Like gpujobs, it is woken for 2 MiB at a time, which is faster than one blocking call."""
+    while rest:
+        peer.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, min(len(rest), 2 << 20))
+        select.select([peer], [], [])
+        if not (count := peer.recv_into(rest, 0, socket.MSG_DONTWAIT)):
+            raise ConnectionError("the client hung up")
+        rest = rest[count:]
+    peer.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 1)
 
 
 class Handler(socketserver.BaseRequestHandler):
@@ -20,7 +32,7 @@ class Handler(socketserver.BaseRequestHandler):
             if len(buffer) < length:
                 buffer = np.ones(length, np.uint8).data
             if len(begun) < length:
-                peer.recv_into(buffer[len(begun) : length], 0, socket.MSG_WAITALL)
+                fill(peer, buffer[len(begun) : length])
             peer.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n" % (length // 2), socket.MSG_MORE)
             peer.sendall(buffer[: length // 2])
         _idle.append(buffer)

@@ -20,6 +20,7 @@ from gpujobs_workers.cancelling import to_the_end
 
 _PATIENCE_MS = 5
 _TURN_BYTES = 64 << 20
+_WAKE_BYTES = 2 << 20
 _SLOWEST_BYTES_PER_S = 4096
 
 _threads = ThreadPoolExecutor(16, "gpujobs-bulk")
@@ -83,14 +84,12 @@ async def _in_a_thread(peer: socket.socket, move: Callable[..., int], event: int
 
 def _burst(peer: socket.socket, move: Callable[..., int], event: int, views: list[memoryview]) -> int | None:
     """For one turn, or as long as the peer keeps up. What has moved is taken off `views`. None if the peer has gone."""
-    poll = select.poll()
-    poll.register(peer, event)
     moved = 0
     while views and moved < _TURN_BYTES:
         try:
             count = move(views[0])
         except BlockingIOError:
-            if poll.poll(_PATIENCE_MS):
+            if _keeps_up(peer, event, len(views[0])):
                 continue
             break
         except OSError:
@@ -100,3 +99,15 @@ def _burst(peer: socket.socket, move: Callable[..., int], event: int, views: lis
         moved += count
         views[:1] = [views[0][count:]] if count < len(views[0]) else []
     return moved
+
+
+def _keeps_up(peer: socket.socket, event: int, wanted_bytes: int) -> bool:
+    """A reader sleeps until plenty has come. Waking it for each packet takes a third of a local sender's time."""
+    poll = select.poll()
+    poll.register(peer, event)
+    if event == select.POLLOUT:
+        return bool(poll.poll(_PATIENCE_MS))
+    peer.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, min(wanted_bytes, _WAKE_BYTES))
+    poll.poll(_PATIENCE_MS)
+    peer.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 1)
+    return bool(poll.poll(0))
