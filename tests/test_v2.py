@@ -110,7 +110,7 @@ def test_bfloat16_and_bytes_that_look_like_a_npy_file_are_raw(gpu):
 @pytest.mark.parametrize("is_binary", [True, False])
 @pytest.mark.parametrize(("size", "compression"), [(0, None), (200_000, None), (1_500_000, "gzip")])
 def test_empty_and_large_tensors(client, size, compression, is_binary):
-    x = sample(size, "f4")
+    x = sample(size, "i2").astype("f4")  # gzip is very slow on few distinct values.
     outputs = [triton.InferRequestedOutput("y", is_binary)]
     result = client.infer(
         "positives", [tensor("x", x, is_binary)], "1", outputs, request_compression_algorithm=compression
