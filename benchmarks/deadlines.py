@@ -92,7 +92,7 @@ def main() -> None:
     parser.add_argument("--language", choices=LAUNCHES, default="cuda")
     language = parser.parse_args().language
     with (
-        servers.gpujobs("--devices", language, "--api-keys", "one:one,two:two") as server,
+        servers.gpujobs("--devices", language, "--api-keys", "one:one,two:two", key="one") as server,
         ThreadPoolExecutor(FLOODERS) as pool,
     ):
         print("| event | result |\n|---|---|")

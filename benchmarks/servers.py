@@ -22,8 +22,9 @@ class Server(NamedTuple):
     port: int
     process: psutil.Process
 
-    def get(self, route: str) -> Any:
+    def get(self, route: str, key: str = "") -> Any:
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        opener.addheaders = [("Authorization", f"Bearer {key}")] if key else []
         with opener.open(f"http://127.0.0.1:{self.port}{route}", timeout=60) as response:
             return json.load(response)
 
@@ -52,11 +53,15 @@ def running(module: str, *arguments: str, port: int = 0) -> Iterator[Server]:
 
 
 @contextlib.contextmanager
-def gpujobs(*flags: str) -> Iterator[Server]:
+def gpujobs(*flags: str, key: str = "") -> Iterator[Server]:
     with (
         tempfile.TemporaryDirectory() as data,
         running("gpujobs_service", "serve", "--data-dir", data, *flags) as server,
     ):
+        # A cluster's nodes join in their own time.
+        if "--ray" not in flags and not (listing := server.get("/devices", key))["devices"]:
+            reasons = (f"\n  {each['backend']}: {each['reason']}" for each in listing["unavailable"])
+            raise SystemExit(f"this machine has no device for this benchmark{''.join(reasons)}")
         yield server
 
 
