@@ -24,7 +24,23 @@ from gpujobs_workers.spec import DeviceSpec
 _MOST_QUEUED = 1024
 
 
-class OpenclEngine(ScheduledEngine[Any, Any]):
+class _Generated:
+    """A kernel that takes buffers, and then numbers."""
+
+    def __init__(self, program: Any) -> None:
+        self._kernel = cl.Kernel(program, "run")
+        self._is_typed = False
+
+    def given(self, buffers: Sequence[Any], numbers: Sequence[Any]) -> Any:
+        # Without types, PyOpenCL finds out what a number is by catching C++ exceptions, which cost more than a launch.
+        if not self._is_typed:
+            self._kernel.set_scalar_arg_dtypes([None] * len(buffers) + [np.int64] * len(numbers))
+            self._is_typed = True
+        self._kernel.set_args(*buffers, *numbers)
+        return self._kernel
+
+
+class OpenclEngine(ScheduledEngine[Any, _Generated]):
     def __init__(self, device: DeviceSpec) -> None:
         if (found := find_devices().get(device.identity)) is None:
             raise DeviceUnavailable("its OpenCL platform no longer lists it")
@@ -98,14 +114,11 @@ class OpenclEngine(ScheduledEngine[Any, Any]):
     def download(self, memory: Any, host: Array) -> None:
         self._events.append(cl.enqueue_copy(self._queue, host.reshape(-1).view("u1"), memory, is_blocking=False))
 
-    def compile(self, source: str) -> Any:
-        return cl.Kernel(compiler.build(self._context, source, self._options)[0], "run")
+    def compile(self, source: str) -> _Generated:
+        return _Generated(compiler.build(self._context, source, self._options)[0])
 
-    def launch(self, kernel: Any, launch: Launch, buffers: Sequence[Any]) -> None:
-        numbers = [number.to_bytes(8, "little", signed=True) for number in launch.numbers]
-        for index, argument in enumerate((*buffers, *numbers)):
-            kernel.set_arg(index, argument)
-        self._enqueue(kernel, (launch.groups * launch.threads,), (launch.threads,))
+    def launch(self, kernel: _Generated, launch: Launch, buffers: Sequence[Any]) -> None:
+        self._enqueue(kernel.given(buffers, launch.numbers), (launch.groups * launch.threads,), (launch.threads,))
         if len(self._events) > _MOST_QUEUED:
             self.wait()
 
