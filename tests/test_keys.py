@@ -125,6 +125,21 @@ def test_a_key_that_floods_a_device_keeps_no_other_waiting(team, background, is_
     assert eventually(order).index("two") <= 1
 
 
+def test_a_burst_of_async_jobs_fills_the_queue_and_no_more(team, background):
+    def send():
+        return team.http.post("/jobs", json=ADD, headers={"Prefer": "respond-async"})
+
+    for _ in range(5):
+        with stopped(team.worker("numpy")):
+            urls = [team.submit(ADD)]
+            eventually(lambda: team.http.get("/jobs?status=running").json()["jobs"])
+            answers = [each.result() for each in [background(send) for _ in range(48)]]
+            urls += [each.headers["location"] for each in answers if each.status_code == 202]
+        assert [team.record(url)["status"] for url in urls] == ["succeeded"] * 9
+        assert {each.status_code for each in answers} == {202, 429}
+        assert team.device("numpy")["queued"] == 0
+
+
 def test_a_key_is_made_once_and_takes_over_what_there_was(tmp_path):
     with Server(tmp_path, "--devices", "numpy") as gpu:
         gpu.put("x", np.arange(3))

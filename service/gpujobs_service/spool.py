@@ -207,8 +207,9 @@ class Spool:
                     log.warning("a job lost its worker", extra={"fields": {"job": ticket.id, "starts": job.starts}})
                     ticket.is_running = False
                     continue
+            seat.count()
             await self._withdraw_start(job)
-            with ticket.cancellable(), seat.expected():
+            with ticket.cancellable():
                 await asyncio.sleep(_RETRY_S)
 
     async def _attempt(self, job: Spooled, seat: Seat) -> None:
@@ -226,6 +227,7 @@ class Spool:
                     accepted = await attempt.accept()
                 finally:
                     seat.choice = attempt.choice or seat.choice
+                seat.uncount()  # Its lane counts it from here.
                 finished = await attempt.run(accepted, Media.MULTIPART, waited_s)
             outputs = part_of(finished.outputs, 0, pack(finished.plan.output_types)[1])  # What it keeps comes after.
             nbytes = len(outputs) + _ROW_BYTES
