@@ -159,6 +159,10 @@ class QueueFull(Error, status=429):
     """Too many jobs are waiting"""
 
 
+class DataLost(Error, status=500):
+    """A file in the data directory is missing or damaged"""
+
+
 class DeviceUnavailable(Error, status=503):
     """The device is not working"""
 

@@ -215,7 +215,7 @@ class JobFields(Model):
     keep: Id | dict[Name, Id] = Field(default_factory=dict)
     """Names, and the ids of the arrays to store them as. An id alone keeps the last step's first result."""
     durable: bool | None = None
-    """Whether kept arrays go to disk before the answer. By default only ids that are durable already do."""
+    """Whether kept arrays go to disk before the answer. By default an async job's do, and durable ids."""
     label: Annotated[str, Field(max_length=1024)] | None = None
     """Your own text, echoed in the record."""
     encoding: Encoding = "list"

@@ -189,9 +189,10 @@ def test_models_and_the_jobs_accepted_with_them_survive_a_crash(tmp_path):
     with Server(tmp_path, "--devices", "numpy") as gpu:
         assert [gpu.record(url)["outputs"][0]["data"] for url in urls] == [[9], [9]]
         assert gpu.record(endless)["error"]["code"] == "timeout"
-        assert [each["id"] for each in gpu.http.get("/models").json()["models"]] == ["kept", "spin"]
+        assert [each["id"] for each in gpu.http.get("/models").json()["models"]] == ["damaged", "kept", "spin"]
         assert gpu.http.get("/models/kept").json() == record | {"id": "kept"}
-        assert "'damaged' is left out" in gpu.log.read_text()
+        refused(gpu.post(step("damaged", [3])), "data_lost", "the model 'damaged'", status=500)
+        assert gpu.http.delete("/models/damaged").status_code == 204
         eventually(lambda: not list((gpu.data_dir / "jobs").iterdir()))
 
 

@@ -54,10 +54,9 @@ class Catalog:
         self._changes: set[Key] = set()
         self._locks: weakref.WeakValueDictionary[Key, asyncio.Lock] = weakref.WeakValueDictionary()
         for key, (tensor, path) in table.load().items():
-            if (file := OnDisk(path)).restore(tensor):
-                self._add(key, Entry(Storage(tensor, file), durable=True, used_at=time.time()))
-            else:
-                log.error("the array %r is left out, because %s is missing or cut short", key[1], path)
+            self._add(key, Entry(Storage(tensor, file := OnDisk(path)), durable=True, used_at=time.time()))
+            if not file.holds(tensor):
+                log.error("the array %r cannot be read, because %s is missing or cut short", key[1], path)
 
     def ids(self, owner: str) -> list[str]:
         return sorted(array_id for whose, array_id in self._entries if whose == owner)
@@ -208,6 +207,8 @@ class Catalog:
 
     def _add(self, key: Key, entry: Entry) -> None:
         self._entries[key] = entry
+        if isinstance(entry.storage.host, OnDisk):
+            entry.storage.host.label = f"the array {key[1]!r}"
         self._counts[key[0]] += 1
         self._quota.used[key[0]] += entry.storage.type.nbytes
         self._lost.pop(key, None)

@@ -121,8 +121,9 @@ class Job:
 
         if outline.kept_ids and finished.visit:
             catalog, keys = self._service.catalog, [(ticket.owner, array_id) for array_id in outline.kept_ids]
-            storages = await finished.visit.collect([catalog.will_be_durable(key, outline.durable) for key in keys])
-            await catalog.bind(dict(zip(keys, storages, strict=True)), outline.durable, on_ready)
+            durable = True if outline.durable is None and ticket.is_spooled else outline.durable
+            storages = await finished.visit.collect([catalog.will_be_durable(key, durable) for key in keys])
+            await catalog.bind(dict(zip(keys, storages, strict=True)), durable, on_ready)
         self.holdings.release(but=finished.outputs)
 
     async def _check(self, known: Known) -> tuple[Outline, Plan | None, Block]:

@@ -1,6 +1,7 @@
 """Which id stands for which ONNX model. A model never changes: an id is bound to a new one."""
 
 import asyncio
+import logging
 import secrets
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
@@ -17,13 +18,15 @@ from gpujobs_workers import disk
 from gpujobs_workers.buffers import Holdings, Window
 from gpujobs_workers.files import File
 
+log = logging.getLogger("gpujobs")
+
 
 class Stored(NamedTuple):
     model: Model
     file: File
 
     def block(self) -> Window:
-        self.file.open()
+        self.file.open(self.model.nbytes)
         return Window(self.file, 0, self.model.nbytes)
 
 
@@ -35,7 +38,9 @@ class Models:
         self._stored: defaultdict[str, dict[str, Stored]] = defaultdict(dict)
         self._changing: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         for key, model in table.load().items():
-            self._bind(key, Stored(model, File(table.path(model.version))))
+            self._bind(key, Stored(model, File(path := table.path(model.version))))
+            if not is_whole(path, model):
+                log.error("the model %r cannot be run, because %s is missing or cut short", key[1], path)
 
     def of(self, owner: str) -> dict[str, Model]:
         return {model_id: stored.model for model_id, stored in sorted(self._stored[owner].items())}
@@ -70,7 +75,7 @@ class Models:
         try:
             with self._quota.reserving(key[0], self._check_room(key, len(content))), file.pinned():
                 await asyncio.to_thread(_write, file.path, content)
-                file.open()
+                file.open(len(content))
                 model = Model(version, len(content), await load(Window(file, 0, len(content))), batching)
                 _check_batching(model)
                 async with self._changing[key[0]]:
@@ -92,6 +97,7 @@ class Models:
         if old := self._stored[owner].get(model_id):
             old.file.close()
         self._stored[owner][model_id] = stored
+        stored.file.label = f"the model {model_id!r}"
         self._quota.used[owner] += stored.model.nbytes
         # Jobs that have it keep it stored.
         stored.file.on_close.add(lambda _: self._quota.used.subtract({owner: stored.model.nbytes}))

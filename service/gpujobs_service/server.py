@@ -4,11 +4,11 @@ import asyncio
 import functools
 import gc
 import socket
+from types import FrameType
 
 import uvicorn
 
 from gpujobs_service.connection import Connection
-from gpujobs_service.logs import flush_log
 from gpujobs_service.machine import allow_open_files
 from gpujobs_service.service import Service
 from gpujobs_service.settings import Settings
@@ -70,6 +70,11 @@ class _Server(uvicorn.Server):
         self._service = service
         self._spool = spool
 
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """uvicorn would raise the signal again once it has stopped, which kills the process with its database open."""
+        super().handle_exit(sig, frame)
+        self._captured_signals.clear()
+
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Jobs get a moment to finish. Those that do not are answered with `shutting_down`, or, if they are
         async, run at the next start."""
@@ -78,7 +83,6 @@ class _Server(uvicorn.Server):
         await asyncio.wait([draining], timeout=self._service.settings.shutdown_grace_s)
         await self._service.close()
         await draining
-        flush_log()
 
 
 async def _announce(service: Service, url: str) -> None:

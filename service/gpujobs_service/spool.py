@@ -71,9 +71,8 @@ class Spool:
         self._table = service.store.jobs
         self._gates = Gates(service.fleet)
         self._tasks: set[asyncio.Task[None]] = set()
-        unfinished, stored_bytes = self._table.load()
-        service.quota.used.update(stored_bytes)
-        for each in unfinished:
+        service.quota.used.update(self._table.bytes_by_owner())
+        for each in self._table.unfinished():
             self._resume(each)
         self._expiry = asyncio.create_task(self._expire())
 
@@ -235,7 +234,7 @@ class Spool:
         service, ticket, request = self._service, job.ticket, job.request
         with Holdings(service.pool, ticket.owner) as holdings:
             with ticket.cancellable():
-                if (body := await self._table.payload(job.key, holdings)) is None:
+                if (body := await self._table.payload(job.key, job.nbytes - _ROW_BYTES, holdings)) is None:
                     raise RunFailed("the job's request is missing from the data directory")
                 if len(job.models) < len(request.models):
                     raise RunFailed("the job's model is missing from the data directory")
@@ -269,7 +268,7 @@ class Spool:
         work = self._table.ending(job.key, ticket.record(is_final=True), b"", _ROW_BYTES, is_released=is_released)
         while True:
             with contextlib.suppress(StorageFull):
-                await self._table.commit(work)
+                await self._table.commit(work, frees_space=True)
                 self._service.quota.used[ticket.owner] += _ROW_BYTES - job.nbytes
                 return True
             if self._service.stopping.done():
@@ -280,7 +279,7 @@ class Spool:
         """The device refused it, or the service is stopping in good order. Neither counts against the job."""
         if job.ticket.is_running:
             job.starts, job.ticket.is_running = job.starts - 1, False
-            await asyncio.wait([asyncio.wrap_future(self._table.note_starts(job.key, job.starts))])
+            await asyncio.wait([self._table.note_starts(job.key, job.starts)])
 
     async def _expire(self) -> None:
         keep_s = self._service.settings.result_keep_s

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import hashlib
 import os
+import re
 import zlib
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +21,7 @@ from gpujobs_workers.buffers import Handle, Window, making_memfd, seal_size
 from gpujobs_workers.messages import BuildRef, Built
 from gpujobs_workers.spec import DeviceSpec
 
+_KEY = re.compile(r"[0-9a-f]{32}")
 _MEMORY_BYTES = 256 << 20
 _LEAST_MEMORY_BYTES, _LEAST_FILE_BYTES = 1 << 20, 64 << 10
 """What any one counts for, which bounds how many there are."""
@@ -88,7 +90,7 @@ class Builds:
 
     def _prune(self) -> None:
         room = self._most_bytes
-        files = {file: file.stat() for file in self._directory.iterdir()}
+        files = {file: file.stat() for file in self._directory.iterdir() if _KEY.fullmatch(file.name)}
         for file in sorted(files, key=lambda file: -files[file].st_mtime_ns):
             if (room := room - max(files[file].st_size, _LEAST_FILE_BYTES)) < 0:
                 file.unlink()

@@ -17,3 +17,19 @@ async def to_the_end(work: Awaitable[T]) -> T:
         while not task.done():
             with contextlib.suppress(asyncio.CancelledError):
                 await asyncio.wait([task])
+
+
+async def uninterrupted(future: asyncio.Future[T]) -> T:
+    """Wait for the future's outcome whatever happens. A cancellation takes effect at the task's next wait instead."""
+    task = asyncio.current_task()
+    assert task is not None
+    is_cancelled = False
+    while not future.done():
+        try:
+            await asyncio.wait([future])
+        except asyncio.CancelledError:
+            is_cancelled = True
+    if is_cancelled:
+        task.uncancel()
+        task.cancel()
+    return future.result()

@@ -4,7 +4,7 @@ import contextlib
 import os
 from pathlib import Path
 
-from gpujobs._errors import StorageFull
+from gpujobs._errors import DataLost, StorageFull
 from gpujobs_workers.buffers import Handle
 
 
@@ -14,16 +14,28 @@ class File(Handle):
     def __init__(self, path: Path, *, is_link: bool = False) -> None:
         super().__init__(None)
         self.path = path
+        self.label = ""
+        """What an error calls its contents, such as "the array 'x'"."""
         self._is_link = is_link
 
-    def open(self) -> int:
-        """The caller has it pinned, and it stays open for that long."""
-        if self.fd is None:
-            try:
+    def open(self, nbytes: int) -> int:
+        """Open it to read its first `nbytes`. The caller has it pinned, and it stays open for that long."""
+        try:
+            if self.fd is None:
                 self.fd = os.open(self.path, os.O_RDONLY)
-            except OSError as error:
-                raise StorageFull(f"a file in the data directory cannot be opened: {error.strerror}") from None
+            size = os.lseek(self.fd, 0, os.SEEK_END)
+        except FileNotFoundError:
+            raise self._lost("is missing") from None
+        except OSError as error:
+            raise StorageFull(f"a file in the data directory cannot be opened: {error.strerror}") from None
+        if size < nbytes:
+            raise self._lost(f"is cut short, at {size:,} of {nbytes:,} bytes")
         return self.fd
+
+    def _lost(self, fault: str) -> DataLost:
+        name = self.label or "what was stored"
+        place = f"{self.path.parent.name}/{self.path.name}"
+        return DataLost(f"{name} is lost: {place} in the data directory {fault}; restore that file, or delete this")
 
     def _rest(self) -> None:
         if self.fd is not None:

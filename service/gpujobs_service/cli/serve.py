@@ -10,10 +10,11 @@ import uvloop
 from pydantic import ValidationError
 
 from gpujobs._limits import Limits
-from gpujobs_service.logs import start_logging
+from gpujobs_service.logs import flush_log, start_logging
 from gpujobs_service.server import listen, serve
 from gpujobs_service.settings import Settings, is_loopback
-from gpujobs_service.store import Store, StoreError
+from gpujobs_service.store import Store
+from gpujobs_service.store.directory import StoreError
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -55,10 +56,13 @@ def _serve(options: dict[str, Any]) -> None:
         store = Store(settings.data_dir)
     except StoreError as error:
         sys.exit(f"gpujobs: {error}")
-    with contextlib.closing(store):
+    try:
         if settings.ray:
             _connect_to_ray(settings.ray)
         uvloop.run(serve(settings, store, listener))
+    finally:
+        store.close()
+        flush_log()
 
 
 def _connect_to_ray(address: str) -> None:

@@ -17,6 +17,7 @@ from gpujobs._errors import DeviceUnavailable
 from gpujobs_service.machine import allow_open_files
 
 _MOST_LINES = 1000
+_PREFIX = "gpujobs-"
 
 
 def prepare_process() -> None:
@@ -38,11 +39,11 @@ def claim_folder(parent: Path) -> Path:
         parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         guard = _lock(parent, fcntl.LOCK_EX)
         try:
-            for other in parent.iterdir():
+            for other in parent.glob(f"{_PREFIX}*"):
                 with contextlib.suppress(OSError):
                     os.close(_lock(other, fcntl.LOCK_EX | fcntl.LOCK_NB))
                     shutil.rmtree(other)
-            _lock(folder := Path(tempfile.mkdtemp(prefix="", dir=parent)), fcntl.LOCK_EX)
+            _lock(folder := Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent)), fcntl.LOCK_EX)
         finally:
             os.close(guard)
     except OSError as error:

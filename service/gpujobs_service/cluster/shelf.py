@@ -48,7 +48,7 @@ class Shelf(Residency):
 
     def open_file(self, number: int, holdings: Holdings) -> Window:
         file, nbytes = self._files[number]
-        holdings.pin(file).open()
+        holdings.pin(file).open(nbytes)
         return Window(file, 0, nbytes)
 
     def forget(self, number: int) -> None:

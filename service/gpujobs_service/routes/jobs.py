@@ -97,7 +97,7 @@ async def get_output(request: Request, key: Owned, name: str, holdings: Held, en
     position, encoding = names.index(name), encoding or own_encoding
     media = negotiate(request.headers.get("accept", ""), FOR_OUTPUTS)
     check_format([types[position]], media, encoding, service.settings)
-    values = part_of(await _outputs(service, key, holdings), pack(types)[0][position], types[position].nbytes)
+    values = part_of(await _outputs(service, record, holdings), pack(types)[0][position], types[position].nbytes)
     chunks = await write_tensor(service.converters, record["outputs"][position], values, media, encoding, holdings)
     return ChunksResponse(chunks, media)
 
@@ -134,7 +134,7 @@ async def results_response(
 ) -> Response:
     check_format(types := output_types(record["outputs"]), media, encoding, service.settings)
     await holdings.account.admit(rendering_bytes(types, media, encoding))
-    outputs = await _outputs(service, (holdings.owner, record["id"]), holdings)
+    outputs = await _outputs(service, record, holdings)
     chunks, content_type = await write_job(
         service.converters, lambda: record, types, outputs, media, encoding, holdings
     )
@@ -143,8 +143,9 @@ async def results_response(
     )
 
 
-async def _outputs(service: Service, key: Key, holdings: Holdings) -> Block:
-    if (outputs := await service.store.jobs.payload(key, holdings)) is None:
+async def _outputs(service: Service, record: JobRecord, holdings: Holdings) -> Block:
+    key, nbytes = (holdings.owner, record["id"]), pack(output_types(record["outputs"]))[1]
+    if (outputs := await service.store.jobs.payload(key, nbytes, holdings)) is None:
         raise _absent(key)
     return outputs
 

@@ -2,11 +2,12 @@
 
 import json
 import sqlite3
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from gpujobs._graph import Type
 from gpujobs_service.store.database import Database, Key, Work
+from gpujobs_workers.arrays.host import OnDisk
 
 Row = tuple[Type, Path]
 
@@ -17,14 +18,19 @@ class ArrayTable:
         self._database = database
 
     def load(self) -> dict[Key, Row]:
-        """Any other file was a scratch array's, or never came to be an array, and is deleted."""
-        found = {
+        return {
             (owner, array_id): (Type(dtype, tuple(json.loads(shape))), self.folder / file)
-            for owner, array_id, dtype, shape, file in self._database.submit("SELECT * FROM arrays").result()
+            for owner, array_id, dtype, shape, file in self._database.execute_now("SELECT * FROM arrays")
         }
-        for stray in set(self.folder.glob("*.npy")) - {path for _, path in found.values()}:
-            stray.unlink()
-        return found
+
+    def files(self) -> set[Path]:
+        return {path for _, path in self.load().values()}
+
+    def undo_interrupted_appends(self, before_cutting: Callable[[Path], None]) -> None:
+        for tensor, path in self.load().values():
+            if (file := OnDisk(path)).has_more_than(tensor):
+                before_cutting(path)
+                file.cut_back(tensor)
 
     async def change(self, changes: Mapping[Key, Row | None], along: Work | None = None) -> None:
         """In one transaction, with `along`. None makes an array no longer durable."""
@@ -41,4 +47,4 @@ class ArrayTable:
                 along(connection)
 
         if changes or along:
-            await self._database.transact(write)
+            await self._database.transact(write, frees_space=not along and not any(changes.values()))

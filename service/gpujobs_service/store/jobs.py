@@ -5,11 +5,8 @@ A small payload is in the job's row. A large one is a file, as is a hard link to
 
 import asyncio
 import contextlib
-import mmap
-import os
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,7 +19,8 @@ from gpujobs._models import Model
 from gpujobs._records import Encoding, JobRecord, Status
 from gpujobs_service.store.database import Database, Key, Work
 from gpujobs_workers import disk
-from gpujobs_workers.buffers import Block, Holdings, Mapped, Window, view_of
+from gpujobs_workers.buffers import Block, Holdings, Window, view_of
+from gpujobs_workers.files import File
 from gpujobs_workers.framing import INLINE_BYTES
 
 _WHERE = "WHERE (owner, id) = (?, ?)"
@@ -63,18 +61,21 @@ class JobTable:
         self._database = database
         self._folder = folder
 
-    def load(self) -> tuple[list[Unfinished], dict[str, int]]:
-        """The unfinished jobs, oldest first, and each owner's bytes. Files that no job needs are deleted."""
+    def unfinished(self) -> list[Unfinished]:
+        """The jobs that have not ended, oldest first."""
         query = "SELECT owner, id, request, nbytes, starts FROM jobs WHERE ended_at IS NULL ORDER BY id"
-        unfinished = [
+        return [
             Unfinished((owner, job_id), msgspec.json.decode(request, type=Request), nbytes, starts)
-            for owner, job_id, request, nbytes, starts in self._database.submit(query).result()
+            for owner, job_id, request, nbytes, starts in self._database.execute_now(query)
         ]
+
+    def bytes_by_owner(self) -> dict[str, int]:
+        return dict(self._database.execute_now("SELECT owner, SUM(nbytes) FROM jobs GROUP BY owner"))
+
+    def files(self) -> set[Path]:
         query = "SELECT id FROM jobs WHERE ended_at IS NOT NULL AND payload IS NULL"
-        needed = {self._outputs(job_id) for [job_id] in self._database.submit(query).result()}
-        needed.update(*(self._inputs(each.key[1], each.request) for each in unfinished))
-        _unlink(set(self._folder.iterdir()) - needed)
-        return unfinished, dict(self._database.submit("SELECT owner, SUM(nbytes) FROM jobs GROUP BY owner").result())
+        outputs = {self._outputs(job_id) for [job_id] in self._database.execute_now(query)}
+        return outputs.union(*(self._inputs(job.key[1], job.request) for job in self.unfinished()))
 
     def array_file(self, job_id: str, position: int) -> Path:
         return self._folder / f"{job_id}.{position}.npy"
@@ -100,8 +101,11 @@ class JobTable:
             row = (*key, nbytes, *(once or (None, None)), msgspec.json.encode(request).decode(), _inline(body))
             await self._database.execute("INSERT INTO jobs VALUES (?, ?, 'queued', NULL, 0, ?, ?, ?, ?, NULL, ?)", row)
 
-    def note_starts(self, key: Key, starts: int) -> Future[list[Any]]:
-        return self._database.submit(f"UPDATE jobs SET starts = ? {_WHERE}", (starts, *key))
+    def note_starts(self, key: Key, starts: int) -> asyncio.Future[Any]:
+        statement = f"UPDATE jobs SET starts = ? {_WHERE}"
+        noting = self._database.submit(lambda connection: connection.execute(statement, (starts, *key)).rowcount)
+        noting.add_done_callback(asyncio.Future.exception)  # If the disk is full, the job merely gets more tries.
+        return noting
 
     async def save_outputs(self, key: Key, outputs: Block) -> None:
         """Ahead of its end, so that a job with no room for them keeps nothing either."""
@@ -118,21 +122,21 @@ class JobTable:
         )
         return lambda connection: connection.execute(statement, (*row, *key)).rowcount
 
-    async def commit(self, work: Work) -> None:
-        await self._database.transact(work)
+    async def commit(self, work: Work, *, frees_space: bool = False) -> None:
+        await self._database.transact(work, frees_space=frees_space)
 
     async def clean_up(self, job_id: str, request: Request, *, has_failed: bool) -> None:
         await asyncio.to_thread(_unlink, self._inputs(job_id, request) + [self._outputs(job_id)] * has_failed)
 
-    async def payload(self, key: Key, holdings: Holdings) -> Block | None:
-        """None if the job is gone."""
+    async def payload(self, key: Key, nbytes: int, holdings: Holdings) -> Block | None:
+        """The job's payload, which should have `nbytes`; or None if the job is gone."""
         for payload, ended_at in await self._database.execute(f"SELECT payload, ended_at FROM jobs {_WHERE}", key):
             if payload is not None:
                 return bytes(payload)
-            file = self._body(key[1]) if ended_at is None else self._outputs(key[1])
-            with contextlib.suppress(FileNotFoundError):
-                mapped = holdings.defer(Mapped.close, Mapped(os.open(file, os.O_RDONLY), mmap.ACCESS_READ))
-                return Window(mapped, 0, len(mapped.whole))
+            file = holdings.pin(File(self._body(key[1]) if ended_at is None else self._outputs(key[1]), is_link=True))
+            file.label = f"the {'request' if ended_at is None else 'output'} of job {key[1]}"
+            holdings.defer(File.close, file).open(nbytes)
+            return Window(file, 0, nbytes)
         return None
 
     async def record(self, key: Key) -> tuple[JobRecord, Encoding] | None:
@@ -168,7 +172,7 @@ class JobTable:
         statement = (
             f"DELETE FROM jobs WHERE rowid IN (SELECT rowid FROM jobs WHERE {condition}) RETURNING id, owner, nbytes"
         )
-        rows = await self._database.execute(statement, values)
+        rows = await self._database.execute(statement, values, frees_space=True)
         await asyncio.to_thread(_unlink, [self._outputs(job_id) for job_id, _, _ in rows])
         return [(owner, nbytes) for _, owner, nbytes in rows]
 

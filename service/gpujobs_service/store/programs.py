@@ -25,7 +25,7 @@ class ProgramTable:
         query = "SELECT owner, id, language, names, length(settings) + length(code) FROM programs"
         return {
             (owner, program_id): Listed(language, tuple(json.loads(names)), nbytes)
-            for owner, program_id, language, names, nbytes in self._database.submit(query).result()
+            for owner, program_id, language, names, nbytes in self._database.execute_now(query)
         }
 
     async def put(self, key: Key, program: Program, names: tuple[str, ...], record: ProgramRecord) -> None:
@@ -34,7 +34,7 @@ class ProgramTable:
         await self._database.execute("REPLACE INTO programs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
 
     async def delete(self, key: Key) -> None:
-        await self._database.execute(f"DELETE FROM programs {_WHERE}", key)
+        await self._database.execute(f"DELETE FROM programs {_WHERE}", key, frees_space=True)
 
     async def program(self, key: Key) -> Program | None:
         query = f"SELECT language, code, settings FROM programs {_WHERE}"

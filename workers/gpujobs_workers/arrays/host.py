@@ -64,7 +64,7 @@ class OnDisk(File):
         return cls(directory / f"{secrets.token_hex(12)}.npy")
 
     def block(self, start: int, end: int) -> Block:
-        fd = self.open()
+        fd = self.open(_HEADER_BYTES + end)
         if end <= INLINE_BYTES:
             return os.pread(fd, end - start, _HEADER_BYTES + start)
         return Window(self, _HEADER_BYTES + start, end - start)
@@ -72,6 +72,8 @@ class OnDisk(File):
     def write(self, start: int, values: Array, whole: Type) -> None:
         """The header is only brought up to date once the rows are there."""
         disk.require_space(self.path.parent, values.nbytes)
+        if start and (not self.path.exists() or self.path.stat().st_size < _HEADER_BYTES + start):
+            raise self._lost("is missing or cut short")  # Writing past its end would fill the gap with zeros.
         with os.fdopen(os.open(self.path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
             file.seek(_HEADER_BYTES + start)
             file.write(np.ascontiguousarray(values).reshape(-1).view("u1").data)
@@ -85,11 +87,12 @@ class OnDisk(File):
     def holds(self, whole: Type) -> bool:
         return self.path.exists() and self.path.stat().st_size >= _HEADER_BYTES + whole.nbytes
 
-    def restore(self, whole: Type) -> bool:
-        """Undo an append that a crash interrupted. False if the values are not all there."""
-        if (is_whole := self.holds(whole)) and self.path.stat().st_size > _HEADER_BYTES + whole.nbytes:
-            self.write(whole.nbytes, np.empty(0), whole)
-        return is_whole
+    def has_more_than(self, whole: Type) -> bool:
+        return self.path.exists() and self.path.stat().st_size > _HEADER_BYTES + whole.nbytes
+
+    def cut_back(self, whole: Type) -> None:
+        """Undo an append that a crash interrupted."""
+        self.write(whole.nbytes, np.empty(0), whole)
 
 
 HostCopy = Small | InMemory | OnDisk

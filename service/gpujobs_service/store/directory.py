@@ -1,0 +1,88 @@
+"""Which files in the data directory are the service's own, and what becomes of those that the database does not name.
+
+A file is deleted only if its name is one that the service gives out, and the database is known to be complete.
+"""
+
+import contextlib
+import logging
+import re
+import shutil
+import time
+from collections.abc import Collection
+from pathlib import Path
+
+log = logging.getLogger("gpujobs")
+
+DATABASE = "gpujobs.sqlite"
+_OWN_NAMES = {
+    "arrays": re.compile(r"[0-9a-f]{24}\.npy"),
+    "models": re.compile(r"[0-9a-f]{24}\.onnx"),
+    "jobs": re.compile(r"[0-9a-f]{24}\.(request|literals|outputs|\d+\.npy|\d+\.onnx)"),
+    "worker-scratch": re.compile(r"[a-z]+-[a-z0-9_]{8}"),
+}
+_FOLDERS = (*_OWN_NAMES, "builds")
+_MAY_COME_FIRST = re.compile(rf"lock|reserve|node|lost\+found|ray_bootstrap_config\.yaml|\..*|{DATABASE}(-wal|-shm)?")
+"""What a file system, a cluster's node, a home folder or an interrupted first start may have left."""
+
+
+class StoreError(Exception):
+    pass
+
+
+class DataDirectory:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        # SQLite removes its log at a clean stop, and that stop leaves no stray file. A crash leaves both.
+        self.is_database_complete = (path / f"{DATABASE}-wal").exists()
+        self._orphans = path / "orphaned" / time.strftime("%Y%m%d-%H%M%S")
+
+    def check_unused(self) -> None:
+        """Refuse to start a new database among files that another one described, or that are somebody else's."""
+        if found := [file for name in ("arrays", "models", "jobs") for file in self._own_files(name)]:
+            raise StoreError(
+                f"{self.path / DATABASE} is missing or empty, but {len(found):,} files such as {found[0]} belong to "
+                f"it; restore it together with {DATABASE}-wal, or move the folder away to start afresh"
+            )
+        if foreign := sorted(each.name for each in self.path.iterdir() if not _MAY_COME_FIRST.fullmatch(each.name)):
+            raise StoreError(
+                f"{self.path} holds {foreign[0]!r} but no usable {DATABASE}; give --data-dir a new or empty folder, "
+                "or, if this was the service's, restore that file"
+            )
+
+    def make_folders(self) -> None:
+        for name in _FOLDERS:
+            (self.path / name).mkdir(exist_ok=True)
+        for folder in self._own_files("worker-scratch"):
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def sweep(self, needed: Collection[Path]) -> None:
+        """Remove the files of scratch arrays, and of writes that were never committed."""
+        strays = [file for name in ("arrays", "models", "jobs") for file in self._own_files(name) if file not in needed]
+        if strays and self.is_database_complete:
+            for file in strays:
+                with contextlib.suppress(OSError):
+                    file.unlink()
+            log.info("deleted files that nothing needs", extra={"fields": {"files": [each.name for each in strays]}})
+        elif strays:
+            for file in strays:
+                file.rename(self._orphan_path(file))
+            self._report_orphans(f"{len(strays):,} files that the database does not name were moved")
+
+    def preserve(self, file: Path) -> None:
+        """Call this before cutting a file back to the length that the database gives."""
+        if not self.is_database_complete:
+            shutil.copyfile(file, self._orphan_path(file))
+            self._report_orphans(f"{file.name} has more rows than the database says, and was copied")
+
+    def _own_files(self, name: str) -> list[Path]:
+        return [file for file in (self.path / name).glob("*") if _OWN_NAMES[name].fullmatch(file.name)]
+
+    def _orphan_path(self, file: Path) -> Path:
+        self._orphans.mkdir(parents=True, exist_ok=True)
+        return self._orphans / file.name
+
+    def _report_orphans(self, what: str) -> None:
+        log.error(
+            f"{what} to {self._orphans}. If {DATABASE} was restored without its -wal file, the latest changes are "
+            "missing: stop the service and restore the whole directory. Otherwise, delete that folder"
+        )
