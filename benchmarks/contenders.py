@@ -77,7 +77,7 @@ def _peer(name: str, distribution: str, module: str, encode: Callable[[np.ndarra
     return Contender(name, distribution, f"benchmarks.peers.{module}", encode, tuple(crowded.split()))
 
 
-GPUJOBS = Contender("gpujobs", "gpujobs", "gpujobs_service serve", _as_npy("/jobs?op=add"))
+GPUJOBS = Contender("gpujobs", "gpujobs", "gpujobs serve", _as_npy("/jobs?op=add"))
 NO_SHORTCUT = GPUJOBS._replace(name="without its shortcut", encode=_as_npy("/jobs?op=add&queue_timeout_s=60"))
 PEERS = [
     _peer("mosec", "mosec", "mosec_add", _raw("/inference"), "--workers 4 --batch 4"),

@@ -141,7 +141,7 @@ class FaultRun:
             callers = [pool.submit(Caller(self, number).work) for number in range(self._clients)]
             try:
                 while not self.is_over.is_set():
-                    with servers.running("gpujobs_service", *self._flags, port=self.port) as server:
+                    with servers.running("gpujobs", *self._flags, port=self.port) as server:
                         is_last = time.monotonic() > start + seconds / 2
                         life_s = seconds / 2 if is_last else self._random.uniform(1, 5) * 60 / kills_a_minute
                         self._harass(server.process, life_s, kills_a_minute)

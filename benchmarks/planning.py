@@ -5,12 +5,12 @@ import timeit
 
 import msgspec
 
-from gpujobs._check.job import check_job
-from gpujobs._check.plan import Known
-from gpujobs._graph import Graph
-from gpujobs._limits import Limits
-from gpujobs._wire.request import read_submission
-from gpujobs_kernels.lower import lower
+from gpujobs.core.check.job import check_job
+from gpujobs.core.check.plan import Known
+from gpujobs.core.graph import Graph
+from gpujobs.core.limits import Limits
+from gpujobs.core.wire.request import read_submission
+from gpujobs_kernels.lowering import lower
 from gpujobs_kernels.schedule import Target
 
 CYCLE = [

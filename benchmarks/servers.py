@@ -56,7 +56,7 @@ def running(module: str, *arguments: str, port: int = 0) -> Iterator[Server]:
 def gpujobs(*flags: str, key: str = "") -> Iterator[Server]:
     with (
         tempfile.TemporaryDirectory() as data,
-        running("gpujobs_service", "serve", "--data-dir", data, *flags) as server,
+        running("gpujobs", "serve", "--data-dir", data, *flags) as server,
     ):
         # A cluster's nodes join in their own time.
         if "--ray" not in flags and not (listing := server.get("/devices", key))["devices"]:

@@ -6,7 +6,7 @@ The names in `__all__` are the public API. This module must not import NumPy: a 
 import importlib
 from typing import TYPE_CHECKING
 
-from gpujobs._errors import (
+from gpujobs.core.errors import (
     ArrayNotFound,
     BuildFailed,
     Cancelled,

@@ -6,8 +6,8 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from gpujobs._limits import Limits
-from gpujobs._ops import OPS
+from gpujobs.core.limits import Limits
+from gpujobs.core.ops import OPS
 from gpujobs_kernels.ops.dispatch import LIBRARY_OPS
 from gpujobs_service.settings import Settings
 

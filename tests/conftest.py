@@ -7,16 +7,15 @@ import pytest
 
 import gpujobs
 from benchmarks.ray_cluster import RayCluster
-from gpujobs_service.cli import main
+from gpujobs.cli import main
 
-pytest.register_assert_rewrite("tests.harness", "tests.reference")
+pytest.register_assert_rewrite("tests.support.harness", "tests.support.reference")
 
-from tests.callers import Finished  # noqa: E402
-from tests.harness import EVERY_OPENCL, HAS_NVIDIA_GPU, Server  # noqa: E402
-from tests.kernels import Dialect  # noqa: E402
+from tests.support.callers import Finished  # noqa: E402
+from tests.support.harness import EVERY_OPENCL, HAS_NVIDIA_GPU, Server  # noqa: E402
+from tests.support.kernels import Dialect  # noqa: E402
 
 _SECRETS = dict.fromkeys(["DEPLOY_TOKEN", "NVIDIA_API_KEY"], "not for kernels")
-_MANY_KERNELS = ("test_compare", "test_elementwise", "test_graphs", "test_layout", "test_repeat")
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
@@ -89,10 +88,10 @@ def device(request, gpu):
 @pytest.fixture(scope="module", params=["cuda", "opencl:gpu", "opencl:cpu", "numpy"])
 def computer(request, gpu):
     """A device that has more than the four basic ops. Of two OpenCL runtimes for the CPU, Intel's compiles three times
-    as fast, so it gets the modules that build the most kernels, and PoCL those with barriers in theirs."""
+    as fast, so it gets the modules marked `many_kernels`, and PoCL those with barriers in theirs."""
     _present(gpu, request.param)
     devices = gpu.http.get("/devices", params={"selector": request.param}).json()["devices"]
-    return devices[-1 if request.param == "opencl:cpu" and request.path.stem in _MANY_KERNELS else 0]
+    return devices[-1 if request.param == "opencl:cpu" and request.node.get_closest_marker("many_kernels") else 0]
 
 
 @pytest.fixture(scope="session", params=["cuda", "opencl:gpu", "opencl:cpu"])

@@ -4,7 +4,7 @@ from gpujobs._client.clients import AsyncClient, Client
 from gpujobs._client.jobs import Result
 from gpujobs._client.kernel import Kernel
 from gpujobs._client.remote import RemoteArray
-from gpujobs._records import ArrayRecord, DeviceRecord, JobRecord, ModelRecord, ProgramRecord
+from gpujobs.core.records import ArrayRecord, DeviceRecord, JobRecord, ModelRecord, ProgramRecord
 
 __all__ = [
     "ArrayRecord",

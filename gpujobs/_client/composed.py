@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from gpujobs._client.remote import RemoteArray, apply_on, as_local_or_remote, one
-from gpujobs._dtypes import KIND, Shape
+from gpujobs.core.dtypes import KIND, Shape
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -7,15 +7,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from gpujobs._check.values import Sent
 from gpujobs._client.jobs import Fields, to_json
 from gpujobs._client.scratch import Stored
-from gpujobs._dtypes import Array, Shape
-from gpujobs._errors import InvalidJob
-from gpujobs._graph import Type
-from gpujobs._literals import parse_literal
-from gpujobs._ops import find_op
-from gpujobs._schema import validate
+from gpujobs.core.check.values import Sent
+from gpujobs.core.dtypes import Array, Shape
+from gpujobs.core.errors import InvalidJob
+from gpujobs.core.graph import Type
+from gpujobs.core.literals import parse_literal
+from gpujobs.core.ops import find_op
+from gpujobs.core.schema import validate
 
 _MOST_VALUES = 1000
 """In one job, which keeps it within the service's default limits on steps and parts."""

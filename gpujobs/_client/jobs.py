@@ -12,11 +12,11 @@ import numpy as np
 
 from gpujobs._client.session import Answer, Call
 from gpujobs._client.tensors import as_array, as_file, dtype_name, is_raw
-from gpujobs._dtypes import Array
-from gpujobs._ops import OPS
-from gpujobs._ops.table import OLDER_NAMES
-from gpujobs._records import JobRecord
-from gpujobs._wire.answer import Chunk, Media, output_types
+from gpujobs.core.dtypes import Array
+from gpujobs.core.ops import OPS
+from gpujobs.core.ops.table import OLDER_NAMES
+from gpujobs.core.records import JobRecord
+from gpujobs.core.wire.answer import Chunk, Media, output_types
 
 Fields = Mapping[str, Any]
 

@@ -15,9 +15,9 @@ from gpujobs._client.jobs import Fields, Result, json_call
 from gpujobs._client.remote import RemoteArray, with_values
 from gpujobs._client.runner import Runner
 from gpujobs._client.tensors import as_array
-from gpujobs._errors import InvalidJob, InvalidLaunch, KernelNotFound
-from gpujobs._programs import RUNTIME, records_named
-from gpujobs._records import KernelRecord, ProgramRecord
+from gpujobs.core.errors import InvalidJob, InvalidLaunch, KernelNotFound
+from gpujobs.core.programs import RUNTIME, records_named
+from gpujobs.core.records import KernelRecord, ProgramRecord
 
 Source = str | bytes | os.PathLike[str]
 Sizes = int | Sequence[int]

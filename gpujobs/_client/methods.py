@@ -16,10 +16,10 @@ from gpujobs._client.remote import RemoteArray, apply_on, as_local, value_of, wi
 from gpujobs._client.runner import Runner
 from gpujobs._client.session import Call, Session, as_error, path
 from gpujobs._client.tensors import as_torch, is_torch, type_of
-from gpujobs._dtypes import Array
-from gpujobs._errors import NotFound
-from gpujobs._graph import Type
-from gpujobs._records import (
+from gpujobs.core.dtypes import Array
+from gpujobs.core.errors import NotFound
+from gpujobs.core.graph import Type
+from gpujobs.core.records import (
     Appended,
     ArrayRecord,
     DeviceList,
@@ -32,7 +32,7 @@ from gpujobs._records import (
     ProgramSummary,
     Status,
 )
-from gpujobs._wire.answer import Media, output_types
+from gpujobs.core.wire.answer import Media, output_types
 
 _POLL_S = 30  # Less than proxies commonly let a request be silent.
 _PAGE = 1000

@@ -16,9 +16,9 @@ from gpujobs._client.jobs import Fields, map_tensors
 from gpujobs._client.runner import Runner
 from gpujobs._client.session import BlockingSession
 from gpujobs._client.tensors import as_array, dtype_name, type_of
-from gpujobs._dtypes import NUMPY, Array, Shape
-from gpujobs._ops import OPS, find_op
-from gpujobs._ops.table import OLDER_NAMES
+from gpujobs.core.dtypes import NUMPY, Array, Shape
+from gpujobs.core.ops import OPS, find_op
+from gpujobs.core.ops.table import OLDER_NAMES
 
 _VIEWS = {"reshape", "slice", "transpose"}
 _METHODS = {"dot", "ravel", "squeeze", "swapaxes"}

@@ -11,11 +11,11 @@ from gpujobs._client.jobs import Fields, Result, job_call, map_tensors, read_res
 from gpujobs._client.scratch import SCRATCH_PREFIX, Scratch, Stored
 from gpujobs._client.session import Answer, Call, Session, path
 from gpujobs._client.tensors import as_file, type_of
-from gpujobs._dtypes import Array
-from gpujobs._errors import ArrayNotFound, Conflict, NotAcceptable, NotFound
-from gpujobs._graph import Type
-from gpujobs._wire.answer import Media, output_types
-from gpujobs._wire.npy import read_npy
+from gpujobs.core.dtypes import Array
+from gpujobs.core.errors import ArrayNotFound, Conflict, NotAcceptable, NotFound
+from gpujobs.core.graph import Type
+from gpujobs.core.wire.answer import Media, output_types
+from gpujobs.core.wire.npy import read_npy
 
 _WORTH_HOLDING_BYTES = 64 * 1024
 

@@ -14,7 +14,7 @@ import httpx
 
 from gpujobs._client.session import AsyncSession, Options
 from gpujobs._client.transport import DirectTransport
-from gpujobs._errors import Conflict
+from gpujobs.core.errors import Conflict
 
 SCRATCH_PREFIX = "scratch-"
 _REQUEST_S, _CLOSING_S = 5, 30

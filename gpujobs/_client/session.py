@@ -19,9 +19,18 @@ import httpx
 
 from gpujobs._client.transfers import Landing, Upload, download
 from gpujobs._client.transport import DirectTransport
-from gpujobs._errors import ERRORS, Error, InvalidJob, QueueTimeout, Unauthorized, UnexpectedAnswer, Unreachable, brief
-from gpujobs._records import Problem
-from gpujobs._wire.answer import Chunk
+from gpujobs.core.errors import (
+    ERRORS,
+    Error,
+    InvalidJob,
+    QueueTimeout,
+    Unauthorized,
+    UnexpectedAnswer,
+    Unreachable,
+    brief,
+)
+from gpujobs.core.records import Problem
+from gpujobs.core.wire.answer import Chunk
 
 T = TypeVar("T")
 

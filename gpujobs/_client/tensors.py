@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from gpujobs._dtypes import NUMPY, Array
-from gpujobs._errors import InvalidTensor
-from gpujobs._graph import Type
-from gpujobs._wire.answer import Chunk
-from gpujobs._wire.npy import npy_header
+from gpujobs.core.dtypes import NUMPY, Array
+from gpujobs.core.errors import InvalidTensor
+from gpujobs.core.graph import Type
+from gpujobs.core.wire.answer import Chunk
+from gpujobs.core.wire.npy import npy_header
 
 
 def is_torch(value: object) -> bool:

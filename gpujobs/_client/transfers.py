@@ -11,8 +11,8 @@ import httpx
 import numpy as np
 
 from gpujobs._client.transport import READ_INTO
-from gpujobs._dtypes import Array
-from gpujobs._wire.answer import Chunk
+from gpujobs.core.dtypes import Array
+from gpujobs.core.wire.answer import Chunk
 
 _PIECE_BYTES = 1 << 20
 _LARGEST_SPARE_BYTES = 256 << 20

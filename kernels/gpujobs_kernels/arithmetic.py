@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from gpujobs._dtypes import KIND, NUMPY, Shape, component, widened
-from gpujobs._elementwise import ELEMENTWISE
-from gpujobs._graph import c_strides
-from gpujobs_kernels.expression import Apply, Number, Tensor, View
+from gpujobs.core.dtypes import KIND, NUMPY, Shape, component, widened
+from gpujobs.core.elementwise import ELEMENTWISE
+from gpujobs.core.graph import c_strides
+from gpujobs_kernels.ir import Apply, Number, Tensor, View
 
 FROM_BITS = {"float32": "as_float((uint){})", "float64": "as_double({})"}
 

@@ -8,8 +8,8 @@ import math
 from collections.abc import Mapping, Sequence
 from importlib import resources
 
-from gpujobs._dtypes import ITEMSIZE, widened
-from gpujobs_kernels.expression import Apply, Draw, Node, Number, Tensor, View, collapse, walk
+from gpujobs.core.dtypes import ITEMSIZE, widened
+from gpujobs_kernels.ir import Apply, Draw, Node, Number, Tensor, View, collapse, walk
 from gpujobs_kernels.schedule import Target
 
 WIDEST_ACCESS_BYTES = 16

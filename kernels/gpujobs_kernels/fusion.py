@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from gpujobs._graph import Graph, KernelStep, ModelStep, OpStep, Step, reads, writes
+from gpujobs.core.graph import Graph, KernelStep, ModelStep, OpStep, Step, reads, writes
 from gpujobs_kernels.ops.dispatch import ABSORBING, CREATING, PASSING_THROUGH
 
 _MEMORY = -1

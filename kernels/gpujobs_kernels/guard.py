@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpujobs._dtypes import KIND, NUMPY, component
-from gpujobs._graph import aligned
+from gpujobs.core.dtypes import KIND, NUMPY, component
+from gpujobs.core.graph import aligned
 from gpujobs_kernels.codegen import assemble, read_source
 from gpujobs_kernels.instructions import Launch, Passed
 from gpujobs_kernels.schedule import PART_ALIGNMENT, Target, ceil_div

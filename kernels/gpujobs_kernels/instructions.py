@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from gpujobs._graph import Input, KernelStep, ModelStep, Type
+from gpujobs.core.graph import Input, KernelStep, ModelStep, Type
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,10 +2,10 @@
 
 import math
 
-from gpujobs._dtypes import ITEMSIZE, Shape
-from gpujobs._graph import Type, c_strides
+from gpujobs.core.dtypes import ITEMSIZE, Shape
+from gpujobs.core.graph import Type, c_strides
 from gpujobs_kernels.codegen import Evaluator, read_source
-from gpujobs_kernels.expression import Tensor, View, collapse
+from gpujobs_kernels.ir import Tensor, View, collapse
 from gpujobs_kernels.schedule import Builder, ceil_div
 
 _MOST_GROUPS = 1 << 22

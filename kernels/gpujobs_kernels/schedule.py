@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from gpujobs._programs import Runtime
-from gpujobs_kernels.expression import Draw
+from gpujobs.core.programs import Runtime
 from gpujobs_kernels.instructions import Block, Instruction, Keep, Launch, Stage
+from gpujobs_kernels.ir import Draw
 
 PART_ALIGNMENT = 512
 """Of a buffer within a buffer. Kernels count on what cudaMalloc gives, and an OpenCL sub-buffer needs as much."""

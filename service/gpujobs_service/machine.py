@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import TypeVar
 
 from gpujobs_service.settings import Settings
-from gpujobs_workers.admission import Admission
 from gpujobs_workers.arrays.residency import Residency
-from gpujobs_workers.buffers import BufferPool
-from gpujobs_workers.policy import Policy
-from gpujobs_workers.spawn import Site
+from gpujobs_workers.memory.admission import Admission
+from gpujobs_workers.memory.buffers import BufferPool
+from gpujobs_workers.process.spawn import Site
+from gpujobs_workers.scheduling.policy import Policy
 
 R = TypeVar("R", bound=Residency)
 

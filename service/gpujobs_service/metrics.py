@@ -11,10 +11,10 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from gpujobs_service.tickets import Ticket
-from gpujobs_workers.admission import Admission
-from gpujobs_workers.device import Device
-from gpujobs_workers.fleet import Fleet
+from gpujobs_service.jobs.job import Ticket
+from gpujobs_workers.devices.device import Device
+from gpujobs_workers.devices.manager import Fleet
+from gpujobs_workers.memory.admission import Admission
 
 log = logging.getLogger("gpujobs")
 

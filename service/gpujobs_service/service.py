@@ -5,27 +5,27 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from gpujobs._limits import GiB
-from gpujobs._selector import Selector, parse_selector
+from gpujobs.core.limits import GiB
+from gpujobs.core.selector import Selector, parse_selector
 from gpujobs_service import machine
-from gpujobs_service.catalog import Catalog
-from gpujobs_service.checker import Checker
-from gpujobs_service.keys import load_keys
+from gpujobs_service.db import Store
+from gpujobs_service.http.keys import load_keys
+from gpujobs_service.jobs.checker import Checker
+from gpujobs_service.jobs.job import Tickets
 from gpujobs_service.metrics import Metrics
-from gpujobs_service.models import Models
-from gpujobs_service.programs import Programs
-from gpujobs_service.quota import Quota
+from gpujobs_service.registry.arrays import Catalog
+from gpujobs_service.registry.models import Models
+from gpujobs_service.registry.programs import Programs
+from gpujobs_service.registry.quota import Quota
 from gpujobs_service.settings import Settings
-from gpujobs_service.store import Store
-from gpujobs_service.tickets import Tickets
 from gpujobs_workers.arrays.residency import Residency
-from gpujobs_workers.buffers import BufferPool
-from gpujobs_workers.builds import Builds
-from gpujobs_workers.converters import Converters
-from gpujobs_workers.device import Device
-from gpujobs_workers.fleet import Fleet
-from gpujobs_workers.policy import Policy
-from gpujobs_workers.supervisor import Supervisor
+from gpujobs_workers.devices.builds import Builds
+from gpujobs_workers.devices.device import Device
+from gpujobs_workers.devices.manager import Fleet
+from gpujobs_workers.devices.supervisor import Supervisor
+from gpujobs_workers.memory.buffers import BufferPool
+from gpujobs_workers.scheduling.converters import Converters
+from gpujobs_workers.scheduling.policy import Policy
 
 _DEFAULT_QUOTA_BYTES = 256 * GiB
 
@@ -83,7 +83,7 @@ class Service:
 
 def _new_fleet(settings: Settings, policy: Policy, pool: BufferPool, arrays: Path) -> Fleet[Any]:
     if settings.ray:
-        from gpujobs_service.cluster.fleet import Cluster
+        from gpujobs_service.cluster.manager import Cluster
         from gpujobs_service.cluster.residency import ClusterResidency
 
         return Cluster(settings, machine.residency(ClusterResidency, settings, pool, arrays))

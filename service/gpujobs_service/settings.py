@@ -11,10 +11,10 @@ import psutil
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-from gpujobs._errors import InvalidSelector
-from gpujobs._limits import GiB, Limits
-from gpujobs._schema import ID_PATTERN
-from gpujobs._selector import parse_selector
+from gpujobs.core.errors import InvalidSelector
+from gpujobs.core.limits import GiB, Limits
+from gpujobs.core.schema import ID_PATTERN
+from gpujobs.core.selector import parse_selector
 
 
 def is_loopback(host: str) -> bool:

@@ -3,7 +3,7 @@ import uuid
 
 import pytest
 
-from tests.harness import Server, eventually
+from tests.support.harness import Server, eventually
 
 
 class Site:

@@ -10,7 +10,7 @@ import psutil
 import yaml
 
 from benchmarks.ray_cluster import require_offline
-from tests.harness import Server
+from tests.support.harness import Server
 
 
 def test_the_head_serves_and_stops_when_ray_does(tmp_path):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from tests.cluster.conftest import joined
-from tests.harness import assert_same, eventually, freeze, is_gone, refused, succeeded
+from tests.support.harness import assert_same, eventually, freeze, is_gone, refused, succeeded
 
 X = np.arange(300_000)
 

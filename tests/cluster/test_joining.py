@@ -3,7 +3,7 @@
 import socket
 
 from tests.cluster.conftest import joined
-from tests.harness import Server, eventually, kill, start_service
+from tests.support.harness import Server, eventually, kill, start_service
 
 
 def reserve_a_gpu():

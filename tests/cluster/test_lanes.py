@@ -4,8 +4,8 @@ import json
 
 import numpy as np
 
-from tests.harness import eventually, npy, read_response, refused, succeeded
-from tests.test_async import ENDLESS
+from tests.api.test_async import ENDLESS
+from tests.support.harness import eventually, npy, read_response, refused, succeeded
 
 MiB = 1 << 20
 

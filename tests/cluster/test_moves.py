@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.cluster.conftest import joined
-from tests.harness import assert_same, eventually, npy, refused, succeeded
+from tests.support.harness import assert_same, eventually, npy, refused, succeeded
 
 MiB = 1 << 20
 

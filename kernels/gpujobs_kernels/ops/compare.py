@@ -1,8 +1,8 @@
 """`compare`, as a few reductions over one expression."""
 
-from gpujobs._dtypes import KIND
+from gpujobs.core.dtypes import KIND
 from gpujobs_kernels.arithmetic import apply, binary, constant, convert, positions, widen, zeros
-from gpujobs_kernels.expression import Tensor
+from gpujobs_kernels.ir import Tensor
 from gpujobs_kernels.memory import reshape
 from gpujobs_kernels.ops.reduce import reduce
 from gpujobs_kernels.schedule import Builder

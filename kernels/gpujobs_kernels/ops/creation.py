@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from gpujobs._dtypes import NUMPY, widened
-from gpujobs._graph import Type
+from gpujobs.core.dtypes import NUMPY, widened
+from gpujobs.core.graph import Type
 from gpujobs_kernels.arithmetic import apply, binary, constant, convert, positions, widen
-from gpujobs_kernels.expression import Draw, Number, Tensor
+from gpujobs_kernels.ir import Draw, Number, Tensor
 
 # A random fraction has as many bits as the dtype's significand, so it is exact, and below 1.
 _FRACTION = {

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from gpujobs._dtypes import KIND, widened
-from gpujobs._elementwise import ELEMENTWISE
-from gpujobs._graph import OpStep, Type
+from gpujobs.core.dtypes import KIND, widened
+from gpujobs.core.elementwise import ELEMENTWISE
+from gpujobs.core.graph import OpStep, Type
 from gpujobs_kernels.arithmetic import apply, constant, convert, widen, zeros
-from gpujobs_kernels.expression import Tensor
 from gpujobs_kernels.instructions import LibraryCall, Refuse
+from gpujobs_kernels.ir import Tensor
 from gpujobs_kernels.memory import allocate, as_buffer, reshape
 from gpujobs_kernels.ops import creation, elementwise, layout, normalize, reduce
 from gpujobs_kernels.ops.compare import compare

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from gpujobs_kernels.arithmetic import binary
-from gpujobs_kernels.expression import Tensor
+from gpujobs_kernels.ir import Tensor
 from gpujobs_kernels.memory import in_memory, reshape
 from gpujobs_kernels.ops.matmul import matmul
 from gpujobs_kernels.ops.reduce import reduce

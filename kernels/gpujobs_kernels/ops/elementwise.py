@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from gpujobs._dtypes import KIND, component
-from gpujobs._elementwise import ELEMENTWISE
+from gpujobs.core.dtypes import KIND, component
+from gpujobs.core.elementwise import ELEMENTWISE
 from gpujobs_kernels.arithmetic import apply, binary, constant, convert, widen, zeros
-from gpujobs_kernels.expression import Tensor
+from gpujobs_kernels.ir import Tensor
 
 _GELU = {
     "none": "a / 2 * erfc(a * (T)-0.7071067811865476)",

@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from gpujobs._dtypes import Shape
+from gpujobs.core.dtypes import Shape
 from gpujobs_kernels.arithmetic import apply, constant
-from gpujobs_kernels.expression import Apply, Tensor, View
+from gpujobs_kernels.ir import Apply, Tensor, View
 from gpujobs_kernels.memory import allocate, locate, store
 from gpujobs_kernels.schedule import Builder
 

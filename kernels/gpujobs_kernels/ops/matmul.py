@@ -2,11 +2,11 @@
 
 import math
 
-from gpujobs._dtypes import ITEMSIZE, KIND, Shape
+from gpujobs.core.dtypes import ITEMSIZE, KIND, Shape
 from gpujobs_kernels.arithmetic import binary, convert, widen, zeros
 from gpujobs_kernels.codegen import assemble, read_source, wrapping_type
-from gpujobs_kernels.expression import Tensor, collapse
 from gpujobs_kernels.instructions import Gemm, Matrices
+from gpujobs_kernels.ir import Tensor, collapse
 from gpujobs_kernels.memory import allocate, copy, locate, reshape
 from gpujobs_kernels.ops.reduce import reduce
 from gpujobs_kernels.schedule import Builder, Target, ceil_div

@@ -1,9 +1,9 @@
 """Softmax and layer norm: one pass where a row fits a team's registers, and plain reductions otherwise."""
 
-from gpujobs._dtypes import ITEMSIZE, widened
+from gpujobs.core.dtypes import ITEMSIZE, widened
 from gpujobs_kernels.arithmetic import FROM_BITS, apply, binary, bits, convert, widen
 from gpujobs_kernels.codegen import Evaluator, read_source
-from gpujobs_kernels.expression import Tensor
+from gpujobs_kernels.ir import Tensor
 from gpujobs_kernels.memory import allocate, as_buffer
 from gpujobs_kernels.ops.reduce import deviations, mean_square, reduce
 from gpujobs_kernels.schedule import Builder, ceil_div, power_of_two

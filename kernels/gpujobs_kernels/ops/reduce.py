@@ -3,11 +3,11 @@
 import math
 from collections.abc import Sequence
 
-from gpujobs._dtypes import ITEMSIZE, KIND, component, integer_range
-from gpujobs._elementwise import ELEMENTWISE
+from gpujobs.core.dtypes import ITEMSIZE, KIND, component, integer_range
+from gpujobs.core.elementwise import ELEMENTWISE
 from gpujobs_kernels.arithmetic import apply, binary, convert, positions, widen
 from gpujobs_kernels.codegen import Evaluator, define, read_source
-from gpujobs_kernels.expression import Apply, Tensor
+from gpujobs_kernels.ir import Apply, Tensor
 from gpujobs_kernels.memory import allocate, axes_by_stride
 from gpujobs_kernels.schedule import Builder, ceil_div, power_of_two
 

@@ -1,10 +1,10 @@
 """The best k along an axis, by a tournament: each round keeps k of every thousand or so."""
 
-from gpujobs._dtypes import KIND, widened
-from gpujobs._graph import c_strides
+from gpujobs.core.dtypes import KIND, widened
+from gpujobs.core.graph import c_strides
 from gpujobs_kernels.arithmetic import apply, constant, zeros
 from gpujobs_kernels.codegen import Evaluator, assemble, read_source
-from gpujobs_kernels.expression import Tensor, View
+from gpujobs_kernels.ir import Tensor, View
 from gpujobs_kernels.memory import locate
 from gpujobs_kernels.ops.layout import fetch
 from gpujobs_kernels.schedule import Builder, ceil_div, power_of_two

@@ -7,32 +7,32 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from gpujobs._errors import DeviceUnavailable
-from gpujobs._graph import pack
-from gpujobs._selector import parse_selector
+from gpujobs.core.errors import DeviceUnavailable
+from gpujobs.core.graph import pack
+from gpujobs.core.selector import parse_selector
 from gpujobs_service import machine
-from gpujobs_service.cluster import calls, carriage, premises
+from gpujobs_service.cluster import calls, node_setup, transport
 from gpujobs_service.cluster.calls import Call, Done, Reply, Result
-from gpujobs_service.cluster.carriage import Actor, Cargo, Packet, Parcel
-from gpujobs_service.cluster.shelf import Shelf
+from gpujobs_service.cluster.node_store import Shelf
+from gpujobs_service.cluster.transport import Actor, Cargo, Packet, Parcel
+from gpujobs_service.jobs.job import Ticket, as_error
 from gpujobs_service.settings import Settings
-from gpujobs_service.tickets import Ticket, as_error
 from gpujobs_workers.arrays.moves import as_bytes
-from gpujobs_workers.buffers import Holdings, part_of
-from gpujobs_workers.local import LocalDevice
-from gpujobs_workers.messages import Failed, Loaded
-from gpujobs_workers.supervisor import Supervisor
-from gpujobs_workers.visit import Code
+from gpujobs_workers.devices.local import LocalDevice
+from gpujobs_workers.devices.supervisor import Supervisor
+from gpujobs_workers.ipc.messages import Failed, Loaded
+from gpujobs_workers.memory.buffers import Holdings, part_of
+from gpujobs_workers.scheduling.execution import Code
 
 
 class NodeActor:
     def __init__(self) -> None:
-        self._logbook = premises.Logbook()
+        self._logbook = node_setup.Logbook()
         self._machine: _Machine | None = None
         self._tickets: dict[int | None, Ticket] = {}
 
     async def answer(self, packet: Packet) -> Packet:
-        call, cargo = carriage.unpack_call(packet)
+        call, cargo = transport.unpack_call(packet)
         ticket = self._tickets[call.id] = Ticket(call.budget.owner if call.budget else "")
         ticket.budget = call.budget or ticket.budget
         try:
@@ -41,7 +41,7 @@ class NodeActor:
             result, parcel = Failed.from_error(as_error(exception)), b""
         finally:
             self._tickets.pop(call.id, None)
-        return carriage.pack(Reply(result, call.budget), [parcel])
+        return transport.pack(Reply(result, call.budget), [parcel])
 
     async def _do(self, call: Call, cargo: Cargo, ticket: Ticket) -> tuple[Result, Parcel]:
         if isinstance(call.request, calls.Hello):
@@ -76,7 +76,7 @@ class NodeActor:
 class _Machine:
     def __init__(self, given: dict[str, Any]) -> None:
         """A setting that the front end was not given comes from this node's environment, or its size."""
-        premises.prepare_process()
+        node_setup.prepare_process()
         try:
             settings = Settings(**given)
         except ValidationError as invalid:
@@ -84,7 +84,7 @@ class _Machine:
             raise DeviceUnavailable(f"GPUJOBS_{str(fault['loc'][0]).upper()} is not valid: {fault['msg']}") from None
         self._doors: defaultdict[object, asyncio.Lock] = defaultdict(asyncio.Lock)
         """Jobs enter a lane in the order that they came, however long their bodies take."""
-        self._folder = premises.claim_folder(settings.data_dir / "node")
+        self._folder = node_setup.claim_folder(settings.data_dir / "node")
         self.pool = machine.new_pool(settings)
         self.shelf = machine.residency(Shelf, settings, self.pool, self._folder)
         self.supervisor = Supervisor(
@@ -108,17 +108,17 @@ class _Machine:
                     return Loaded(await self._device(device).load_model(model, budget)), b""
             case calls.Read(array, start, end):
                 host = holdings.pin(await shelf.on_host(shelf.arrays[array]))
-                return Done(), await carriage.wrap(host.block(start, end))
+                return Done(), await transport.wrap(host.block(start, end))
             case calls.Write(array, start, end, whole_bytes, pulls):
                 with ticket.cancellable():
                     parcel = cargo[0] if pulls is None else await _pull(cargo[0], calls.Read(pulls, start, end))
-                    content = await carriage.unwrap(parcel)
+                    content = await transport.unwrap(parcel)
                 await shelf.write(array, start, content, whole_bytes)
             case calls.Place(device, array):
                 await self.supervisor.place(self._device(device), shelf.arrays[array])
                 return calls.Placed(shelf.device_ids(shelf.arrays[array])), b""
             case calls.PutFile(file):
-                await shelf.put_file(file, await carriage.unwrap(cargo[0]))
+                await shelf.put_file(file, await transport.unwrap(cargo[0]))
             case calls.Probe(device, unless_at_work):
                 await self.supervisor.probe(self._device(device), unless_at_work=unless_at_work)
             case calls.Stop():
@@ -136,9 +136,9 @@ class _Machine:
         visit = self.supervisor.visit(self._device(job.device), holdings, ticket.budget, code)
         with ticket.cancellable():
             async with self._doors[job.device, code.is_users and ticket.owner]:
-                body, literals = [await carriage.as_block(await carriage.unwrap(each), holdings) for each in cargo]
+                body, literals = [await transport.as_block(await transport.unwrap(each), holdings) for each in cargo]
             ran, outputs = await visit.run(job.plan, body, literals, arrays)
-        parcel = await carriage.wrap(part_of(outputs, 0, pack(job.plan.output_types)[1]))  # What it keeps comes after.
+        parcel = await transport.wrap(part_of(outputs, 0, pack(job.plan.output_types)[1]))  # What it keeps comes after.
         for number, storage in zip(job.kept, await visit.collect([False] * len(job.kept)), strict=True):
             storage.holders += 1
             shelf.enter(number, storage)
@@ -149,8 +149,8 @@ class _Machine:
 
 
 async def _pull(other: Actor, read: calls.Read) -> Parcel:
-    with carriage.translating_errors():
-        reply, parcel = await carriage.exchange(other, Call(read))
+    with transport.translating_errors():
+        reply, parcel = await transport.exchange(other, Call(read))
     if isinstance(reply.result, Failed):
         raise reply.result.to_error()
     return parcel

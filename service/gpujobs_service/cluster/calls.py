@@ -4,12 +4,12 @@ from typing import Any
 
 from msgspec import Struct
 
-from gpujobs._check.plan import Plan
-from gpujobs._records import Unavailable
-from gpujobs_workers.device import Condition
-from gpujobs_workers.messages import Build, BuildRef, Built, Failed, Loaded, Message, Ran
-from gpujobs_workers.policy import Budget
-from gpujobs_workers.spec import DeviceSpec
+from gpujobs.core.check.plan import Plan
+from gpujobs.core.records import Unavailable
+from gpujobs_workers.devices.device import Condition
+from gpujobs_workers.devices.spec import DeviceSpec
+from gpujobs_workers.ipc.messages import Build, BuildRef, Built, Failed, Loaded, Message, Ran
+from gpujobs_workers.scheduling.policy import Budget
 
 Whereabouts = dict[int, list[str]]
 """The ids of the devices that have each of some arrays."""

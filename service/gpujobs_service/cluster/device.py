@@ -2,21 +2,21 @@
 
 from collections.abc import Callable, Sequence
 
-from gpujobs._check.plan import Plan
-from gpujobs._errors import DeviceUnavailable, Error, WorkerLost
-from gpujobs._models import Interface
-from gpujobs._records import DeviceState
+from gpujobs.core.check.plan import Plan
+from gpujobs.core.errors import DeviceUnavailable, Error, WorkerLost
+from gpujobs.core.models import Interface
+from gpujobs.core.records import DeviceState
 from gpujobs_service.cluster import calls
-from gpujobs_service.cluster.carriage import Parcel
 from gpujobs_service.cluster.node import Node
 from gpujobs_service.cluster.residency import ClusterResidency
-from gpujobs_workers.buffers import Block, Window
-from gpujobs_workers.device import Device
-from gpujobs_workers.line import Line
-from gpujobs_workers.messages import Build, Built, Loaded, R
-from gpujobs_workers.policy import Budget
-from gpujobs_workers.spec import DeviceSpec
-from gpujobs_workers.visit import wait_for
+from gpujobs_service.cluster.transport import Parcel
+from gpujobs_workers.devices.device import Device
+from gpujobs_workers.devices.spec import DeviceSpec
+from gpujobs_workers.ipc.messages import Build, Built, Loaded, R
+from gpujobs_workers.memory.buffers import Block, Window
+from gpujobs_workers.scheduling.execution import wait_for
+from gpujobs_workers.scheduling.line import Line
+from gpujobs_workers.scheduling.policy import Budget
 
 
 def lost_after_its_start(error: Error) -> WorkerLost:

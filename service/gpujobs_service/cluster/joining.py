@@ -3,14 +3,14 @@
 import asyncio
 import sys
 
-from gpujobs._records import Unavailable
-from gpujobs._selector import parse_selector
+from gpujobs.core.records import Unavailable
+from gpujobs.core.selector import parse_selector
 from gpujobs_service.cluster import calls, members
 from gpujobs_service.cluster.members import Member
 from gpujobs_service.cluster.node import Node
 from gpujobs_service.settings import Settings
-from gpujobs_workers.fleet import THIS_NODE, Numbering, identify
-from gpujobs_workers.spec import DeviceSpec
+from gpujobs_workers.devices.manager import THIS_NODE, Numbering, identify
+from gpujobs_workers.devices.spec import DeviceSpec
 
 _SHARED_SETTINGS = {
     *("devices", "driver_paths", "device_memory_bytes", "host_memory_bytes", "model_cache_bytes"),

@@ -15,9 +15,9 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 import gpujobs
-from gpujobs._errors import DeviceUnavailable
+from gpujobs.core.errors import DeviceUnavailable
 from gpujobs_service.cluster.actor import NodeActor
-from gpujobs_service.cluster.carriage import Actor
+from gpujobs_service.cluster.transport import Actor
 
 log = logging.getLogger("gpujobs")
 

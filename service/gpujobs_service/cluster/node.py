@@ -12,16 +12,16 @@ from typing import Any, TypeVar
 
 from ray.exceptions import OutOfMemoryError, RayActorError, RayError
 
-from gpujobs._errors import DeviceUnavailable, Error, ShuttingDown
-from gpujobs_service.cluster import calls, carriage
+from gpujobs.core.errors import DeviceUnavailable, Error, ShuttingDown
+from gpujobs_service.cluster import calls, transport
 from gpujobs_service.cluster.calls import Call, Reply
-from gpujobs_service.cluster.carriage import Actor, Cargo, Parcel
-from gpujobs_workers.buffers import Block, Window, view_of
+from gpujobs_service.cluster.transport import Actor, Cargo, Parcel
 from gpujobs_workers.cancelling import to_the_end
-from gpujobs_workers.device import Condition
-from gpujobs_workers.framing import INLINE_BYTES
-from gpujobs_workers.messages import Failed, R
-from gpujobs_workers.policy import Budget
+from gpujobs_workers.devices.device import Condition
+from gpujobs_workers.ipc.framing import INLINE_BYTES
+from gpujobs_workers.ipc.messages import Failed, R
+from gpujobs_workers.memory.buffers import Block, Window, view_of
+from gpujobs_workers.scheduling.policy import Budget
 
 log = logging.getLogger("gpujobs")
 
@@ -71,7 +71,7 @@ class Node:
             self.lost.set_result(ShuttingDown("the service is stopping"))
             if self._watcher:
                 with contextlib.suppress(RayError, TimeoutError):
-                    await asyncio.wait_for(carriage.exchange(self.actor, Call(calls.Stop())), _STOP_S)
+                    await asyncio.wait_for(transport.exchange(self.actor, Call(calls.Stop())), _STOP_S)
 
     async def unless_lost(self, work: Coroutine[Any, Any, T]) -> T:
         task = asyncio.create_task(work)
@@ -108,11 +108,11 @@ class Node:
         return reply.result, parcel
 
     async def wrap(self, block: Block) -> Parcel:
-        return bytes(view_of(block)) if len(block) <= INLINE_BYTES else await self.unless_lost(carriage.wrap(block))
+        return bytes(view_of(block)) if len(block) <= INLINE_BYTES else await self.unless_lost(transport.wrap(block))
 
     async def unwrap(self, parcel: Parcel) -> memoryview:
         """One that came with a reply."""
-        return memoryview(parcel) if isinstance(parcel, bytes) else await self.unless_lost(carriage.unwrap(parcel))
+        return memoryview(parcel) if isinstance(parcel, bytes) else await self.unless_lost(transport.unwrap(parcel))
 
     def share(self, file: Window) -> asyncio.Task[None]:
         """Once the returned task is done, the node has it, by its handle's id, until the handle is closed."""
@@ -147,7 +147,7 @@ class Node:
             log.log(level, message, extra={"fields": {"node": self.name, **fields}})
 
     async def _exchange(self, call: Call, cargo: Cargo, budget: Budget | None) -> tuple[Reply, Parcel]:
-        reply, parcel = await carriage.exchange(self.actor, call, cargo)
+        reply, parcel = await transport.exchange(self.actor, call, cargo)
         if budget and (spent := reply.budget):
             budget.queued_s, budget.worked_s, budget.build_s = spent.queued_s, spent.worked_s, spent.build_s
             budget.ran = spent.ran
@@ -162,7 +162,7 @@ class Node:
             log.info("Ray failed a call", extra={"fields": {"node": self.name, "detail": str(error)}})
             self.lose(f"Ray reports {type(error).__name__}")
         self.check()
-        with carriage.translating_errors():
+        with transport.translating_errors():
             return task.result()
 
     async def _recall(self, call_id: int, pending: asyncio.Task[T]) -> None:

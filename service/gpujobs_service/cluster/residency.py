@@ -7,12 +7,12 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 from typing import TypeVar
 
-from gpujobs._errors import ArrayNotFound, Error, StorageFull
-from gpujobs_service.cluster import calls, carriage
+from gpujobs.core.errors import ArrayNotFound, Error, StorageFull
+from gpujobs_service.cluster import calls, transport
 from gpujobs_service.cluster.node import Node
 from gpujobs_workers.arrays.residency import Residency
 from gpujobs_workers.arrays.storage import Storage
-from gpujobs_workers.buffers import Buffer, BufferPool, Handle
+from gpujobs_workers.memory.buffers import Buffer, BufferPool, Handle
 
 T = TypeVar("T")
 
@@ -120,7 +120,7 @@ class ClusterResidency(Residency):
             read = calls.Read(source.id, start, min(start + _PIECE_BYTES, source.nbytes))
             async with _unless_lost(source):
                 _, parcel = await source.node.call(read, calls.Done)
-                await carriage.copy(await source.node.unwrap(parcel), into, start)
+                await transport.copy(await source.node.unwrap(parcel), into, start)
                 start = read.end
 
     def _replicas(self, storage: Storage) -> list[Replica]:

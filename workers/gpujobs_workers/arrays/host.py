@@ -9,13 +9,13 @@ from pathlib import Path
 
 import numpy as np
 
-from gpujobs._dtypes import Array
-from gpujobs._graph import Type
-from gpujobs._wire.npy import MAGIC
-from gpujobs_workers import disk
-from gpujobs_workers.buffers import Block, Handle, Mapped, Window, making_memfd, seal_size
-from gpujobs_workers.files import File
-from gpujobs_workers.framing import INLINE_BYTES
+from gpujobs.core.dtypes import Array
+from gpujobs.core.graph import Type
+from gpujobs.core.wire.npy import MAGIC
+from gpujobs_workers.ipc.framing import INLINE_BYTES
+from gpujobs_workers.memory import disk
+from gpujobs_workers.memory.buffers import Block, Handle, Mapped, Window, making_memfd, seal_size
+from gpujobs_workers.memory.files import File
 
 _HEADER_BYTES = 1024
 """Room for any shape, so that the data never moves, and aligned as any device wants it."""

@@ -2,11 +2,11 @@
 
 import msgspec
 
-from gpujobs._graph import BODY, FIRST_ARRAY, Graph, Input, OpStep, Type
+from gpujobs.core.graph import BODY, FIRST_ARRAY, Graph, Input, OpStep, Type
 from gpujobs_workers.arrays.storage import DeviceCopy
-from gpujobs_workers.buffers import Block, Buffer
-from gpujobs_workers.messages import ArrayRef, Keeping, Run
-from gpujobs_workers.policy import Budget
+from gpujobs_workers.ipc.messages import ArrayRef, Keeping, Run
+from gpujobs_workers.memory.buffers import Block, Buffer
+from gpujobs_workers.scheduling.policy import Budget
 
 _SLOWEST_BYTES_PER_S = 100e6
 

@@ -9,15 +9,15 @@ from typing import TypeVar
 
 import numpy as np
 
-from gpujobs._dtypes import Array
-from gpujobs._errors import DeviceBusy, OutOfMemory, StorageFull
-from gpujobs._graph import Type
+from gpujobs.core.dtypes import Array
+from gpujobs.core.errors import DeviceBusy, OutOfMemory, StorageFull
+from gpujobs.core.graph import Type
 from gpujobs_workers.arrays import moves
 from gpujobs_workers.arrays.host import HostCopy, InMemory, OnDisk, Small
 from gpujobs_workers.arrays.storage import DeviceCopy, Storage
-from gpujobs_workers.buffers import Buffer, BufferPool, most_open_files, view_of
-from gpujobs_workers.card import Card
-from gpujobs_workers.local import LocalDevice
+from gpujobs_workers.devices.local import LocalDevice
+from gpujobs_workers.devices.physical import Card
+from gpujobs_workers.memory.buffers import Buffer, BufferPool, most_open_files, view_of
 
 _DEFAULT_SHARE = 0.75
 _OWNER = " residency"  # Its buffers go to built-in workers only.

@@ -3,10 +3,10 @@
 import asyncio
 from collections.abc import Callable
 
-from gpujobs._graph import Type
+from gpujobs.core.graph import Type
 from gpujobs_workers.arrays.host import HostCopy
-from gpujobs_workers.buffers import Handle
-from gpujobs_workers.local import LocalDevice
+from gpujobs_workers.devices.local import LocalDevice
+from gpujobs_workers.memory.buffers import Handle
 
 
 class DeviceCopy(Handle):

@@ -5,10 +5,10 @@ Each backend has `discover()`, which gives its devices and may then raise `Missi
 
 import importlib
 
-from gpujobs._records import Unavailable
-from gpujobs_workers.backends.engine import Engine
-from gpujobs_workers.messages import Discovered
-from gpujobs_workers.spec import DeviceSpec
+from gpujobs.core.records import Unavailable
+from gpujobs_workers.devices.spec import DeviceSpec
+from gpujobs_workers.ipc.messages import Discovered
+from gpujobs_workers.runtime.engine import Engine
 
 _INSTALL = {
     "cuda": "with an NVIDIA driver, install the extra cuda13 or cuda12 to match it: pip install '.[cuda13]'",

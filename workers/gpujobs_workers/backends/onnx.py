@@ -7,11 +7,11 @@ import numpy as np
 import onnxruntime
 from onnx import helper, numpy_helper
 
-from gpujobs._dtypes import ITEMSIZE, KIND, NUMPY, Array
-from gpujobs._graph import OpStep, Type
-from gpujobs_workers.backends.host import HostEngine, host_device, plain
-from gpujobs_workers.backends.job import Job
-from gpujobs_workers.spec import DeviceSpec
+from gpujobs.core.dtypes import ITEMSIZE, KIND, NUMPY, Array
+from gpujobs.core.graph import OpStep, Type
+from gpujobs_workers.devices.spec import DeviceSpec
+from gpujobs_workers.runtime.context import Job
+from gpujobs_workers.runtime.host import HostEngine, host_device, plain
 
 _OPSET, _IR_VERSION = 21, 10
 _NODES = {"add": "Add", "matmul": "MatMul"}

@@ -3,8 +3,8 @@
 import ctypes
 
 from gpujobs_workers.backends import Missing
-from gpujobs_workers.backends.engine import Engine
-from gpujobs_workers.spec import DeviceSpec
+from gpujobs_workers.devices.spec import DeviceSpec
+from gpujobs_workers.runtime.engine import Engine
 
 
 def discover() -> list[DeviceSpec]:

@@ -4,7 +4,7 @@ import cupy
 import numpy as np
 from cupy_backends.cuda.libs import cublas
 
-from gpujobs._dtypes import ITEMSIZE
+from gpujobs.core.dtypes import ITEMSIZE
 from gpujobs_kernels.instructions import Gemm, Matrices
 
 # The cudaDataType of the matrices, the compute type, and the dtype of alpha and beta.

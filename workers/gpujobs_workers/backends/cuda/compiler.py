@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from gpujobs._errors import BuildFailed
-from gpujobs._programs import Constant, Contents, Kernel, Program, kernel_not_found
+from gpujobs.core.errors import BuildFailed
+from gpujobs.core.programs import Constant, Contents, Kernel, Program, kernel_not_found
 from gpujobs_kernels.codegen import read_source
 from gpujobs_workers.backends.cuda import declarations, headers
 from gpujobs_workers.backends.cuda.nvrtc import Compiled, compile_source, include_folders
 from gpujobs_workers.backends.cuda.ptx import read_ptx
-from gpujobs_workers.backends.programs import compiling, element_type, without_comments
+from gpujobs_workers.runtime.programs import compiling, element_type, without_comments
 
 _ERROR = re.compile(r"^(.*?)(?:\(\d+\))?: (?:catastrophic )?error.*", re.MULTILINE)
 _IN_NAMES = "__nv_name_map"

@@ -4,8 +4,8 @@ import ctypes
 import itertools
 import re
 
-from gpujobs._programs import Parameter
-from gpujobs_workers.backends.programs import element_type
+from gpujobs.core.programs import Parameter
+from gpujobs_workers.runtime.programs import element_type
 
 _DESCRIBED = re.compile(r"gpujobs::parameter<(.*?), gpujobs::size<(\d+)> ?>")
 _NOT_NAMES = frozenset({

@@ -6,12 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 import cupy
 from cuda.bindings import driver
 
-from gpujobs._dtypes import NUMPY
+from gpujobs.core.dtypes import NUMPY
 from gpujobs_kernels.ops.dispatch import GENERATED_OPS, LIBRARY_OPS
 from gpujobs_workers.backends import Missing
 from gpujobs_workers.backends.cuda import shared
-from gpujobs_workers.backends.models.probe import why_no_models
-from gpujobs_workers.spec import DeviceSpec
+from gpujobs_workers.devices.spec import DeviceSpec
+from gpujobs_workers.runtime.models.probe import why_no_models
 
 runtime = cupy.cuda.runtime
 

@@ -8,8 +8,8 @@ from typing import Any
 import cupy
 import numpy as np
 
-from gpujobs._dtypes import Array
-from gpujobs._errors import DeviceUnavailable, KernelFault, WorkerLost
+from gpujobs.core.dtypes import Array
+from gpujobs.core.errors import DeviceUnavailable, KernelFault, WorkerLost
 from gpujobs_kernels.instructions import Gemm, Infer, Launch, LibraryCall
 from gpujobs_kernels.schedule import Target
 from gpujobs_workers.backends.cuda import blas, library
@@ -17,10 +17,10 @@ from gpujobs_workers.backends.cuda.discovery import find_ordinals
 from gpujobs_workers.backends.cuda.launcher import CUDA_ERRORS, STREAM, CudaLauncher, Pointer
 from gpujobs_workers.backends.cuda.nvrtc import compile_source
 from gpujobs_workers.backends.cuda.shared import SharedMemory
-from gpujobs_workers.backends.job import Job
-from gpujobs_workers.backends.scheduled import ScheduledEngine
-from gpujobs_workers.messages import ArrayRef
-from gpujobs_workers.spec import DeviceSpec
+from gpujobs_workers.devices.spec import DeviceSpec
+from gpujobs_workers.ipc.messages import ArrayRef
+from gpujobs_workers.runtime.context import Job
+from gpujobs_workers.runtime.scheduled import ScheduledEngine
 
 driver, runtime = cupy.cuda.driver, cupy.cuda.runtime
 

@@ -11,17 +11,17 @@ import cupy
 from cuda.bindings import driver as bindings
 from msgspec.structs import replace
 
-from gpujobs._errors import BuildFailed, InvalidLaunch, KernelFault
-from gpujobs._graph import Geometry, KernelStep
-from gpujobs._programs import Kernel, Program
+from gpujobs.core.errors import BuildFailed, InvalidLaunch, KernelFault
+from gpujobs.core.graph import Geometry, KernelStep
+from gpujobs.core.programs import Kernel, Program
 from gpujobs_workers.backends.cuda.compiler import compile_program
 from gpujobs_workers.backends.cuda.ptx import read_ptx
 from gpujobs_workers.backends.cuda.shared import SharedMemory
-from gpujobs_workers.backends.guards import Guarded, Regions, suspects
-from gpujobs_workers.backends.launcher import Clock, Launcher, check_sizes, in_three
-from gpujobs_workers.backends.primitives import Primitives
-from gpujobs_workers.backends.programs import build_failed, tidy
-from gpujobs_workers.messages import Built
+from gpujobs_workers.ipc.messages import Built
+from gpujobs_workers.runtime.guards import Guarded, Regions, suspects
+from gpujobs_workers.runtime.launcher import Clock, Launcher, check_sizes, in_three
+from gpujobs_workers.runtime.primitives import Primitives
+from gpujobs_workers.runtime.programs import build_failed, tidy
 
 driver, runtime = cupy.cuda.driver, cupy.cuda.runtime
 

@@ -7,10 +7,10 @@ import cupy
 import cupyx
 import numpy as np
 
-from gpujobs._errors import RunFailed
-from gpujobs._graph import Type
+from gpujobs.core.errors import RunFailed
+from gpujobs.core.graph import Type
 from gpujobs_kernels.instructions import LibraryCall
-from gpujobs_workers.backends.library import LIBRARY
+from gpujobs_workers.runtime.library import LIBRARY
 
 _FFT_PLAN_BYTES = 256 << 20
 

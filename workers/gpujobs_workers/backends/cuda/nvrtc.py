@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from cuda import pathfinder
 from cuda.bindings import nvrtc
 
-from gpujobs_workers.backends.programs import build_failed, tidy
+from gpujobs_workers.runtime.programs import build_failed, tidy
 
 
 class Compiled(NamedTuple):

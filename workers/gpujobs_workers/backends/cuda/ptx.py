@@ -3,9 +3,9 @@
 import re
 from collections import Counter
 
-from gpujobs._dtypes import DType
-from gpujobs._programs import Constant, Contents, Kernel, Parameter
-from gpujobs_workers.backends.programs import without_comments
+from gpujobs.core.dtypes import DType
+from gpujobs.core.programs import Constant, Contents, Kernel, Parameter
+from gpujobs_workers.runtime.programs import without_comments
 
 _NAME = r"[A-Za-z_$%][\w$]*"
 _ROUTINE = re.compile(rf"\.entry\s+({_NAME})\s*(?:\(([^)]*)\))?|\.func\s*(?:\([^)]*\)\s*)?({_NAME})")

@@ -6,7 +6,7 @@ from typing import Any
 
 from cuda.bindings import driver
 
-from gpujobs._errors import WorkerLost
+from gpujobs.core.errors import WorkerLost
 
 _DESCRIPTOR = driver.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
 _READ = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READ

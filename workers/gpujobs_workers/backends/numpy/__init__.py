@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from gpujobs._dtypes import NUMPY, Array, widened
-from gpujobs._elementwise import ELEMENTWISE
-from gpujobs._errors import RunFailed
-from gpujobs._graph import OpStep, Type
-from gpujobs_workers.backends.host import HostEngine, host_device
-from gpujobs_workers.backends.job import Job
+from gpujobs.core.dtypes import NUMPY, Array, widened
+from gpujobs.core.elementwise import ELEMENTWISE
+from gpujobs.core.errors import RunFailed
+from gpujobs.core.graph import OpStep, Type
 from gpujobs_workers.backends.numpy import ops
-from gpujobs_workers.spec import DeviceSpec
+from gpujobs_workers.devices.spec import DeviceSpec
+from gpujobs_workers.runtime.context import Job
+from gpujobs_workers.runtime.host import HostEngine, host_device
 
 
 def discover() -> list[DeviceSpec]:

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from gpujobs._dtypes import KIND, NUMPY, Array, widened
-from gpujobs._graph import Type
-from gpujobs_workers.backends.library import LIBRARY
+from gpujobs.core.dtypes import KIND, NUMPY, Array, widened
+from gpujobs.core.graph import Type
+from gpujobs_workers.runtime.library import LIBRARY
 
 Function = Callable[..., Any]
 

@@ -7,8 +7,8 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from gpujobs_workers.backends.engine import Engine
-from gpujobs_workers.spec import DeviceSpec
+from gpujobs_workers.devices.spec import DeviceSpec
+from gpujobs_workers.runtime.engine import Engine
 
 
 def discover() -> Iterator[DeviceSpec]:

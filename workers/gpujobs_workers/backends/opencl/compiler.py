@@ -8,11 +8,11 @@ import numpy as np
 import pyopencl as cl
 from msgspec.structs import replace
 
-from gpujobs._errors import BuildFailed
-from gpujobs._programs import LONGEST_LOG, Contents, Kernel, Parameter, Program
+from gpujobs.core.errors import BuildFailed
+from gpujobs.core.programs import LONGEST_LOG, Contents, Kernel, Parameter, Program
 from gpujobs_workers.backends.opencl import spirv
 from gpujobs_workers.backends.opencl.discovery import has_float64
-from gpujobs_workers.backends.programs import build_failed, compiling, element_type, tidy, value_bytes
+from gpujobs_workers.runtime.programs import build_failed, compiling, element_type, tidy, value_bytes
 
 # What NVIDIA, PoCL and Intel call the source.
 _SOURCE_FILE = re.compile(r"(?:<kernel>|\btempfile[-_]\w[\w-]*\.cl|^\d+|(?<=from )\d+):(\d+):", re.MULTILINE)

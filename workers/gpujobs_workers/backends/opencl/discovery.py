@@ -9,10 +9,10 @@ from typing import Any
 
 import pyopencl as cl
 
-from gpujobs._dtypes import KIND, NUMPY
+from gpujobs.core.dtypes import KIND, NUMPY
 from gpujobs_kernels.ops.dispatch import GENERATED_OPS
 from gpujobs_workers.backends import Missing
-from gpujobs_workers.spec import DeviceSpec
+from gpujobs_workers.devices.spec import DeviceSpec
 
 _CL_DEVICE_UUID_KHR = 0x106A
 

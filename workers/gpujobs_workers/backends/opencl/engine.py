@@ -10,16 +10,16 @@ import psutil
 import pyopencl as cl
 from pyopencl.tools import ImmediateAllocator, MemoryPool
 
-from gpujobs._dtypes import Array, Shape
-from gpujobs._errors import DeviceUnavailable, KernelFault, WorkerLost
+from gpujobs.core.dtypes import Array, Shape
+from gpujobs.core.errors import DeviceUnavailable, KernelFault, WorkerLost
 from gpujobs_kernels.instructions import Launch
 from gpujobs_kernels.schedule import Target
 from gpujobs_workers.backends.opencl import compiler
 from gpujobs_workers.backends.opencl.discovery import find_devices, is_cpu
 from gpujobs_workers.backends.opencl.launcher import OpenclLauncher
-from gpujobs_workers.backends.scheduled import ScheduledEngine
-from gpujobs_workers.messages import ArrayRef
-from gpujobs_workers.spec import DeviceSpec
+from gpujobs_workers.devices.spec import DeviceSpec
+from gpujobs_workers.ipc.messages import ArrayRef
+from gpujobs_workers.runtime.scheduled import ScheduledEngine
 
 _MOST_QUEUED = 1024
 

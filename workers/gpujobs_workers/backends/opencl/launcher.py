@@ -11,18 +11,18 @@ import msgspec
 import numpy as np
 import pyopencl as cl
 
-from gpujobs._dtypes import Shape
-from gpujobs._errors import BuildFailed, InvalidLaunch, KernelFault
-from gpujobs._graph import KernelStep
-from gpujobs._programs import Program
+from gpujobs.core.dtypes import Shape
+from gpujobs.core.errors import BuildFailed, InvalidLaunch, KernelFault
+from gpujobs.core.graph import KernelStep
+from gpujobs.core.programs import Program
 from gpujobs_kernels.guard import start_in_region
-from gpujobs_workers.backends.guards import Guarded, Regions, suspects, trespass
-from gpujobs_workers.backends.launcher import Clock, Launcher, attributed, check_sizes, in_three
 from gpujobs_workers.backends.opencl import compiler
 from gpujobs_workers.backends.opencl.traps import trapping
-from gpujobs_workers.backends.pages import VOID_BYTES, isolated_memory, set_writable
-from gpujobs_workers.backends.primitives import Primitives
-from gpujobs_workers.messages import Built
+from gpujobs_workers.ipc.messages import Built
+from gpujobs_workers.runtime.guards import Guarded, Regions, suspects, trespass
+from gpujobs_workers.runtime.launcher import Clock, Launcher, attributed, check_sizes, in_three
+from gpujobs_workers.runtime.pages import VOID_BYTES, isolated_memory, set_writable
+from gpujobs_workers.runtime.primitives import Primitives
 
 Enqueue = Callable[[Any, Shape, Shape | None, Shape | None], None]
 

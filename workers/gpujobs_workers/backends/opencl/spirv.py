@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from enum import IntEnum
 from typing import NamedTuple
 
-from gpujobs._errors import BuildFailed
-from gpujobs._programs import SPIRV_MAGIC, Kernel, Parameter
-from gpujobs_workers.backends.programs import element_type, value_bytes
+from gpujobs.core.errors import BuildFailed
+from gpujobs.core.programs import SPIRV_MAGIC, Kernel, Parameter
+from gpujobs_workers.runtime.programs import element_type, value_bytes
 
 _HEADER_WORDS = 5
 _KERNEL_MODEL, _WORKGROUP, _FUNCTION = 6, 4, 7

@@ -1,0 +1,5 @@
+import sys
+
+from gpujobs.cli import main
+
+sys.exit(main())

@@ -1,0 +1,112 @@
+"""Tensors from the command line, and results to files."""
+
+import contextlib
+import io
+import json
+import os
+import secrets
+import shutil
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gpujobs._client.tensors import npy_file
+from gpujobs.cli.exits import BadFile, Usage
+from gpujobs.cli.output import warn
+from gpujobs.core.dtypes import NUMPY, Array
+from gpujobs.core.wire.npy import MAGIC
+
+
+def read_bytes(path: Path) -> bytes:
+    with _explained("read", path):
+        return path.read_bytes()
+
+
+def read_array(path: Path) -> Array:
+    with _explained("read", path), path.open("rb") as file:
+        if not file.peek().startswith(MAGIC):
+            raise BadFile(f"cannot read {path}: it is not a .npy file, such as numpy.save writes")
+        source = file if file.seekable() else io.BytesIO(file.read())
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                array: Array = np.lib.format.read_array(source, allow_pickle=False)
+        except Exception as error:  # NumPy evaluates the header as a Python literal, which can fail in many ways.
+            raise BadFile(f"cannot read {path}: {error}") from None
+    if array.dtype.name not in NUMPY:
+        raise BadFile(f"cannot read {path}: it holds {array.dtype}, but the dtypes are {', '.join(NUMPY)}")
+    return array
+
+
+def read_tensor(word: str) -> Any:
+    """`@ID` is a stored array. What is not JSON is a file's name."""
+    if word.startswith("@"):
+        return {"array": word[1:]}
+    try:
+        return json.loads(word)
+    except (ValueError, RecursionError) as error:
+        if word.startswith(("[", "{")) and not exists(word):
+            raise Usage(f"{word[:100]} is not JSON: {error}") from None
+    return read_array(Path(word))
+
+
+def exists(path: str | Path) -> bool:
+    try:
+        return Path(path).exists()
+    except OSError:
+        return False
+
+
+def check_writable(paths: Sequence[Path]) -> None:
+    targets: list[Path] = []
+    for path in paths:
+        with _explained("write", path):
+            if path.is_dir() or (path.exists() and not os.access(path, os.W_OK)):
+                raise BadFile(f"cannot write {path}: it is {'a directory' if path.is_dir() else 'read-only'}")
+            if _is_stream(path):
+                continue
+            if (target := path.resolve()) in targets:
+                raise Usage(f"-o {path} is given twice")
+            targets.append(target)
+            (draft := _draft_of(target)).touch(exist_ok=False)
+            draft.unlink()
+
+
+def write_array(path: Path, array: Array) -> None:
+    """All of it, or else the file stays as it was."""
+    if array.dtype.name == "bfloat16":
+        warn(f"gpujobs: .npy lacks bfloat16, so {path} has the same values as float32")
+        array = array.astype(np.float32)
+    with _explained("write", path):
+        if _is_stream(path):
+            with path.open("wb") as stream:
+                stream.writelines(npy_file(array))
+            return
+        draft = _draft_of(target := path.resolve())
+        try:
+            with draft.open("xb") as file:
+                if target.exists():
+                    shutil.copymode(target, draft)
+                file.writelines(npy_file(array))
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def _is_stream(path: Path) -> bool:
+    """Such as /dev/null or a pipe, which must not be replaced."""
+    return path.exists() and not path.is_file()
+
+
+def _draft_of(target: Path) -> Path:
+    return target.with_name(f".gpujobs-{secrets.token_hex(8)}")
+
+
+@contextlib.contextmanager
+def _explained(verb: str, path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, RuntimeError) as error:  # The second is pathlib's word for a loop of links.
+        raise BadFile(f"cannot {verb} {path}: {getattr(error, 'strerror', None) or error}") from None

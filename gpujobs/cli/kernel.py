@@ -1,0 +1,228 @@
+"""`gpujobs kernel`."""
+
+from pathlib import Path
+from typing import Any, get_args
+
+from gpujobs import Client, Error
+from gpujobs._client.kernel import program_fields
+from gpujobs.cli.command import Options, Parser, positive, report, seconds
+from gpujobs.cli.exits import Exit, Usage, exit_for
+from gpujobs.cli.files import check_writable
+from gpujobs.cli.launch import Launch, check_text, load, read_argument, split_name
+from gpujobs.cli.output import as_problem, table, warn
+from gpujobs.cli.results import place, timings_text
+from gpujobs.cli.source import Source
+from gpujobs.cli.variants import Variant, read_variants
+from gpujobs.core.programs import RUNTIME, Language, records_named
+from gpujobs.core.records import KernelRecord, ParameterRecord, ProgramRecord
+
+_DESCRIPTION = """Build a kernel, and list its signature. With a launch size, run it too.
+
+Each ARG is for the next parameter:
+  x.npy, [1,2], @ID    a buffer, which is also a result unless the parameter is const
+  in:x.npy             one that is only read; inout:x.npy is a result in any case
+  out:SIZES[:DTYPE]    a result that starts as zeros
+  2.5, int32:7, null   a value, a value of that dtype, a null pointer
+  local:BYTES          OpenCL local memory
+  bytes:BASE64         a struct by value
+
+SIZES has commas between sizes, which can use macros and + - * /, where / rounds up."""
+_EXAMPLES = """examples:
+  gpujobs kernel matmul.cl -D TILE=16
+  gpujobs kernel matmul.cl a.npy b.npy out:500,500 500 500 500 --size 500,500 \\
+      --sweep TILE=8,16,32 --block TILE,TILE --expect c.npy
+  gpujobs kernel matmul.cu --name 'matmul<float, TILE>' ...the same"""
+
+Trial = dict[str, Any]
+
+
+def configure(parser: Parser) -> None:
+    parser.description, parser.epilog = _DESCRIPTION, _EXAMPLES
+    parser.set_defaults(handler=_kernel)
+    parser.add_argument("file", metavar="FILE", type=Path, help="a .cu, .ptx, .cl or .spv file")
+    parser.add_argument("args", metavar="ARG", nargs="*", default=[])
+    many: dict[str, Any] = {"action": "append", "default": []}
+
+    add = parser.add_argument_group("building").add_argument
+    add("--name", help="the kernel, if there are several, or a template's instance, which can use macros")
+    add("--language", choices=get_args(Language), help="in place of the file's suffix")
+    add("-D", dest="define", metavar="NAME[=VALUE]", **many, help="define a macro")
+    add("-I", dest="folders", metavar="FOLDER", type=Path, **many, help="look for headers here too")
+    add("--options", metavar="TEXT", default="", help="for the compiler, as in --options=-cl-fast-relaxed-math")
+    add("--timeout-s", metavar="SECONDS", type=seconds, help="limit on each build and run [60]")
+
+    launching = parser.add_argument_group("launching")
+    add = launching.add_mutually_exclusive_group().add_argument
+    add("--size", metavar="SIZES", help="how many threads are needed, which is rounded up to whole blocks")
+    add("--grid", metavar="SIZES", help="CUDA: how many blocks")
+    add("--global-size", metavar="SIZES", help="OpenCL: how many work-items")
+    add = launching.add_argument
+    add("--block", "--local-size", metavar="SIZES", **many, help="threads in a block; given again, it is swept")
+    add("--shared-bytes", metavar="BYTES", help="CUDA: dynamic shared memory")
+    add("-o", "--output", metavar="[NAME=]FILE", **many, help="write a result to this .npy file")
+
+    add = parser.add_argument_group("checking and timing").add_argument
+    add("--expect", metavar="[NAME=]FILE", **many, help="compare a result with this, and exit with 1 if they differ")
+    add("--rtol", type=float, help="relative tolerance [by dtype]")
+    add("--atol", type=float, help="absolute tolerance [by dtype and size of the values]")
+    add("--benchmark", action="store_true", help="time it on the device")
+    add("--repeat", metavar="COUNT", type=positive, help="how many runs to time [20]")
+    add("--sweep", metavar="NAME=A,B,...", **many, help="try each value of a macro, and rank the variants by time")
+
+
+def _kernel(client: Client, options: Options) -> Exit:
+    source = Source(options.file, options.language, options.folders)
+    variants = read_variants(options, is_cuda=RUNTIME[source.language] == "cuda")
+    if (options.size, options.grid, options.global_size) == (None, None, None):
+        needing = ("args", "block", "output", "expect", "benchmark", "repeat", "sweep", "shared_bytes")
+        if any(getattr(options, name) for name in needing):
+            raise Usage("running a kernel needs --size, --grid or --global-size")
+        program = _Bench(client, options, source, is_sweep=False).build(variants[0])
+        if not (rows := list(map(_row, program["kernels"]))):
+            warn(f"gpujobs: {source.path} has no kernel, unless as a template: name one, as in --name 'k<float>'")
+        report(options, program, table(("kernel", "parameters", "registers", "shared bytes", "max block"), rows))
+        return Exit.OK
+    if (options.rtol, options.atol) != (None, None) and not options.expect:
+        raise Usage("--rtol and --atol need --expect")
+    is_sweep = bool(options.sweep) or len(variants) > 1
+    bench = _Bench(client, options, source, is_sweep=is_sweep)
+    return _sweep(bench, options, variants) if is_sweep else _once(bench, options, variants[0])
+
+
+class _Bench:
+    """A source and its arguments, ready for any variant. For a sweep, they are uploaded once, to one device."""
+
+    def __init__(self, client: Client, options: Options, source: Source, *, is_sweep: bool) -> None:
+        self.device: str | None = options.device
+        self._client = client
+        self._options = options
+        self._source = source
+        self._is_sweep = is_sweep
+        self._logs = {""}
+        self._paths = [(name, Path(path)) for name, path in map(split_name, options.output)]
+        check_writable([path for _, path in self._paths])
+        self._arguments = [read_argument(client, word, is_reused=is_sweep) for word in options.args]
+        self._expected = [
+            (name, load(client, word, is_reused=is_sweep)) for name, word in map(split_name, options.expect)
+        ]
+
+    def build(self, variant: Variant) -> ProgramRecord:
+        names = [variant.name] if variant.name and "<" in variant.name else []
+        with self._source.naming_files():
+            program: ProgramRecord = self._client.put_program(
+                self._source.code, **self._settings(variant), **self._job_fields(), names=names, store=False
+            )
+        program["log"] = self._source.diagnostics(program["log"])
+        self.warn_once(program["log"])
+        if self._is_sweep:
+            self.device = program["device"]
+        return program
+
+    def run(self, variant: Variant, *, is_timed: bool, delivers: bool) -> tuple[Trial, list[str]]:
+        """What happened, and the lines that tell of its results."""
+        options, kernels = self._options, self.build(variant)["kernels"]
+        found = records_named(variant.name, kernels) or kernels
+        launch = Launch(self._arguments, found[0]["params"] if len(found) == 1 else [], variant.macros)
+        # With the wrong name or number of arguments there is no telling the results, and the service says that best.
+        fits = [len(each["params"]) for each in found] == [len(self._arguments)]
+        expected = launch.assign("--expect", self._expected) if fits else {}
+        paths = launch.assign("-o", self._paths) if fits else {}
+        wanted = [] if not delivers else list(paths if paths or expected or is_timed else launch.results)
+        step = program_fields(self._source.code, self._source.language, self._settings(variant))
+        step |= {"name": variant.name, **variant.launch}
+        if is_timed:
+            step["benchmark"] = {"repeat": options.repeat} if options.repeat else {}
+        job = launch.job(step, expected, {"rtol": options.rtol, "atol": options.atol}, wanted)
+        with self._source.naming_files():
+            result = self._client.job(job, **self._job_fields())
+        checks, reports = launch.checks(result, expected), result.record["reports"]
+        outputs, lines = place(options, {name: result[name] for name in wanted}, paths)
+        trial = {
+            "ok": all(each["ok"] for each in checks),
+            "device": result.record["device"],
+            "checks": checks,
+            "benchmark": next((each["benchmark"] for each in reports if "benchmark" in each), None),
+            "stdout": "".join(each.get("stdout", "") for each in reports),
+            "outputs": outputs,
+        }
+        return trial, lines
+
+    def warn_once(self, log: str) -> None:
+        if log not in self._logs:
+            self._logs.add(log)
+            warn(log)
+
+    def _settings(self, variant: Variant) -> dict[str, Any]:
+        source, options = self._source, self._options.options
+        return {"language": source.language, "headers": source.headers, "defines": variant.defines, "options": options}
+
+    def _job_fields(self) -> dict[str, Any]:
+        return {"device": self.device, "timeout_s": self._options.timeout_s}
+
+
+def _once(bench: _Bench, options: Options, variant: Variant) -> Exit:
+    trial, lines = bench.run(variant, is_timed=options.benchmark or bool(options.repeat), delivers=True)
+    printed = [trial["stdout"].removesuffix("\n")] if trial["stdout"] else []
+    timed = [f"{trial['device']}: {timings_text(trial['benchmark'])}"] if trial["benchmark"] else []
+    report(options, trial, "\n".join([*printed, *lines, *map(check_text, trial["checks"]), *timed]))
+    return Exit.OK if trial["ok"] else Exit.WRONG
+
+
+def _sweep(bench: _Bench, options: Options, variants: list[Variant]) -> Exit:
+    tried = [(variant, _try(bench, variant)) for variant in variants]
+    ranked = sorted((each for each in tried if each[1]["ok"]), key=lambda each: each[1]["benchmark"]["median_ms"])
+    rejected = [trial for _, trial in tried if not trial["ok"]]
+    document: dict[str, Any] = {
+        "ok": bool(ranked),
+        "device": bench.device,
+        "checked": bool(options.expect),
+        "ranked": [trial for _, trial in ranked],
+        "rejected": rejected,
+        "outputs": [],
+    }
+    lines = [_ranking(document["ranked"]), f"timed on {bench.device}"] if ranked else []
+    if ranked and not options.expect:
+        lines[-1] += "; without --expect, none of them is known to be right"
+    for trial in rejected:
+        error = trial.get("error")
+        reasons = [error["detail"]] if error else [check_text(each) for each in trial["checks"] if not each["ok"]]
+        lines.append(f"{trial['variant']}: {error['code'] if error else 'wrong'}: {'; '.join(reasons)}")
+    if ranked and options.output:
+        best, written = bench.run(ranked[0][0], is_timed=False, delivers=True)
+        document["outputs"] = best["outputs"]
+        lines += written
+    report(options, document, "\n".join(lines))
+    return Exit.OK if ranked else Exit.JOB if all("error" in each for each in rejected) else Exit.WRONG
+
+
+def _try(bench: _Bench, variant: Variant) -> Trial:
+    about = {"variant": variant.label, "macros": variant.macros, "launch": variant.launch}
+    try:
+        trial, _ = bench.run(variant, is_timed=True, delivers=False)
+    except Error as error:
+        if exit_for(error) is not Exit.JOB:
+            raise
+        bench.warn_once(error.log or "")
+        return about | {"ok": False, "error": as_problem(error)}
+    return about | {key: trial[key] for key in ("ok", "checks", "benchmark", "stdout")}
+
+
+def _ranking(trials: list[Trial]) -> str:
+    rows, best_ms = [], trials[0]["benchmark"]["median_ms"]
+    for rank, trial in enumerate(trials, 1):
+        timings = trial["benchmark"]
+        times = [f"{timings[key]:.4f}" for key in ("median_ms", "min_ms", "max_ms")]
+        runs = f"{timings['count']}{'' if timings['alone'] else ', beside other work'}"
+        to_best = f"{timings['median_ms'] / best_ms:.2f}" if best_ms else None
+        rows.append([rank, trial["variant"], *times, to_best, runs])
+    return table(("rank", "variant", "median ms", "min ms", "max ms", "to best", "runs"), rows)
+
+
+def _row(kernel: KernelRecord) -> list[object]:
+    parameters = ", ".join(map(_declaration, kernel["params"]))
+    return [kernel["name"], parameters, kernel["registers"], kernel["shared_bytes"], kernel["max_block"]]
+
+
+def _declaration(parameter: ParameterRecord) -> str:
+    const = "const" if parameter.get("const") and "const" not in parameter["type"] else None
+    return " ".join(filter(None, (const, parameter["type"], parameter["name"])))

@@ -1,0 +1,78 @@
+"""The body of a request that stores an array, or appends to one."""
+
+import math
+import re
+from typing import Any
+
+from gpujobs.core.check.tensors import Scope
+from gpujobs.core.check.values import Values
+from gpujobs.core.errors import InvalidJob, InvalidTensor, UnsupportedMediaType, brief
+from gpujobs.core.graph import Input, Type
+from gpujobs.core.limits import Limits
+from gpujobs.core.wire.npy import MAGIC
+from gpujobs.core.wire.request import File, Format, Submission, body_format, read_fields, read_json
+
+_DESCRIPTORS = ("dtype", "shape", "strides", "offset")
+_OPENS_JSON = re.compile(rb"(\xef\xbb\xbf)?\s*([\[{][\s -~]*|-?\d[-+.\deE]*\s*|true|false)")
+
+
+def is_json(content_type: str, query: str, body: memoryview, *, is_extending: bool) -> bool:
+    stated = body_format(content_type)
+    if stated is Format.FORM:
+        raise UnsupportedMediaType("an array is the whole body, not a form; with curl, use -T FILE")
+    if stated is not Format.UNSTATED or body[: len(MAGIC)] == MAGIC:
+        return stated is Format.JSON
+    # curl sends JSON and raw bytes under the same type. Raw bytes need a dtype, and do not read as text.
+    return not (is_extending or "dtype=" in query) or _OPENS_JSON.fullmatch(body[:32]) is not None
+
+
+def check_array(
+    content_type: str, query: str, body: memoryview, limits: Limits, extending: Type | None
+) -> tuple[Type, Type, Input, bytearray]:
+    """The type to store, the type as sent, where the values lie, and the literals.
+
+    Rows for the array `extending` take its dtype if they have none.
+    """
+    described = {name: value for name, value in read_fields(query).items() if name in _DESCRIPTORS}
+    raw: Any
+    if is_json(content_type, query, body, is_extending=extending is not None):
+        raw = read_json(body, limits)
+        raw = {**described, **raw} if isinstance(raw, dict) else {**described, "data": raw}
+        if "array" in raw:
+            raise InvalidJob("to store another array's values, run a job with keep", field="array")
+        if "part" in raw:
+            raise InvalidTensor("this request has no parts; send the bytes as the body", field="part")
+        is_bytes = "base64" in raw
+    else:
+        raw = {**described, "part": "the body"}
+        is_bytes = body[: len(MAGIC)] != MAGIC
+        if is_bytes and not extending and "dtype" not in raw:
+            raise InvalidTensor("the body is not a .npy file; for raw bytes, add ?dtype=…&shape=…")
+    if extending and (is_bytes or "data" in raw):
+        raw.setdefault("dtype", extending.dtype)
+
+    values = Values(limits)
+    tensor = Scope(Submission({}, [File("the body", 0, len(body))], body, frozenset()), values, {}).read(raw)
+    found = values.types[values.place(tensor, tensor.dtype)]
+    limits.check("max_body_bytes", found.nbytes, "bytes in the array")
+    stored = _as_rows(found, extending, any_flat=is_bytes and "shape" not in raw) if extending else found
+    if extending:
+        values.check_shape((extending.shape[0] + stored.shape[0], *stored.shape[1:]))
+    return stored, found, values.inputs[0], values.literals
+
+
+def _as_rows(found: Type, array: Type, *, any_flat: bool) -> Type:
+    """Several rows, or one without its leading axis. Bytes that came with no shape are as many rows as they fill."""
+    if not array.shape:
+        raise InvalidTensor("the array has no dimensions, so it has no rows to add to")
+    if found.dtype != array.dtype:
+        raise InvalidTensor(f"got {found.dtype}, but the array is {array.dtype}", field="dtype")
+    row = array.shape[1:]
+    if found.shape == row:
+        return Type(found.dtype, (1, *row))
+    width = math.prod(row)
+    if (any_flat or found.shape == (0,)) and width and found.size % width == 0:
+        return Type(found.dtype, (found.size // width, *row))
+    if not found.shape or found.shape[1:] != row:
+        raise InvalidTensor(f"got shape {brief(found.shape)}, but the array's rows have the shape {row}", field="shape")
+    return found

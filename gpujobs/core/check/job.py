@@ -1,0 +1,122 @@
+"""A whole job, from its submission to its plan."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import msgspec
+
+from gpujobs.core import schema
+from gpujobs.core.check.parse import Written, read_outline
+from gpujobs.core.check.plan import Known, Lone, Outline, Plan
+from gpujobs.core.check.steps import StepChecker, Unshaped
+from gpujobs.core.check.tensors import Scope, StoredTypes
+from gpujobs.core.check.values import AnyTensor, Values
+from gpujobs.core.errors import Error, InvalidJob, InvalidTensor, TooLarge
+from gpujobs.core.graph import Graph, ModelStep, Step
+from gpujobs.core.limits import Limits
+from gpujobs.core.wire.request import Submission
+
+
+class Checked(NamedTuple):
+    outline: Outline
+    plan: Plan | None
+    """None until the outline's kernels and models are known: what is given to them takes its types from them."""
+    literals: bytes | bytearray
+    decoded: Mapping[str, list[slice]] = {}
+    """Where in the literals each piece of base64 went."""
+
+
+def check_job(submission: Submission, limits: Limits, known: Known, stored: StoredTypes) -> Checked:
+    job, written, outline = read_outline(submission, limits)
+    if (outline.kernels and not known.signatures) or (outline.models and not known.interfaces):
+        return Checked(outline, None, b"")
+    if outline.models:
+        _name_models_outputs(written, outline, known)
+
+    scope = Scope(submission, Values(limits), stored)
+    checker = StepChecker(scope, outline, known, trusts_models=True)
+    try:
+        plan = _plan(job, written, scope, checker)
+    except (InvalidJob, InvalidTensor, TooLarge):
+        if not checker.has_trusted:
+            raise
+        # Exporters often declare wrong shapes, so a job is only refused for those that have been seen.
+        scope = Scope(submission, Values(limits), stored)
+        plan = _plan(job, written, scope, StepChecker(scope, outline, known, trusts_models=False))
+    return Checked(outline, plan, scope.values.literals, scope.decoded)
+
+
+def _name_models_outputs(written: list[Written], outline: Outline, known: Known) -> None:
+    interfaces = dict(zip(outline.models, known.interfaces, strict=True))
+    for fields in (each.fields for step in written for each in step.walk() if each.fields.op == "onnx"):
+        fields.outputs += [port.name for port in interfaces[fields.model].outputs[len(fields.outputs) :]]
+
+
+def _plan(job: schema.Job, written: list[Written], scope: Scope, checker: StepChecker) -> Plan:
+    for name, raw in job.tensors.items():
+        try:
+            tensor = scope.read(raw)
+        except Error as error:
+            raise error.within(f"tensors.{name}") from None
+        scope.bind(name, tensor, field="tensors")
+
+    names: list[str] = []
+    kept_names: list[str] = []
+    try:
+        steps, results = checker.check(written)
+        names, kept_names = _choose(job, _name_results(written[-1], results, checker))
+        is_partial = False
+    except Unshaped as unshaped:
+        steps, is_partial = unshaped.steps, True
+    values = scope.values
+    outputs = [_value_of(name, scope, f"outputs[{position}]") for position, name in enumerate(names)]
+    kept = [_value_of(name, scope, "keep") for name in kept_names]
+    return Plan(
+        graph=msgspec.msgpack.encode(Graph(values.types, values.inputs, steps, outputs, kept)),
+        array_ids=scope.array_ids,
+        output_names=names,
+        output_types=[values.types[value] for value in outputs],
+        kept_names=kept_names,
+        kept_types=[values.types[value] for value in kept],
+        dtypes=frozenset(values.dtypes),
+        lone=_lone(job, written, steps[0], scope) if steps else None,
+        is_partial=is_partial,
+    )
+
+
+def _name_results(last: Written, results: list[AnyTensor], checker: StepChecker) -> list[str]:
+    inherited = last.body[-1].fields.outputs if last.body else []
+    names = [*last.fields.outputs, *inherited[len(last.fields.outputs) :]]
+    names += [f"out{position}" for position in range(len(names), len(results))]
+    try:
+        checker.bind(names, results)
+    except Error as error:
+        raise last.locate(error) from None
+    return names
+
+
+def _choose(job: schema.Job, last_names: list[str]) -> tuple[list[str], list[str]]:
+    """The names to send back, and those to keep."""
+    if isinstance(job.keep, str) and not last_names:
+        raise InvalidJob("the last step has no result to keep", field="keep")
+    kept = last_names[:1] if isinstance(job.keep, str) else list(job.keep)
+    return [name for name in last_names if name not in kept] if job.outputs is None else job.outputs, kept
+
+
+def _lone(job: schema.Job, written: list[Written], step: Step, scope: Scope) -> Lone | None:
+    fields, values = written[0].fields, scope.values
+    if not isinstance(step, ModelStep) or len(written) > 1 or fields.op != "onnx" or fields.benchmark:
+        return None
+    if job.keep or job.outputs is not None or scope.array_ids:
+        return None
+    sources = {each.value: each for each in values.inputs}
+    inputs = [(name, values.types[each], sources[each]) for name, each in zip(step.names, step.inputs, strict=True)]
+    return Lone(inputs, fields.outputs)
+
+
+def _value_of(name: str, scope: Scope, field: str) -> int:
+    try:
+        tensor = scope.look_up(name)
+        return scope.values.place(tensor, tensor.dtype)
+    except Error as error:
+        raise error.within(field) from None

@@ -1,0 +1,182 @@
+"""A `kernel` step, checked against the signature that the compiler found."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec.structs import replace
+
+from gpujobs.core import schema
+from gpujobs.core.check.tensors import Scope, decode_base64
+from gpujobs.core.check.values import Value
+from gpujobs.core.dtypes import ITEMSIZE, KIND
+from gpujobs.core.errors import Error, InvalidJob, InvalidLaunch, InvalidTensor, brief, suggest
+from gpujobs.core.graph import Argument, Filling, Geometry, KernelStep, Type
+from gpujobs.core.literals import NON_FINITE, parse_literal
+from gpujobs.core.ops.kinds import fits
+from gpujobs.core.programs import RUNTIME, Constant, Language, Parameter, Signature
+
+_FORMS: dict[str, type[schema.Model]] = {
+    "in": schema.In,
+    "inout": schema.InOut,
+    "out": schema.Out,
+    "scalar": schema.Scalar,
+    "bytes": schema.Bytes,
+    "local": schema.Local,
+}
+_LAUNCH_FIELDS = {
+    "cuda": ("grid", "block", "shared_bytes", "constants"),
+    "opencl": ("global_size", "local_size", "global_offset"),
+}
+_WANTED = {
+    "pointer": 'a buffer: {"in": …}, {"inout": …}, {"out": …} or null',
+    "local": 'local memory: {"local": NBYTES}',
+    "value": 'a value: a number, {"scalar": …} or {"bytes": …}',
+    "either": "a buffer or a value",
+}
+
+
+def read_geometry(step: schema.Kernel, language: Language, *, syncs_grid: bool = False) -> Geometry:
+    ours = _LAUNCH_FIELDS[RUNTIME[language]]
+    for fields in _LAUNCH_FIELDS.values():
+        for field in fields:
+            if field not in ours and getattr(step, field) not in (None, {}):
+                raise InvalidLaunch(f"a launch in {language} takes {', '.join(ours)} instead", field=field)
+    if RUNTIME[language] == "cuda":
+        if step.grid is None or step.block is None:
+            raise InvalidLaunch("a CUDA launch needs grid and block", field="block" if step.grid else "grid")
+        return Geometry(step.grid, step.block, shared_bytes=step.shared_bytes or 0, syncs_grid=syncs_grid)
+
+    if step.global_size is None:
+        raise InvalidLaunch("an OpenCL launch needs global_size", field="global_size")
+    for field, sizes in {"local_size": step.local_size, "global_offset": step.global_offset}.items():
+        if sizes is not None and len(sizes) != len(step.global_size):
+            raise InvalidLaunch(f"got {len(sizes)} sizes, but global_size has {len(step.global_size)}", field=field)
+    return Geometry(step.global_size, step.local_size, step.global_offset)
+
+
+def check_kernel(step: schema.Kernel, index: int, signature: Signature, scope: Scope) -> tuple[KernelStep, list[Value]]:
+    kernel = signature.kernel
+    geometry = read_geometry(step, signature.language, syncs_grid=kernel.syncs_grid)
+    if len(step.args) != len(kernel.parameters):
+        declared = f"{kernel.name}({', '.join(map(str, kernel.parameters))})"
+        raise InvalidLaunch(f"got {len(step.args)}, but {declared} takes {len(kernel.parameters)}", field="args")
+    arguments, fillings = [], []
+    try:
+        for position, (raw, parameter) in enumerate(zip(step.args, kernel.parameters, strict=True)):
+            field = f"args[{position}]"
+            arguments.append(_argument(_parse_form(raw), parameter, scope, step.check_types))
+        for name, tensor in step.constants.items():
+            field = f"constants.{name}"
+            fillings.append(_filling(name, tensor, signature.constants, scope, step.check_types))
+    except Error as error:
+        raise error.within(field) from None
+    checked = KernelStep(index, signature.build, kernel.symbol, geometry, tuple(arguments), tuple(fillings))
+    return checked, [scope.values.get(value) for value in checked.outputs]
+
+
+def _parse_form(raw: Any) -> schema.Model | None:
+    if raw is None:
+        return None
+    if isinstance(raw, int | float) or (isinstance(raw, str) and raw in NON_FINITE):
+        return schema.Scalar(scalar=raw)
+    if not isinstance(raw, dict) or not raw:
+        raise InvalidJob(f'got {brief(raw)}, but an argument is a number, null or an object such as {{"in": TENSOR}}')
+    for key, form in _FORMS.items():
+        if key in raw:
+            return schema.validate(form, raw, InvalidJob)
+    key = next(iter(raw))
+    raise InvalidJob(f"{brief(key)} is not a kind of argument; {suggest(key, _FORMS)}")
+
+
+def _argument(form: schema.Model | None, parameter: Parameter, scope: Scope, check_types: bool) -> Argument:
+    values, declaration = scope.values, str(parameter)
+    # What 64 bits of PTX point to is anybody's guess.
+    pointer = replace(parameter, dtype=None) if parameter.kind == "either" else parameter
+    match parameter.kind, form:
+        case "pointer" | "either", None:
+            return Argument(declaration)
+        case "pointer" | "either", schema.In(tensor=raw):
+            return Argument(declaration, _place(raw, pointer, scope, check_types))
+        case "pointer" | "either", schema.InOut(tensor=raw):
+            source = _place(raw, pointer, scope, check_types)
+            return Argument(declaration, source, values.new(values.types[source]).id)
+        case "pointer" | "either", schema.Out(out=out):
+            result = Type(_buffer_dtype(out.dtype, pointer, check_types), out.shape)
+            return Argument(declaration, result=values.new(result).id)
+        case "local", schema.Local(local=nbytes):
+            return Argument(declaration, local_bytes=nbytes)
+        case "value" | "either", schema.Scalar() as scalar:
+            return _by_value(_scalar_bytes(scalar, parameter), parameter)
+        case "value" | "either", schema.Bytes(bytes=text):
+            return _by_value(decode_base64(text, InvalidJob), parameter)
+    raise InvalidLaunch(f"the parameter {parameter} takes {_WANTED[parameter.kind]}")
+
+
+def _filling(name: str, raw: object, constants: Sequence[Constant], scope: Scope, check_types: bool) -> Filling:
+    known = {each.name: each for each in constants}
+    if (constant := known.get(name)) is None:
+        raise InvalidLaunch(f"the program has no such __constant__ variable; {suggest(name, known)}")
+    source = _place(raw, Parameter(name, "__constant__", "pointer", constant.dtype), scope, check_types)
+    if (nbytes := scope.values.types[source].nbytes) > constant.nbytes:
+        raise InvalidLaunch(f"got {nbytes:,} bytes, but the variable holds {constant.nbytes:,}")
+    return Filling(constant.symbol, source, nbytes)
+
+
+def _place(raw: object, pointer: Parameter, scope: Scope, check_types: bool) -> int:
+    tensor = scope.read(raw)
+    stated = None if tensor.weak else tensor.dtype
+    if stated is None and pointer.dtype and not pointer.has_sign and not fits(tensor, pointer.dtype):
+        stated = f"u{pointer.dtype}"
+    return scope.values.place(tensor, _buffer_dtype(stated, pointer, check_types))
+
+
+def _buffer_dtype(stated: str | None, pointer: Parameter, check_types: bool) -> str:
+    if stated is None:
+        if pointer.dtype is None:
+            raise InvalidLaunch(f"state a dtype: none follows from the parameter {pointer}")
+        return pointer.dtype
+    if check_types and not _can_point_to(pointer, stated):
+        raise InvalidLaunch(
+            f"got {stated}, but the parameter {pointer} points to {pointer.dtype}; "
+            'convert the tensor, or set "check_types": false'
+        )
+    return stated
+
+
+def _can_point_to(pointer: Parameter, dtype: str) -> bool:
+    if (pointee := pointer.dtype) is None:
+        return True
+    if pointee in ("int8", "uint8"):  # Whether `char` has a sign is the platform's choice, and OpenCL has no `bool*`.
+        return ITEMSIZE[dtype] == 1
+    if KIND[dtype] == "c" and KIND[pointee] == "f":
+        return ITEMSIZE[dtype] == 2 * ITEMSIZE[pointee]
+    return dtype in (pointee, pointee if pointer.has_sign else f"u{pointee}")
+
+
+def _scalar_bytes(scalar: schema.Scalar, parameter: Parameter) -> bytes:
+    dtype: str | None = parameter.dtype or scalar.dtype
+    if dtype is None:
+        raise InvalidLaunch(f'the parameter {parameter} has no known dtype; send {{"scalar", "dtype"}}')
+    lanes = parameter.lanes
+    if KIND[dtype] == "c":
+        dtype, lanes = f"float{4 * ITEMSIZE[dtype]}", 2
+    try:
+        literal = parse_literal(scalar.scalar)
+        if scalar.dtype is not None:
+            literal.to_array(scalar.dtype)
+        if not parameter.has_sign and KIND[dtype] == "i" and min(literal.values, default=0) >= 0:
+            dtype = f"u{dtype}"
+        data = literal.to_array(dtype).tobytes()
+    except InvalidTensor as error:
+        raise InvalidLaunch(f"for the parameter {parameter}, {error}") from None
+    if len(literal.values) != lanes:
+        raise InvalidLaunch(f"got {len(literal.values)} values, but {parameter} takes {lanes}")
+    # OpenCL's vectors of three are as large as those of four.
+    return data.ljust(parameter.nbytes, b"\0") if lanes == 3 and parameter.nbytes else data
+
+
+def _by_value(data: bytes, parameter: Parameter) -> Argument:
+    if not data or parameter.nbytes not in (None, len(data)):
+        size = parameter.nbytes or "at least 1"
+        raise InvalidLaunch(f"got {len(data)} bytes, but the parameter {parameter} takes {size}")
+    return Argument(str(parameter), by_value=data)

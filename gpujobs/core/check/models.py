@@ -1,0 +1,65 @@
+"""An `onnx` step's inputs, against what its model takes; and the shapes that the model promises for them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from gpujobs.core.check.tensors import Scope
+from gpujobs.core.dtypes import Shape
+from gpujobs.core.errors import Error, InvalidJob, InvalidTensor, brief, suggest
+from gpujobs.core.models import Interface, Port, Shapes
+from gpujobs.core.wire.request import File
+
+
+def read_inputs(written: list[Any] | dict[str, Any], interface: Interface, scope: Scope) -> dict[str, int]:
+    """The graph's values, by the model's names and in its order."""
+    given, inputs = _by_name(written, interface), {}
+    for port in interface.inputs:
+        field, raw = given.get(port.name, ("inputs", None))
+        try:
+            if raw is not None:
+                inputs[port.name] = _read(raw, port, scope)
+            elif not port.is_optional:
+                raise InvalidJob(f"the model needs {brief(port.name)}, which is {port}")
+        except Error as error:
+            raise error.within(field) from None
+    return inputs
+
+
+def declared_shapes(interface: Interface, inputs: Mapping[str, Shape]) -> Shapes | None:
+    """None unless every size of every output is a number, or has the name of one in the inputs."""
+    sizes: dict[str, int | None] = {}
+    for port in interface.inputs:
+        for name, size in zip(port.shape or (), inputs.get(port.name, ()), strict=False):
+            if isinstance(name, str) and sizes.setdefault(name, size) != size:
+                sizes[name] = None  # Some exporters give every open size the same name.
+    shapes = []
+    for port in interface.outputs:
+        found = [sizes.get(size) if isinstance(size, str) else size for size in port.shape or ()]
+        if port.shape is None or None in found:
+            return None
+        shapes.append(tuple(size or 0 for size in found))
+    return tuple(shapes)
+
+
+def _by_name(written: list[Any] | dict[str, Any], interface: Interface) -> dict[str, tuple[str, Any]]:
+    """Each input as written, with the field that it is in."""
+    names = [port.name for port in interface.inputs]
+    parts = [each.name for each in written if isinstance(each, File) and each.is_named]
+    if set(parts) & set(names):
+        written = {name: name for name in parts}  # The parts of a form, which is in no special order.
+    if isinstance(written, dict):
+        for name in written.keys() - set(names):
+            raise InvalidJob(f"the model has no input {brief(name)}; {suggest(name, names)}", field="inputs")
+        return {name: (f"inputs.{name}", raw) for name, raw in written.items()}
+    if len(written) > len(names):
+        raise InvalidJob(f"got {len(written)}, but the model takes {len(names)}: {brief(names)}", field="inputs")
+    return {name: (f"inputs[{i}]", raw) for i, (name, raw) in enumerate(zip(names, written, strict=False))}
+
+
+def _read(raw: object, port: Port, scope: Scope) -> int:
+    tensor = scope.read(raw)
+    if not tensor.weak and tensor.dtype != port.dtype:
+        raise InvalidTensor(f"got {tensor.dtype}, but the model's {brief(port.name)} is {port.dtype}")
+    if not port.admits(tensor.shape):
+        raise InvalidTensor(f"got shape {list(tensor.shape)}, but the model's {brief(port.name)} is {port}")
+    return scope.values.place(tensor, port.dtype)

@@ -1,0 +1,92 @@
+"""A program, from the fields that a step or `POST /programs` describes it with."""
+
+import re
+import shlex
+
+from gpujobs.core import schema
+from gpujobs.core.check.plan import Posted
+from gpujobs.core.check.tensors import decode_base64
+from gpujobs.core.errors import Error, InvalidJob, brief
+from gpujobs.core.limits import Limits
+from gpujobs.core.programs import Language, Program
+from gpujobs.core.wire.request import read_submission
+
+_HEADER_NAME = re.compile(r"(?!/)(?!(?:.*/)?\.{0,2}(?:/|$))[^\0\n\\]+")
+_COMPILED = ("ptx", "spirv")
+
+
+def check_program(content_type: str, query: str, body: memoryview, limits: Limits) -> Posted:
+    submission = read_submission(content_type, query, body, limits)
+    for file in submission.files:
+        raise InvalidJob("a program's file goes in the part named source", field=file.name[:128])
+    fields = schema.validate(schema.NewProgram, submission.job, InvalidJob)
+    timeout_s = limits.timeout(fields.timeout_s)
+    return Posted(read_program(fields, limits), tuple(fields.names), fields.device, timeout_s, fields.store)
+
+
+def read_program(fields: schema.ProgramFields, limits: Limits) -> Program:
+    if (language := fields.language) is None:
+        raise InvalidJob("this field is required: cuda, ptx, opencl or spirv", field="language")
+    code = _read_code(fields, language)
+    headers = {_header_name(name): _text(text, "headers") for name, text in fields.headers.items()}
+    nbytes = len(code) + sum(len(text.encode()) for text in headers.values())
+    limits.check("max_source_bytes", nbytes, "bytes of source", field="source")
+    if folders := {name[:end] for name in headers for end, each in enumerate(name) if each == "/"} & headers.keys():
+        raise InvalidJob(f"{brief(min(folders))} is both a file and a folder", field="headers")
+
+    try:
+        options = shlex.split(fields.options) if isinstance(fields.options, str) else fields.options
+    except ValueError as error:
+        raise InvalidJob(f"cannot split {brief(fields.options)} into words: {error}", field="options") from None
+    options, macros = _take_macros([_text(option, "options") for option in options])
+    defines = {name: _text(_macro_value(value), "defines") for name, value in (macros | fields.defines).items()}
+    if language in _COMPILED and (defines or headers):
+        raise InvalidJob(f"{language} has no preprocessor", field="defines" if defines else "headers")
+    if language == "ptx" and options:
+        raise InvalidJob("ptx takes none; write them as directives, such as .maxnreg", field="options")
+    return Program(language, code, tuple(options), tuple(sorted(defines.items())), tuple(sorted(headers.items())))
+
+
+def _read_code(fields: schema.ProgramFields, language: Language) -> bytes:
+    if (fields.source is None) == (fields.base64 is None):
+        raise InvalidJob(f"got {'neither' if fields.source is None else 'both'} of source and base64", field="source")
+    if fields.source is not None:
+        if language == "spirv" and fields.source:
+            raise InvalidJob("a SPIR-V module is binary, so it goes in base64", field="source")
+        return _text(fields.source, "source").encode()
+    try:
+        code = decode_base64(fields.base64 or "", InvalidJob)
+    except Error as error:
+        raise error.within("base64") from None
+    return code if language == "spirv" else _text(str(code, "utf-8", "replace"), "base64").encode()
+
+
+def _text(text: str, field: str) -> str:
+    """The same however an editor saved it. Compilers end the PTX that they write with a NUL."""
+    if "\0" in (text := text.rstrip("\0")):
+        raise InvalidJob("the text holds a NUL character; if it was saved as UTF-16, use UTF-8", field=field)
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _header_name(name: str) -> str:
+    if not _HEADER_NAME.fullmatch(path := name.removeprefix("./")) or len(path.encode()) > 255:
+        raise InvalidJob(f"got {brief(name)}, but a header's name is a path such as lib/tile.h", field="headers")
+    return path
+
+
+def _take_macros(options: list[str]) -> tuple[list[str], dict[str, str | float | None]]:
+    """The options other than `-DNAME=VALUE`, and those."""
+    rest: list[str] = []
+    macros: dict[str, str | float | None] = {}
+    for option in options:
+        if rest[-1:] == ["-D"]:
+            option = rest.pop() + option
+        if found := re.fullmatch(r"-D\s*(\w+)=(.*)", option):
+            macros[found[1]] = found[2]
+        else:
+            rest.append(re.sub(r"^-D\s+", "-D", option))
+    return rest, macros
+
+
+def _macro_value(value: str | float | None) -> str:
+    return "" if value is None else " ".join(str(int(value) if isinstance(value, bool) else value).splitlines())

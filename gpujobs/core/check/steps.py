@@ -1,0 +1,173 @@
+"""Steps, checked in order against the names in scope."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from gpujobs.core.check.kernels import check_kernel
+from gpujobs.core.check.models import declared_shapes, read_inputs
+from gpujobs.core.check.parse import Written
+from gpujobs.core.check.plan import Known, Outline
+from gpujobs.core.check.tensors import Scope
+from gpujobs.core.check.values import AnyTensor, Value
+from gpujobs.core.errors import Error, InvalidJob, brief
+from gpujobs.core.graph import Carried, ModelStep, OpStep, RepeatStep, Step, TimedStep, Type
+from gpujobs.core.ops import OPS
+
+
+class Unshaped(Exception):
+    """Nothing after a model can be checked until it has run. These are the steps that lead up to it, and itself."""
+
+    def __init__(self, step: ModelStep) -> None:
+        self.steps: list[Step] = [step]
+
+
+class StepChecker:
+    def __init__(self, scope: Scope, outline: Outline, known: Known, *, trusts_models: bool) -> None:
+        self.has_trusted = False
+        """Whether the shapes that a model declares have been taken on trust."""
+        self._scope = scope
+        self._values = scope.values
+        self._signatures = dict(known.signatures)
+        self._models = dict(zip(outline.models, enumerate(known.interfaces), strict=True))
+        self._shapes = dict(known.shapes)
+        self._trusts_models = trusts_models
+        self._is_repeatable = True
+
+    def check(self, steps: Sequence[Written]) -> tuple[list[Step], list[AnyTensor]]:
+        """The checked steps, and the last one's results."""
+        checked: list[Step] = []
+        results: Sequence[AnyTensor] = []
+        for step in steps:
+            try:
+                nodes, results = self._step(step)
+                if timing := step.fields.benchmark:
+                    nodes = [TimedStep(step.index, nodes, timing.repeat, timing.cold_cache, self._ids(results))]
+                self._is_repeatable &= not (timing or step.body)  # A model in either has run more than once.
+                checked += nodes
+                self.bind(step.fields.outputs, results)
+            except Error as error:
+                raise step.locate(error) from None
+            except Unshaped as unshaped:
+                unshaped.steps[:0] = checked
+                raise
+        return checked, list(results)
+
+    def bind(self, names: list[str], results: Sequence[AnyTensor]) -> None:
+        _check_names(names, len(results))
+        for name, result in zip(names, results, strict=False):
+            self._scope.bind(name, result, field="outputs")
+
+    def _ids(self, tensors: Sequence[AnyTensor]) -> tuple[int, ...]:
+        return tuple(self._values.place(tensor, tensor.dtype) for tensor in tensors)
+
+    def _step(self, step: Written) -> tuple[list[Step], Sequence[AnyTensor]]:
+        if step.body:
+            return self._repeat(step)
+        if step.fields.op == "onnx":
+            return self._model(step)
+        if step.kernel or getattr(step.fields, "seed", 0) is None:
+            self._is_repeatable = False
+        if step.kernel:
+            node, results = check_kernel(step.fields, step.index, self._signatures[step.kernel], self._scope)
+            return [node], results
+        return self._op(step.fields, step.index)
+
+    def _model(self, step: Written) -> tuple[list[Step], list[Value]]:
+        position, interface = self._models[step.fields.model]
+        inputs = read_inputs(step.fields.inputs, interface, self._scope)
+        shapes = self._shapes.get(step.path)
+        if shapes is None and self._trusts_models:
+            shapes = declared_shapes(interface, {name: self._values.types[each].shape for name, each in inputs.items()})
+            self.has_trusted |= shapes is not None
+        pairs = zip(interface.outputs, shapes or (), strict=False)
+        results = [self._values.new(Type(port.dtype, shape)) for port, shape in pairs]
+        given, made = tuple(inputs.values()), self._ids(results)
+        node = ModelStep(step.index, step.path, position, tuple(inputs), given, made, self._is_repeatable)
+        if len(results) < len(interface.outputs):
+            _check_names(step.fields.outputs, len(interface.outputs))
+            raise Unshaped(node)
+        return [node], results
+
+    def _op(self, fields: Any, index: int) -> tuple[list[Step], list[Value]]:
+        op = OPS[fields.op]
+        written = op.gather_inputs(fields)
+        operands: list[AnyTensor | None] = []
+        for position, (field, raw) in enumerate(written):
+            try:
+                is_absent = raw is None and position >= op.required and not op.variadic
+                operands.append(None if is_absent else self._scope.read(raw))
+            except Error as error:
+                raise error.within(field) from None
+
+        typing = op.rule(*operands, **{name: getattr(fields, name) for name in op.params})
+        inputs, dtypes = [], []
+        for (field, _), operand, dtype in zip(written, operands, typing.dtypes, strict=True):
+            if operand and dtype:
+                try:
+                    inputs.append(self._values.place(operand, dtype, as_operand=True))
+                except Error as error:
+                    raise error.within(field) from None
+                dtypes.append(dtype)
+        self._values.dtypes.update(dtypes)
+        results = [self._values.new(each) for each in typing.results]
+        outputs = tuple([result.id for result in results])
+        return [OpStep(index, op.name, tuple(inputs), tuple(dtypes), outputs, dict(typing.params))], results
+
+    def _repeat(self, step: Written) -> tuple[list[Step], Sequence[AnyTensor]]:
+        scope = self._scope
+        rebound = dict.fromkeys(name for inner in step.body for each in inner.walk() for name in each.fields.outputs)
+        initial = {name: scope.look_up(name) for name in rebound if scope.has(name)}
+        dtypes = {name: tensor.dtype for name, tensor in initial.items()}
+        never_run = () if step.fields.count else (Unshaped,)  # Not even a model, to find out its shapes.
+        if any(tensor.weak for tensor in initial.values()):
+            # A bare initial value takes the dtype that one pass gives it.
+            with scope.trial(), contextlib.suppress(*never_run):
+                self.check(step.body)
+                dtypes |= {name: scope.look_up(name).dtype for name, tensor in initial.items() if tensor.weak}
+        starts = {name: self._values.place(tensor, dtypes[name]) for name, tensor in initial.items()}
+
+        def bind_state(values: Mapping[str, int]) -> None:
+            for name, value in values.items():
+                scope.bind(name, self._values.get(value), field="outputs")
+
+        if step.fields.count == 0:
+            results: list[AnyTensor] = []
+            with scope.trial(), contextlib.suppress(*never_run):
+                _, results = self.check(step.body)
+            bind_state(starts)
+            if len(names := step.body[-1].fields.outputs) < len(results) or not starts.keys() >= set(names):
+                raise InvalidJob("with no passes, the last step's results need values from before", field="count")
+            return [], [scope.look_up(name) for name in names]
+
+        once = step.fields.count == 1
+        state = starts if once else {name: self._values.new(self._values.types[v]).id for name, v in starts.items()}
+        bind_state(state)
+        try:
+            body, results = self.check(step.body)
+        except Unshaped as unshaped:
+            if not once:
+                unchanged = [Carried(start, state[name], state[name]) for name, start in starts.items()]
+                unshaped.steps = [RepeatStep(step.index, unshaped.steps, 1, unchanged)]
+            raise
+        carried = []
+        for name, start in starts.items():
+            [following] = self._ids([scope.look_up(name)])
+            before, after = self._values.types[start], self._values.types[following]
+            if before != after:
+                raise InvalidJob(
+                    f"{brief(name)} goes in as {_describe(before)}, but a pass makes it {_describe(after)}"
+                )
+            carried.append(Carried(start, state[name], following))
+        return body if once else [RepeatStep(step.index, body, step.fields.count, carried)], results
+
+
+def _check_names(names: list[str], results: int) -> None:
+    if len(names) > results:
+        raise InvalidJob(f"got {len(names)} names, but the step has {results} to name", field="outputs")
+    if len(set(names)) < len(names):
+        raise InvalidJob(f"{brief(names)} gives two results the same name", field="outputs")
+
+
+def _describe(tensor: Type) -> str:
+    return f"{tensor.dtype} of shape {tensor.shape}"

@@ -1,0 +1,168 @@
+"""Every way to write a tensor, and the names that a job gives them."""
+
+import binascii
+import contextlib
+from collections import ChainMap, Counter
+from collections.abc import Iterator, Mapping, MutableMapping
+from typing import Any
+
+from gpujobs.core.check.values import AnyTensor, Sent, Values
+from gpujobs.core.dtypes import ITEMSIZE, KIND, Shape, component
+from gpujobs.core.errors import ArrayNotFound, Conflict, InvalidJob, InvalidTensor, brief, suggest
+from gpujobs.core.graph import BODY, FIRST_ARRAY, Type, c_strides
+from gpujobs.core.inference import Laid
+from gpujobs.core.literals import NON_FINITE, Literal, parse_literal
+from gpujobs.core.schema import TensorObject, validate
+from gpujobs.core.wire.npy import MAGIC, read_npy
+from gpujobs.core.wire.request import File, Submission
+
+_SOURCES = ("data", "base64", "part", "array")
+
+StoredTypes = Mapping[str, Type | None]
+"""By id, the stored arrays that a job mentions. None stands for one that an unfinished job will keep."""
+
+
+class Scope:
+    def __init__(self, submission: Submission, values: Values, stored: StoredTypes) -> None:
+        self.values = values
+        self.decoded: dict[str, list[slice]] = {}
+        self._stored = stored
+        self._arrays: dict[str, Sent] = {}
+        self._body = submission.body
+        self._uploads = submission.files
+        self._files = {file.name: file for file in submission.files}
+        self._names: MutableMapping[str, AnyTensor] = {}
+
+    @property
+    def array_ids(self) -> list[str]:
+        return list(self._arrays)
+
+    @contextlib.contextmanager
+    def trial(self) -> Iterator[None]:
+        """Names bound and values made inside are forgotten."""
+        outer, self._names = self._names, ChainMap({}, self._names)
+        with self.values.trial():
+            yield
+        self._names = outer
+
+    def has(self, name: str) -> bool:
+        return name in self._names or name in self._files
+
+    def bind(self, name: str, tensor: AnyTensor, *, field: str) -> None:
+        if name in NON_FINITE:
+            raise InvalidJob(f"{name!r} is a number, so it cannot be a name", field=field)
+        self._names[name] = tensor
+
+    def look_up(self, name: str) -> AnyTensor:
+        if name not in self._names:
+            if name not in self._files:
+                raise InvalidJob(f"nothing is named {brief(name)}; {suggest(name, [*self._names, *self._files])}")
+            self._names[name] = self._npy(self._file(name))
+        return self._names[name]
+
+    def read(self, raw: object) -> AnyTensor:
+        match raw:
+            case File():
+                return self._npy(raw)
+            case str() if raw not in NON_FINITE:
+                return self.look_up(raw)
+            case dict():
+                return self._object(raw)
+            case Laid():
+                return self._dense(raw.type.dtype, raw.type.shape, (raw.block, raw.start))
+            case _:
+                return self._bare(parse_literal(raw))
+
+    def _object(self, raw: dict[str, Any]) -> Sent:
+        spec = validate(TensorObject, raw, InvalidTensor)
+        if len(sources := [name for name in _SOURCES if raw.get(name) is not None]) != 1:
+            raise InvalidTensor(f"a tensor needs one of {', '.join(_SOURCES)}; got {' and '.join(sources) or 'none'}")
+        if spec.shape is not None:
+            self.values.check_shape(spec.shape)
+        if spec.array is not None:
+            whole = self._array(spec.array, spec.dtype)
+        elif spec.part is not None:
+            whole = self._part(self._file(spec.part), spec.dtype)
+        elif spec.base64 is not None:
+            data = decode_base64(spec.base64, InvalidTensor)
+            _, start = source = self.values.store(data)
+            self.decoded.setdefault(spec.base64, []).append(slice(start, start + len(data)))
+            whole = self._raw(source, len(data), spec.dtype)
+        elif spec.dtype is None:
+            whole = self._bare(parse_literal(spec.data))
+        else:
+            whole = self._typed(parse_literal(spec.data), spec.dtype)
+        return whole.view(spec.shape, spec.strides, spec.offset)
+
+    def _array(self, array_id: str, dtype: str | None) -> Sent:
+        if array_id not in self._stored:
+            raise ArrayNotFound(
+                f"no array has the id {array_id!r}; store one with PUT /arrays/{array_id}, or with keep"
+            )
+        if (stored := self._stored[array_id]) is None:
+            raise Conflict(f"an unfinished job will keep {array_id!r}; wait for its answer, then send this job again")
+        if dtype not in (None, stored.dtype):
+            raise InvalidTensor(f"got {dtype}, but the array is {stored.dtype}; convert it with astype", field="dtype")
+        if array_id not in self._arrays:
+            self._arrays[array_id] = self._dense(stored.dtype, stored.shape, (FIRST_ARRAY + len(self._arrays), 0))
+        return self._arrays[array_id]
+
+    def _bare(self, literal: Literal) -> Sent:
+        return self._dense(literal.dtype, literal.shape, literal)
+
+    def _typed(self, literal: Literal, dtype: str) -> Sent:
+        shape = literal.shape
+        if KIND[dtype] == "c" and literal.values:
+            if shape[-1:] != (2,):
+                raise InvalidTensor(f"a complex value is [re, im], but the data has the shape {shape}", field="data")
+            shape = shape[:-1]
+        return self._dense(dtype, shape, self.values.store(literal.to_array(component(dtype))))
+
+    def _raw(self, source: tuple[int, int], nbytes: int, dtype: str | None) -> Sent:
+        if dtype is None:
+            raise InvalidTensor("raw bytes need a dtype", field="dtype")
+        count, spare = divmod(nbytes, ITEMSIZE[dtype])
+        if spare:
+            raise InvalidTensor(f"got {nbytes} bytes, but each {dtype} takes {ITEMSIZE[dtype]}")
+        return self._dense(dtype, (count,), source)
+
+    def _part(self, file: File, dtype: str | None) -> Sent:
+        if self._body[file.start : min(file.start + len(MAGIC), file.end)] != MAGIC:
+            return self._raw((BODY, file.start), file.end - file.start, dtype)
+        tensor = self._npy(file)
+        if dtype not in (None, tensor.dtype):
+            raise InvalidTensor(f"got {dtype}, but the part is a .npy file of {tensor.dtype}", field="dtype")
+        return tensor
+
+    def _npy(self, file: File) -> Sent:
+        npy = read_npy(self._body, file.start, file.end)
+        if npy.end != file.end:
+            raise InvalidTensor(
+                f"{file.end - npy.end} bytes follow the .npy data in {brief(file.name)}; send one array"
+            )
+        self.values.check_shape(npy.shape)
+        strides = c_strides(npy.shape[::-1])[::-1] if npy.fortran_order else c_strides(npy.shape)
+        return Sent(npy.dtype, npy.shape, strides, (BODY, npy.start), big_endian=npy.big_endian)
+
+    def _dense(self, dtype: str, shape: Shape, source: Literal | tuple[int, int]) -> Sent:
+        self.values.check_shape(shape)
+        return Sent(dtype, shape, c_strides(shape), source)
+
+    def _file(self, name: str) -> File:
+        if name not in self._files:
+            raise InvalidTensor(f"no part is named {brief(name)}; {suggest(name, self._files)}", field="part")
+        if len(self._files) < len(self._uploads) and Counter(file.name for file in self._uploads)[name] > 1:
+            raise InvalidTensor(f"several parts are named {brief(name)}; give each its own name")
+        return self._files[name]
+
+
+_FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
+
+
+def decode_base64(text: str, refusal: type[InvalidTensor] | type[InvalidJob]) -> bytes:
+    """Either alphabet, padded or not, and wrapped into lines as the `base64` command does."""
+    try:
+        digits = text.encode("ascii").translate(_FROM_URL_SAFE, b" \t\r\n").rstrip(b"=")
+        return binascii.a2b_base64(digits + b"=" * (-len(digits) % 4), strict_mode=True)
+    except ValueError as error:
+        raise refusal(f"{brief(text)} is not base64: {error}") from None

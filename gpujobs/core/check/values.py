@@ -1,0 +1,141 @@
+"""The values of a graph while it is being built, and where the inputs among them lie."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+from gpujobs.core.dtypes import ITEMSIZE, Array, Shape
+from gpujobs.core.errors import InvalidTensor, TooLarge, brief
+from gpujobs.core.graph import ALIGNMENT, LITERALS, Input, Type, c_strides
+from gpujobs.core.limits import Limits
+from gpujobs.core.literals import Literal
+from gpujobs.core.schema import LARGEST_INDEX
+
+
+@dataclass(slots=True, eq=False)
+class Value:
+    """A tensor that the graph already has."""
+
+    id: int
+    dtype: str
+    shape: Shape
+    weak: ClassVar[bool] = False
+    extremes: ClassVar[None] = None
+
+
+@dataclass(slots=True, eq=False)
+class Sent:
+    """A tensor in the request: a strided view of bytes in a block, or of bare values that await a dtype."""
+
+    dtype: str
+    shape: Shape
+    strides: Shape
+    source: Literal | tuple[int, int]
+    """The values, or the block and the byte in it where they start."""
+    offset: int = 0
+    big_endian: bool = False
+
+    @property
+    def weak(self) -> bool:
+        return isinstance(self.source, Literal)
+
+    @property
+    def extremes(self) -> tuple[int, int] | None:
+        source, is_plain = self.source, self.strides == c_strides(self.shape)
+        if isinstance(source, Literal) and source.dtype == "int64" and is_plain and len(source.values) == self.span:
+            return min(source.values), max(source.values)
+        return None
+
+    @property
+    def span(self) -> int:
+        """How many elements the view covers, from its first to its last."""
+        if 0 in self.shape:
+            return 0
+        return 1 + sum([(size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)])
+
+    def view(self, shape: Shape | None, strides: Shape | None, offset: int | None) -> "Sent":
+        """Apply a tensor object's `shape`, `strides` and `offset` to these values, taken in C order."""
+        count = math.prod(self.shape)
+        if strides is None and offset is None:
+            if shape is None or shape == self.shape:
+                return self
+            if math.prod(shape) != count:
+                raise InvalidTensor(
+                    f"{brief(shape)} holds {brief(math.prod(shape))} values, but {count} were given", field="shape"
+                )
+        elif shape is None:
+            raise InvalidTensor("a view with strides or offset needs a shape too", field="shape")
+        if self.strides != c_strides(self.shape):
+            raise InvalidTensor("a Fortran-order .npy keeps its own shape; save it in C order to view it otherwise")
+        if strides is not None and len(strides) != len(shape):
+            raise InvalidTensor(f"got {len(strides)} for {len(shape)} dimensions; give one for each", field="strides")
+        view = replace(self, shape=shape, strides=c_strides(shape) if strides is None else strides, offset=offset or 0)
+        if view.offset + view.span > count:
+            raise InvalidTensor(f"the view reaches element {brief(view.offset + view.span)} of only {count}")
+        return view
+
+
+AnyTensor = Value | Sent
+
+
+class Values:
+    def __init__(self, limits: Limits) -> None:
+        self.types: list[Type] = []
+        self.inputs: list[Input] = []
+        self.literals = bytearray()
+        self.dtypes: set[str] = set()
+        self._limits = limits
+        self._placed: dict[tuple[Sent, str], int] = {}
+
+    def new(self, tensor: Type) -> Value:
+        self.check_shape(tensor.shape)
+        self.types.append(tensor)
+        self.dtypes.add(tensor.dtype)
+        return self.get(len(self.types) - 1)
+
+    def get(self, value: int) -> Value:
+        return Value(value, self.types[value].dtype, self.types[value].shape)
+
+    @contextlib.contextmanager
+    def trial(self) -> Iterator[None]:
+        """Values made inside are forgotten."""
+        types, inputs, placed, dtypes = len(self.types), len(self.inputs), dict(self._placed), set(self.dtypes)
+        yield
+        del self.types[types:], self.inputs[inputs:]
+        self._placed, self.dtypes = placed, dtypes
+
+    def check_shape(self, shape: Shape) -> None:
+        self._limits.check("max_dimensions", len(shape), "dimensions")
+        # Like NumPy, this holds for an empty tensor too: its strides still have to fit.
+        if math.prod(filter(None, shape)) > LARGEST_INDEX // 16:
+            raise TooLarge(f"shape {brief(shape)} is past the limit of {LARGEST_INDEX // 16:,} elements")
+
+    def store(self, data: Array | bytes) -> tuple[int, int]:
+        """Put decoded values into the block of literals."""
+        self.literals += bytes(-len(self.literals) % ALIGNMENT)
+        start = len(self.literals)
+        self.literals += data if isinstance(data, bytes) else data.view("u1").data
+        self._limits.check("max_body_bytes", len(self.literals), "bytes of tensors decoded from JSON")
+        return LITERALS, start
+
+    def place(self, tensor: AnyTensor, dtype: str, *, as_operand: bool = False) -> int:
+        """The graph's value for a tensor. Bare values become `dtype`; any other tensor keeps its own."""
+        if isinstance(tensor, Value):
+            return tensor.id
+        source = tensor.source
+        if not isinstance(source, Literal):
+            dtype = tensor.dtype
+        if (tensor, dtype) not in self._placed:
+            value = self._placed[tensor, dtype] = self.new(Type(dtype, tensor.shape)).id
+            if isinstance(source, Literal):
+                source = self.store(source.to_array(dtype, as_operand=as_operand))
+            block, start = source
+            span = tensor.span
+            # The stride of an axis that is never stepped along may be anything, and would only overflow later.
+            pairs = zip(tensor.shape, tensor.strides, strict=True)
+            strides = tuple([stride if size > 1 and span else 0 for size, stride in pairs])
+            start += tensor.offset * ITEMSIZE[dtype]
+            self.inputs.append(Input(value, block, start, span, strides, tensor.big_endian))
+        return self._placed[tensor, dtype]

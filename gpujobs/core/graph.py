@@ -1,0 +1,210 @@
+"""A checked job, as a worker receives it: numbered values of known type, and the steps between them.
+
+A graph holds no tensor data, only where to find it, so equal jobs on different data have equal graphs.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from msgspec import Struct
+
+from gpujobs.core.dtypes import ITEMSIZE, NUMPY, Array, Shape
+
+BODY, LITERALS, FIRST_ARRAY = range(3)
+"""The blocks of bytes that inputs lie in: the request's body as it arrived, the values decoded from its JSON,
+and then each stored array that the job reads."""
+
+ALIGNMENT = 64
+
+
+class Type(Struct, frozen=True, array_like=True, gc=False):
+    dtype: str
+    shape: Shape
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * ITEMSIZE[self.dtype]
+
+    def array_at(self, block: memoryview, start: int) -> Array:
+        return np.frombuffer(block, NUMPY[self.dtype], self.size, start).reshape(self.shape)
+
+
+class Input(Struct, frozen=True, array_like=True, gc=False):
+    """A value that arrives with the job: a strided view of `count` elements at byte `start` of a block."""
+
+    value: int
+    block: int
+    start: int
+    count: int
+    strides: Shape
+    big_endian: bool
+
+    def elements(self, block: memoryview, dtype: str) -> Array:
+        """All that its strides reach, flat and in this machine's byte order."""
+        flat = np.frombuffer(block, NUMPY[dtype], self.count, self.start)
+        return flat.byteswap() if self.big_endian else flat
+
+    def array(self, block: memoryview, tensor: Type) -> Array:
+        flat = self.elements(block, tensor.dtype)
+        return np.ndarray(tensor.shape, flat.dtype, flat.view("u1"), strides=[n * flat.itemsize for n in self.strides])
+
+
+class OpStep(Struct, frozen=True, array_like=True, tag=0):
+    index: int
+    op: str
+    inputs: tuple[int, ...]
+    dtypes: tuple[str, ...]
+    """What each input is converted to before the op sees it."""
+    outputs: tuple[int, ...]
+    params: dict[str, Any]
+
+
+class Argument(Struct, frozen=True, array_like=True):
+    """One argument of a user's kernel. A buffer has a `source` to read, a `result` to write, or both."""
+
+    declaration: str
+    source: int | None = None
+    result: int | None = None
+    by_value: bytes | None = None
+    local_bytes: int | None = None
+
+
+class Geometry(Struct, frozen=True, array_like=True):
+    """A launch's sizes: CUDA's grid and block, or OpenCL's global and local size."""
+
+    outer: Shape
+    inner: Shape | None
+    offset: Shape | None = None
+    shared_bytes: int = 0
+    syncs_grid: bool = False
+
+
+class Filling(Struct, frozen=True, array_like=True):
+    """A `__constant__` variable, and the value that it holds during a step."""
+
+    symbol: str
+    source: int
+    nbytes: int
+    """Of the value, which may be shorter than the variable."""
+
+
+class KernelStep(Struct, frozen=True, array_like=True, tag=1):
+    index: int
+    build: str
+    symbol: str
+    geometry: Geometry
+    arguments: tuple[Argument, ...]
+    constants: tuple[Filling, ...] = ()
+
+    @property
+    def inputs(self) -> tuple[int, ...]:
+        return tuple(each.source for each in self.arguments if each.source is not None) + tuple(
+            each.source for each in self.constants
+        )
+
+    @property
+    def outputs(self) -> tuple[int, ...]:
+        return tuple(argument.result for argument in self.arguments if argument.result is not None)
+
+
+class ModelStep(Struct, frozen=True, array_like=True, tag=4):
+    """If the outputs turn out to have other shapes, the run ends there and says which, and the job is planned anew.
+
+    Without `outputs`, finding that out is all that it is for.
+    """
+
+    index: int
+    path: str
+    """Tells it from the job's other steps, in every plan."""
+    model: int
+    """Its position among the job's models."""
+    names: tuple[str, ...]
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    is_repeatable: bool
+    """Whether the steps before it would give it the same inputs again."""
+
+
+class Carried(Struct, frozen=True, array_like=True):
+    """`state` is `initial` in the first pass, and the pass before's `following` in the others."""
+
+    initial: int
+    state: int
+    following: int
+
+
+class RepeatStep(Struct, frozen=True, array_like=True, tag=2):
+    """After it, the values of its body are those of the last pass."""
+
+    index: int
+    body: list["Step"]
+    count: int
+    carried: list[Carried]
+
+    @property
+    def results(self) -> tuple[int, ...]:
+        """What one pass leaves for the next."""
+        return tuple(each.following for each in self.carried)
+
+
+class TimedStep(Struct, frozen=True, array_like=True, tag=3):
+    index: int
+    body: list["Step"]
+    count: int
+    cold_cache: bool
+    results: tuple[int, ...]
+
+
+Step = OpStep | KernelStep | ModelStep | RepeatStep | TimedStep
+
+
+def reads(step: Step) -> set[int]:
+    """The values from before a step that it uses."""
+    if isinstance(step, OpStep | KernelStep | ModelStep):
+        return set(step.inputs)
+    initial = [each.initial for each in step.carried] if isinstance(step, RepeatStep) else []
+    return {*initial, *step.results}.union(*map(reads, step.body)) - writes(step)
+
+
+def writes(step: Step) -> set[int]:
+    if isinstance(step, OpStep | KernelStep | ModelStep):
+        return set(step.outputs)
+    state = {each.state for each in step.carried} if isinstance(step, RepeatStep) else set()
+    return state.union(*map(writes, step.body))
+
+
+class Graph(Struct, frozen=True, array_like=True):
+    types: list[Type]
+    """Indexed by value."""
+    inputs: list[Input]
+    steps: list[Step]
+    outputs: list[int]
+    kept: list[int] = []
+
+
+def aligned(nbytes: int, alignment: int = ALIGNMENT) -> int:
+    return nbytes + -nbytes % alignment
+
+
+def pack(types: Sequence[Type]) -> tuple[list[int], int]:
+    """Where each tensor starts when all are laid out in one block, and that block's size."""
+    starts, end = [], 0
+    for each in types:
+        starts.append(aligned(end))
+        end = starts[-1] + each.nbytes
+    return starts, end
+
+
+def c_strides(shape: Shape) -> Shape:
+    """The strides, in elements, of a C-contiguous tensor."""
+    strides, stride = [], 1
+    for size in reversed(shape):
+        strides.append(stride)
+        stride *= size
+    return tuple(reversed(strides))

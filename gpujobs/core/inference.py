@@ -1,0 +1,44 @@
+"""A request to `/v2`, or a batch, once it has been checked; and its answer."""
+
+from msgspec import Struct
+
+from gpujobs.core.graph import Type
+
+
+class Laid(Struct, frozen=True, array_like=True):
+    """A tensor in C order, at byte `start` of the body or the literals."""
+
+    type: Type
+    block: int
+    start: int
+
+
+class Inference(Struct, frozen=True, array_like=True):
+    """A job that the service writes itself: one model, on tensors that it has laid out."""
+
+    model: str
+    inputs: tuple[tuple[str, Laid], ...]
+    device: str | None
+    timeout_s: float | None
+
+    def as_job(self) -> dict[str, object]:
+        fields = {"device": self.device, "timeout_s": self.timeout_s}
+        return {"op": "onnx", "model": self.model, "inputs": dict(self.inputs), **fields}
+
+
+class Asked(Struct, frozen=True, array_like=True):
+    """A request to `/v2`."""
+
+    inference: Inference
+    id: str | None
+    outputs: dict[str, bool]
+    """Those that are wanted, and whether in binary. With none, all are."""
+    is_binary: bool
+
+
+class Answered(Struct, frozen=True, array_like=True):
+    """Its answer: each output's name, type and start in the job's outputs, and whether it goes in binary."""
+
+    model: str
+    id: str | None
+    outputs: list[tuple[str, Type, int, bool]]

@@ -1,0 +1,115 @@
+"""JSON values to arrays and back, without losing anything on the way.
+
+`np.array` cannot be trusted with parsed JSON: it turns `[2**64 - 1, 1]` into floats, 1.5 into 1 and null into NaN.
+"""
+
+import itertools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gpujobs.core.dtypes import KIND, NUMPY, Array, Shape, integer_range
+from gpujobs.core.errors import InvalidTensor, brief
+
+NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+
+
+@dataclass(slots=True, eq=False)
+class Literal:
+    """A number or a rectangular list of numbers, still exactly as it was written."""
+
+    values: list[Any]
+    """Flat, in C order."""
+    shape: Shape
+    dtype: str
+    """The dtype that it has alone."""
+
+    def to_array(self, dtype: str, *, as_operand: bool = False) -> Array:
+        """The flat values as `dtype`, refusing any that do not fit.
+
+        An op's operand is converted as NumPy would a Python scalar: a float may overflow, or be taken as a bool.
+        """
+        if as_operand and dtype == "bool":
+            return np.array([value != 0 for value in self.values], bool)
+        return self._to_floats(dtype, as_operand) if KIND[dtype] in "fc" else self._to_integers(dtype)
+
+    def _to_integers(self, dtype: str) -> Array:
+        values = self.values
+        if self.dtype == "float64":
+            for value in values:
+                if isinstance(value, float) and not value.is_integer():
+                    raise InvalidTensor(f"{value} is not a whole number, so it does not fit {dtype}")
+            values = [int(value) for value in values]
+        least, most = integer_range(dtype)
+        for value in (min(values, default=0), max(values, default=0)):
+            if not least <= value <= most:
+                raise InvalidTensor(f"{brief(value)} does not fit {dtype}, which holds {least} to {most}")
+        return np.array(values, NUMPY[dtype])
+
+    def _to_floats(self, dtype: str, overflow_to_inf: bool) -> Array:
+        try:
+            exact = np.array(self.values, np.float64)
+        except OverflowError:
+            raise InvalidTensor(f"{brief(max(self.values, key=abs))} does not fit {dtype}") from None
+        with np.errstate(over="ignore"):
+            rounded = (_rounded_to_odd(exact) if dtype == "bfloat16" else exact).astype(NUMPY[dtype], copy=False)
+        if not overflow_to_inf and (lost := np.isinf(rounded) & np.isfinite(exact)).any():
+            raise InvalidTensor(f'{exact[lost][0]} does not fit {dtype}; for an infinity, write "Infinity"')
+        return rounded
+
+
+def _rounded_to_odd(exact: Array) -> Array:
+    """As float32. bfloat16 is reached by way of that, and two roundings to nearest can end up on the wrong side."""
+    nearest = exact.astype(np.float32)
+    is_inexact = (nearest != exact) & np.isfinite(nearest)
+    bits: Array = nearest.view(np.uint32) - (is_inexact & (abs(nearest) > abs(exact))) | is_inexact
+    return bits.view(np.float32)
+
+
+def parse_literal(data: object) -> Literal:
+    """Flatten nested lists one level at a time, which keeps the work in C."""
+    shape: list[int] = []
+    level: list[Any] = [data]
+    while list in (types := set(map(type, level))):
+        if len(types) > 1:
+            raise InvalidTensor(f"the list is ragged: at depth {len(shape)} it mixes lists with numbers")
+        if len(lengths := set(map(len, level))) > 1:
+            raise InvalidTensor(
+                f"the list is ragged: at depth {len(shape)} its rows have from {min(lengths)} to {max(lengths)} items"
+            )
+        shape.append(lengths.pop())
+        level = level[0] if len(level) == 1 else list(itertools.chain.from_iterable(level))
+    if not types <= {bool, int, float}:
+        level = [_number(value) for value in level]
+        types.add(float)
+    return Literal(
+        level, tuple(shape), "bool" if types == {bool} else "float64" if types - {bool} != {int} else "int64"
+    )
+
+
+def _number(value: object) -> float:
+    if isinstance(value, int | float):
+        return value
+    if isinstance(value, str) and value in NON_FINITE:
+        return NON_FINITE[value]
+    found = "null" if value is None else brief(value)
+    raise InvalidTensor(f'{found} is not a number; the only strings that are, are "NaN", "Infinity" and "-Infinity"')
+
+
+def to_lists(array: Array) -> Any:
+    """Nested lists of exact values that strict JSON can hold."""
+    kind = KIND[array.dtype.name]
+    if kind == "c":
+        array = np.stack([array.real, array.imag], axis=-1)
+    if kind in "fc":
+        with np.errstate(invalid="ignore"):  # Widening a signalling NaN raises the flag.
+            array = array.astype(np.float64, copy=False)
+        if not np.isfinite(array).all():
+            boxed = array.astype(object)
+            boxed[np.isnan(array)] = "NaN"
+            boxed[array == math.inf] = "Infinity"
+            boxed[array == -math.inf] = "-Infinity"
+            return boxed.tolist()
+    return array.tolist()

@@ -1,0 +1,63 @@
+"""What an ONNX model takes and gives.
+
+A confined worker finds that out, so these types carry the bounds that its replies are held to. They are stored as
+JSON, so a new field needs a default.
+"""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from gpujobs.core.dtypes import DType
+
+MOST_PORTS = 1024
+MOST_AXES = 64
+LARGEST_MODEL_BYTES = 2**31 - 1
+"""Protocol Buffers' limit."""
+
+Text = Annotated[str, Meta(max_length=1024)]
+Size = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Shapes = Annotated[tuple[Annotated[tuple[Size, ...], Meta(max_length=MOST_AXES)], ...], Meta(max_length=MOST_PORTS)]
+
+
+class Port(Struct, frozen=True):
+    """One input or output."""
+
+    name: Text
+    dtype: DType
+    shape: Annotated[tuple[Size | Text | None, ...], Meta(max_length=MOST_AXES)] | None
+    """An open size is a name or None. The shape itself is None if even the number of axes is open."""
+    is_optional: bool = False
+
+    def admits(self, shape: tuple[int, ...]) -> bool:
+        if self.shape is None:
+            return True
+        sizes = zip(self.shape, shape, strict=False)
+        return len(self.shape) == len(shape) and all(type(ours) is not int or ours == its for ours, its in sizes)
+
+    def __str__(self) -> str:
+        sizes = ", ".join("?" if size is None else str(size) for size in self.shape or ())
+        return f"{self.dtype} of {'any shape' if self.shape is None else f'shape [{sizes}]'}"
+
+
+Ports = Annotated[tuple[Port, ...], Meta(max_length=MOST_PORTS)]
+
+
+class Interface(Struct, frozen=True, cache_hash=True):
+    inputs: Ports
+    outputs: Ports
+
+
+class Batching(Struct, frozen=True):
+    max_batch: int
+    max_wait_ms: float
+
+
+class Model(Struct, frozen=True):
+    """All that is known of a stored model, but for where its bytes are."""
+
+    version: str
+    """Tells it from others that have had the same id."""
+    nbytes: int
+    interface: Interface
+    batching: Batching | None

@@ -1,0 +1,99 @@
+"""The typing rule of the ops in the elementwise table, and the elementwise ops that need one of their own."""
+
+import math
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from gpujobs.core.dtypes import KIND, DType, Operand, integer_range, promote
+from gpujobs.core.elementwise import COMPARISONS, ELEMENTWISE
+from gpujobs.core.errors import InvalidJob
+from gpujobs.core.graph import Type
+from gpujobs.core.ops.kinds import fits, floating, ufunc_dtypes
+from gpujobs.core.ops.shapes import broadcast
+from gpujobs.core.ops.table import Rule, Typing, declare, op
+
+
+def _typing(name: str, *operands: Operand) -> Typing:
+    entry, shape = ELEMENTWISE[name], broadcast(*[operand.shape for operand in operands])
+    common = "bool" if name.startswith("logical_") else promote(operands)
+    if name in COMPARISONS and (exact := _exact_comparison(operands, common)):
+        return Typing((Type("bool", shape),), exact)
+    resolved = ufunc_dtypes(entry.ufunc, common)
+    if resolved is None or not entry.takes(KIND[resolved[0]]):
+        raise InvalidJob(f"{name} does not take {common}; convert it with astype", field="inputs")
+    dtype, result = resolved
+    params = {}
+    if name == "power" and KIND[dtype] == "i":
+        exponent = operands[1]
+        if exponent.extremes and exponent.extremes[0] < 0 and 0 not in shape:
+            raise InvalidJob("an integer cannot be raised to a negative integer; use floats", field="inputs[1]")
+        params["may_be_negative"] = exponent.extremes is None and KIND[exponent.dtype] == "i"
+    elif name == "power" and dtype in ("float32", "float64"):
+        params["is_scalar"] = math.prod(operands[1].shape) == 1
+    return Typing((Type(result, shape),), (dtype,) * len(operands), params)
+
+
+def _exact_comparison(operands: tuple[Operand, ...], common: str) -> tuple[str, ...] | None:
+    """NumPy compares any two integers exactly, even where no dtype holds both."""
+    if any(KIND[operand.dtype] not in "iu" for operand in operands):
+        return None
+    if KIND[common] in "iu" and all(fits(operand, common) for operand in operands):
+        return None
+    return tuple("int64" if KIND[each.dtype] == "i" and fits(each, "int64") else "uint64" for each in operands)
+
+
+def _rule(name: str) -> Rule:
+    def unary(x: Operand, /) -> Typing:
+        return _typing(name, x)
+
+    def binary(x1: Operand, x2: Operand, /) -> Typing:
+        return _typing(name, x1, x2)
+
+    return unary if ELEMENTWISE[name].ufunc.nin == 1 else binary
+
+
+for _name, _entry in ELEMENTWISE.items():
+    declare(_name, f"{_entry.summary}.", _rule(_name))
+
+
+@op
+def where(condition: Operand, x: Operand, y: Operand, /) -> Typing:
+    """`x` where the condition is nonzero, and `y` elsewhere."""
+    dtype = promote((x, y))
+    return Typing((Type(dtype, broadcast(condition.shape, x.shape, y.shape)),), ("bool", dtype, dtype))
+
+
+@op
+def astype(x: Operand, /, *, dtype: DType) -> Typing:
+    """Converted to another dtype. Floats are truncated to integers, and imaginary parts are dropped."""
+    return Typing((Type(dtype, x.shape),), (x.dtype,))
+
+
+@op
+def round_(a: Operand, /, *, decimals: Annotated[int, Field(ge=-308, le=308)] = 0) -> Typing:
+    """Rounded to so many decimals, with ties to even."""
+    if a.dtype == "bool" and decimals:
+        raise InvalidJob("bool has no decimals to round to; convert it with astype", field="decimals")
+    dtype = "float16" if a.dtype == "bool" else a.dtype
+    return Typing((Type(dtype, a.shape),), (dtype,), {"decimals": decimals})
+
+
+@op
+def clip(a: Operand, /, min: Operand | None = None, max: Operand | None = None) -> Typing:
+    """Limited to an interval. Either bound can be left out; `a_min` and `a_max` are accepted too."""
+    present = [each for each in (a, min, max) if each is not None]
+    dtype, shape = promote(present), broadcast(*[each.shape for each in present])
+    if KIND[dtype] in "iu":  # A bare bound that lies beyond the dtype limits nothing.
+        least, most = integer_range(dtype)
+        min = None if min and not min.shape and min.extremes and min.extremes[0] <= least else min
+        max = None if max and not max.shape and max.extremes and max.extremes[0] >= most else max
+    limits = [name for name, bound in (("maximum", min), ("minimum", max)) if bound]
+    return Typing((Type(dtype, shape),), (dtype, dtype if min else None, dtype if max else None), {"limits": limits})
+
+
+@op
+def gelu(x: Operand, /, *, approximate: Literal["none", "tanh"] = "none") -> Typing:
+    """The Gaussian error linear unit, as in PyTorch."""
+    dtype = floating(x.dtype)
+    return Typing((Type(dtype, x.shape),), (dtype,), {"approximate": approximate})

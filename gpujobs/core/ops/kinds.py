@@ -1,0 +1,39 @@
+"""Reasoning about dtypes that several rules share."""
+
+import functools
+
+import numpy as np
+
+from gpujobs.core.dtypes import KIND, NUMPY, Operand, integer_range
+from gpujobs.core.errors import InvalidJob
+
+
+@functools.cache
+def ufunc_dtypes(ufunc: np.ufunc, dtype: str) -> tuple[str, str] | None:
+    """What NumPy converts operands of `dtype` to, and its result; or None if it refuses them."""
+    stand_in = NUMPY["float16" if dtype == "bfloat16" else dtype]
+    try:
+        resolved = ufunc.resolve_dtypes((stand_in,) * ufunc.nin + (None,))
+    except TypeError:
+        return None
+    operand, result = (dtype if each == stand_in else each.name for each in (resolved[0], resolved[-1]))
+    return operand, result
+
+
+def floating(dtype: str) -> str:
+    """The dtype of `exp` on real values of this one."""
+    refuse_complex(dtype)
+    return dtype if KIND[dtype] == "f" else np.result_type(dtype, "float16").name
+
+
+def refuse_complex(dtype: str) -> None:
+    if KIND[dtype] == "c":
+        raise InvalidJob(f"got {dtype}, but this op takes real values", field="inputs")
+
+
+def fits(operand: Operand, dtype: str) -> bool:
+    """False for bare integers outside an integer dtype's range."""
+    if operand.extremes is None or KIND[dtype] not in "iu":
+        return True
+    least, most = integer_range(dtype)
+    return least <= operand.extremes[0] and operand.extremes[1] <= most

@@ -1,0 +1,279 @@
+"""The JSON that callers write. These models validate it, and describe it in the OpenAPI document."""
+
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SkipValidation, ValidationError
+from typing_extensions import TypeAliasType
+
+from gpujobs.core.dtypes import DType
+from gpujobs.core.errors import Error, brief, suggest
+from gpujobs.core.programs import Language
+from gpujobs.core.records import Encoding
+
+LARGEST_INDEX = 2**63 - 1
+ID_PATTERN = "[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}"
+
+
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, int | float) else value
+
+
+def _listed_text(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+Name = Annotated[str, Field(min_length=1, max_length=128)]
+Size = Annotated[int, Field(ge=0, le=LARGEST_INDEX)]
+Sizes = Annotated[tuple[Size, ...], BeforeValidator(_listed, json_schema_input_type=Size | list[Size])]
+Integer = Annotated[int, Field(ge=-LARGEST_INDEX, le=LARGEST_INDEX)]
+Integers = Annotated[tuple[Integer, ...], BeforeValidator(_listed, json_schema_input_type=Integer | list[Integer])]
+Finite = Annotated[float, Field(allow_inf_nan=False)]
+Seconds = Annotated[Finite, Field(gt=0)]
+Id = Annotated[str, Field(pattern=f"^{ID_PATTERN}$")]
+Number = bool | int | float | Literal["NaN", "Infinity", "-Infinity"]
+Values = TypeAliasType("Values", "Number | list[Values]")
+
+
+class Model(BaseModel):
+    # With a length constraint, pydantic also refuses text that is not Unicode, such as a lone surrogate.
+    model_config = ConfigDict(extra="forbid", str_min_length=0, use_attribute_docstrings=True, defer_build=True)
+
+
+class TensorObject(Model):
+    """A tensor with exactly one of `data`, `base64`, `part` and `array`."""
+
+    data: SkipValidation[Values] = Field(default_factory=list)
+    """Nested values, or flat ones with a `shape`. A complex value is `[re, im]`."""
+    base64: str | None = None
+    """Little-endian bytes in C order. Needs `dtype`."""
+    part: Name | None = None
+    """An uploaded part: a .npy file, or else raw bytes of `dtype`."""
+    array: Id | None = None
+    """A stored array."""
+    dtype: DType | None = None
+    shape: Sizes | None = None
+    strides: Sizes | None = None
+    """In elements. With `strides` or `offset`, the tensor is a view of the values in C order."""
+    offset: Size | None = None
+    """In elements."""
+
+
+# Tensors and arguments are told apart by hand: a union's errors would list every form that did not fit.
+Tensor = TypeAliasType("Tensor", SkipValidation[Values | Name | TensorObject])
+
+
+class Benchmark(Model):
+    """Time the step on the device, after a warm-up, with the card to itself. It stops early after 2 s."""
+
+    repeat: int = Field(20, ge=1, le=10_000)
+    cold_cache: bool = True
+    """Whether the device's cache is flushed before each run."""
+
+
+class Step(Model):
+    outputs: list[Name] = Field(default_factory=list)
+    """Names for the results, by position."""
+    benchmark: Benchmark | None = None
+
+
+class Repeat(Step):
+    """Run steps `count` times. Names that they rebind carry state, and keep their shape and dtype."""
+
+    op: Literal["repeat"]
+    count: Size
+    steps: list[Any] = Field(min_length=1)
+
+
+class In(Model):
+    """A buffer that the kernel only reads."""
+
+    tensor: Tensor = Field(alias="in")
+
+
+class InOut(Model):
+    """A private copy of a tensor, which becomes an output."""
+
+    tensor: Tensor = Field(alias="inout")
+
+
+class Allocation(Model):
+    shape: Sizes
+    dtype: DType | None = None
+    """By default, the type that the parameter points to."""
+
+
+class Out(Model):
+    """A zero-filled buffer, which becomes an output."""
+
+    out: Allocation
+
+
+class Scalar(Model):
+    """A value of a stated dtype."""
+
+    scalar: SkipValidation[Values]
+    dtype: DType | None = None
+
+
+class Bytes(Model):
+    """A struct by value, in base64."""
+
+    bytes: str
+
+
+class Local(Model):
+    """So many bytes of OpenCL local memory."""
+
+    local: int = Field(gt=0, lt=2**31)
+
+
+Extent = Annotated[int, Field(gt=0, le=LARGEST_INDEX)]
+Extents = Annotated[
+    tuple[Extent, ...],
+    Field(min_length=1, max_length=3),
+    BeforeValidator(_listed, json_schema_input_type=Extent | list[Extent]),
+]
+
+
+KernelName = Annotated[str, Field(min_length=1, max_length=1024, pattern=r"^[^\x00]*$")]
+MOST_NAMES = 256
+
+
+class ProgramFields(Model):
+    language: Language | None = None
+    source: str | None = None
+    """Device code only."""
+    base64: str | None = None
+    """In place of `source`: a SPIR-V module, or the bytes of a source file."""
+    options: str | list[str] = Field(default_factory=list)
+    """For the compiler."""
+    defines: dict[Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")], str | bool | int | float | None] = Field(
+        default_factory=dict
+    )
+    """Macros and their values."""
+    headers: dict[str, str] = Field(default_factory=dict, max_length=1024)
+    """File names and their text, for `#include`."""
+
+
+class NewProgram(ProgramFields):
+    """A program to build and store."""
+
+    names: Annotated[list[KernelName], BeforeValidator(_listed_text)] = Field([], max_length=MOST_NAMES)
+    """Template instances to build with it, such as `gemm<float, 32>`."""
+    device: str | None = None
+    """A selector: where to build it now. It can run on any device of its language."""
+    timeout_s: Seconds | None = None
+    """Limit on building. By default 60."""
+    store: bool = True
+    """`false` only builds and describes it."""
+
+
+class Kernel(Step, ProgramFields):
+    """Launch a kernel, from CUDA C++, PTX, OpenCL C, SPIR-V or a stored program."""
+
+    op: Literal["kernel"]
+    program: Name | None = None
+    """The id of a stored program, in place of `language`, the code and its settings."""
+    name: KernelName | None = None
+    """As in the source. Optional when there is one kernel."""
+    args: list[SkipValidation[In | InOut | Out | Scalar | Bytes | Local | Number | None]] = Field(default_factory=list)
+    """One for each parameter. The `inout` and `out` ones are the step's results, in order."""
+    check_types: bool = True
+    """`false` lets a buffer's dtype differ from its pointer's type."""
+    constants: dict[KernelName, Tensor] = Field(default_factory=dict)
+    """CUDA: values for `__constant__` variables, padded with zeros, for this step alone."""
+    grid: Extents | None = None
+    """CUDA: how many blocks."""
+    block: Extents | None = None
+    """CUDA: how many threads in a block."""
+    shared_bytes: int | None = Field(None, ge=0, lt=2**31)
+    """CUDA: dynamic shared memory."""
+    global_size: Extents | None = None
+    """OpenCL: how many work-items."""
+    local_size: Extents | None = None
+    """OpenCL: how many work-items in a group. By default the driver chooses."""
+    global_offset: Sizes | None = None
+    """OpenCL: the first work-item's id."""
+
+
+class Onnx(Step):
+    """Run a stored ONNX model. Its results have the model's own names, unless `outputs` gives others."""
+
+    op: Literal["onnx"]
+    model: Id
+    inputs: list[Tensor | None] | dict[str, Tensor | None] = Field(default_factory=list)
+    """In the model's order, or by its names."""
+
+
+class JobFields(Model):
+    """What a job of one step may carry beside that step's own fields."""
+
+    device: str | None = None
+    """A selector, such as `gpu`, `cuda:1` or `opencl:cpu`."""
+    tensors: dict[Name, Tensor] = Field(default_factory=dict)
+    """Named inputs."""
+    keep: Id | dict[Name, Id] = Field(default_factory=dict)
+    """Names, and the ids of the arrays to store them as. An id alone keeps the last step's first result."""
+    durable: bool | None = None
+    """Whether kept arrays go to disk before the answer. By default an async job's do, and durable ids."""
+    label: Annotated[str, Field(max_length=1024)] | None = None
+    """Your own text, echoed in the record."""
+    encoding: Encoding = "list"
+    """How tensors are written in a JSON answer."""
+    timeout_s: Seconds | None = None
+    """Limit on building and running. By default 60."""
+    queue_timeout_s: float | None = Field(None, ge=0, allow_inf_nan=False)
+    """Limit on waiting for the device. By default none."""
+
+
+class Job(JobFields):
+    """A list of steps."""
+
+    steps: list[Any] = Field(min_length=1)
+    outputs: list[Name] | None = None
+    """The names to send back. By default, the last step's results, less those kept."""
+
+
+class ArrayPatch(Model):
+    durable: bool | None = None
+
+
+_NESTED: dict[int | str, type[Model]] = {"out": Allocation, "benchmark": Benchmark}
+
+M = TypeVar("M", bound=Model)
+
+
+def validate(model: type[M], raw: object, refusal: type[Error], *, also: type[Model] = Model) -> M:
+    """Parse `raw`, or raise `refusal` about its first fault. A misspelt field may also belong to `also`."""
+    try:
+        return model.model_validate(raw)
+    except ValidationError as invalid:
+        # A misspelt field is usually why another is missing, so it goes first.
+        # Of a union's complaints, the one that got past the type says the most.
+        faults = invalid.errors(include_url=False)
+        fault = min(faults, key=lambda each: (each["type"] != "extra_forbidden", each["type"].endswith("_type")))
+    field = _path(raw, fault["loc"], ends_outside=fault["type"] == "missing")
+    match fault["type"]:
+        case "extra_forbidden":
+            known = [info.alias or name for each in (model, also) for name, info in each.model_fields.items()]
+            inner = _NESTED[fault["loc"][0]].model_fields if len(fault["loc"]) > 1 else None
+            reason = f"unknown field; {suggest(fault['loc'][-1], inner or known)}"
+        case "missing":
+            reason = "this field is required"
+        case "model_type":
+            reason = f"got {brief(fault['input'])}, but need an object"
+        case _:
+            wanted = fault["msg"].replace("a valid tuple", "a list").replace("Tuple", "It").replace("Input", "it")
+            reason = f"got {brief(fault['input'])}, but {wanted[0].lower()}{wanted[1:]}"
+    raise refusal(reason, field=field)
+
+
+def _path(raw: Any, location: tuple[int | str, ...], *, ends_outside: bool) -> str | None:
+    """A pydantic location as `args[0].out`, without the labels that unions add to it."""
+    path = ""
+    for key in location:
+        if isinstance(raw, list) and isinstance(key, int):
+            path, raw = f"{path}[{key}]", raw[key]
+        elif isinstance(raw, dict) and (key in raw or ends_outside):
+            path, raw = f"{path}.{str(key)[:128]}", raw.get(key)
+    return path.removeprefix(".") or None

@@ -1,0 +1,117 @@
+"""A finished job in each of the three formats that `Accept` can ask for."""
+
+import enum
+import functools
+import itertools
+import operator
+import re
+from collections.abc import Sequence
+from typing import Any
+from urllib.parse import quote
+
+import msgspec
+
+from gpujobs.core.errors import NotAcceptable
+from gpujobs.core.graph import ALIGNMENT, Type, pack
+from gpujobs.core.limits import Limits
+from gpujobs.core.literals import to_lists
+from gpujobs.core.records import Encoding, JobRecord, Output
+from gpujobs.core.wire.npy import npy_header
+
+Chunk = bytes | memoryview
+
+
+class Media(enum.StrEnum):
+    JSON = "application/json"
+    NPY = "application/x-npy"
+    MULTIPART = "multipart/mixed"
+    RAW = "application/octet-stream"
+
+
+FOR_JOBS = (Media.JSON, Media.NPY, Media.MULTIPART)
+FOR_OUTPUTS = (Media.JSON, Media.NPY, Media.RAW)
+FOR_ARRAYS = (Media.NPY, Media.JSON, Media.RAW)
+
+_QUALITY = re.compile(r";\s*q\s*=\s*([01](?:\.\d*)?|\.\d+)")
+
+
+@functools.lru_cache(maxsize=64)
+def negotiate(accept: str, offered: tuple[Media, ...]) -> Media:
+    """The format that the caller likes best. Wildcards and formats that are not offered mean the first."""
+    best, best_quality = offered[0], 0.0
+    for choice in accept.lower().split(","):
+        media = next((each for each in offered if each == choice.partition(";")[0].strip()), None)
+        quality = float(stated[1]) if (stated := _QUALITY.search(choice)) else 1.0
+        if media and quality > best_quality:
+            best, best_quality = media, quality
+    return best
+
+
+def check_answer(types: Sequence[Type], media: Media, encoding: Encoding, limits: Limits) -> None:
+    """Refuse, before the job runs, outputs that could not be sent."""
+    limits.check("max_body_bytes", pack(types)[1], "bytes of outputs", advice="use keep to store them instead")
+    check_format(types, media, encoding, limits)
+
+
+def check_format(types: Sequence[Type], media: Media, encoding: Encoding, limits: Limits) -> None:
+    if media is Media.NPY and any(each.dtype == "bfloat16" for each in types):
+        raise NotAcceptable(
+            f".npy lacks bfloat16; accept {Media.JSON}, or {Media.MULTIPART} of a job, or {Media.RAW} of an array"
+        )
+    if media is Media.JSON and encoding == "list":
+        advice = f'accept {Media.NPY}, or set "encoding": "base64"'
+        limits.check("max_list_values", list_values(types), "values to write as JSON lists", advice=advice)
+
+
+def list_values(types: Sequence[Type]) -> int:
+    """How much there is to write: the values, or the lists around them if those are more, as in shape (10**9, 0)."""
+    return sum(max(each.size, sum(itertools.accumulate(each.shape[:-1], operator.mul))) for each in types)
+
+
+def write_json(record: JobRecord | Output, encoding: Encoding, block: memoryview) -> bytes:
+    """A job's record, or that of one tensor, with the values in `block` put in."""
+    outputs: Any = record.get("outputs", [record])
+    types = output_types(outputs)
+    filled = [
+        {**output, "base64": block[start : start + each.nbytes]}
+        if encoding == "base64"
+        else {**output, "data": to_lists(each.array_at(block, start))}
+        for output, each, start in zip(outputs, types, pack(types)[0], strict=True)
+    ]
+    return msgspec.json.encode({**record, "outputs": filled} if "outputs" in record else filled[0])
+
+
+def write_npy(types: Sequence[Type], block: memoryview) -> list[Chunk]:
+    chunks: list[Chunk] = []
+    for header, values in _npy_files(*types):
+        chunks += header, block[values]
+    return chunks
+
+
+@functools.lru_cache(maxsize=256)
+def _npy_files(*types: Type) -> list[tuple[bytes, slice]]:
+    starts = pack(types)[0]
+    return [(npy_header(each), slice(start, start + each.nbytes)) for each, start in zip(types, starts, strict=True)]
+
+
+def write_multipart(record: JobRecord, block: memoryview, boundary: str) -> list[Chunk]:
+    """Each part is aligned within the body, so that a caller can use the values where they land."""
+    parts: list[tuple[str, str, Chunk]] = [("job", Media.JSON, msgspec.json.encode(record))]
+    types = output_types(record["outputs"])
+    for output, each, start in zip(record["outputs"], types, pack(types)[0], strict=True):
+        parts.append((output["name"], Media.RAW, block[start : start + each.nbytes]))
+    chunks: list[Chunk] = []
+    written = 0
+    for name, media, content in parts:
+        head = (
+            f"--{boundary}\r\nContent-Type: {media}\r\nContent-Length: {len(content)}\r\n"
+            f'Content-Disposition: attachment; name="{quote(name)}"\r\nGpujobs-Padding: .'
+        )
+        head += "." * (-(written + len(head) + 4) % ALIGNMENT) + "\r\n\r\n"
+        chunks += head.encode(), content, b"\r\n"
+        written += len(head) + len(content) + 2
+    return [*chunks, f"--{boundary}--\r\n".encode()]
+
+
+def output_types(outputs: Sequence[Output]) -> list[Type]:
+    return [Type(output["dtype"], tuple(output["shape"])) for output in outputs]

@@ -1,0 +1,79 @@
+"""multipart/form-data, split in place.
+
+The usual parsers hand each part over as a stream of copies. A tensor has to stay where it was received.
+"""
+
+import contextlib
+import email.parser
+import email.utils
+import re
+from collections.abc import Iterator
+from mmap import mmap
+from typing import NamedTuple
+
+from gpujobs.core.errors import MalformedRequest
+
+_LONGEST_HEAD = 8192
+_AFTER_BOUNDARY = re.compile(rb"(--)|[ \t]*(?=\r\n)")
+
+
+class Part(NamedTuple):
+    name: str
+    is_file: bool
+    start: int
+    end: int
+
+
+def split_form(body: memoryview, content_type: str) -> Iterator[Part]:
+    """The parts of `body`, which must be a view from the start of a `bytes` or an `mmap`."""
+    with _parsing("the Content-Type"):
+        boundary = email.parser.HeaderParser().parsestr(f"Content-Type: {content_type}").get_boundary()
+    if not boundary or not boundary.isascii():
+        raise MalformedRequest("the Content-Type has no boundary; let your HTTP library set that header itself")
+    delimiter = b"\r\n--" + boundary.encode()
+    haystack = body.obj
+    assert isinstance(haystack, bytes | mmap)
+
+    def next_delimiter(start: int) -> tuple[int, int | None]:
+        """Where the content before it ends, and where the next part's head starts, if there is one."""
+        while (found := haystack.find(delimiter, start, len(body))) >= 0:
+            start = found + len(delimiter)
+            if tail := _AFTER_BOUNDARY.match(body, start):
+                return found, None if tail[1] else tail.end()
+        raise MalformedRequest(f"the form is cut short, or its lines do not end in CRLF: no closing --{boundary}--")
+
+    head: int | None = len(delimiter) - 2
+    if body[:head] != delimiter[2:]:
+        _, head = next_delimiter(0)
+    elif bytes(body[head : len(delimiter)]) == b"--":
+        return
+    while head is not None:
+        blank = haystack.find(b"\r\n\r\n", head, min(head + _LONGEST_HEAD, len(body)))
+        if blank < 0:
+            raise MalformedRequest("a part of the form has no empty line (CRLF CRLF) after its headers")
+        name, is_file = _read_head(str(body[head:blank], "utf-8", "replace"))
+        start = blank + 4
+        end, head = next_delimiter(start - 2)  # An empty part may share its blank line with the delimiter.
+        yield Part(name, is_file, start, max(start, end))
+
+
+def _read_head(text: str) -> tuple[str, bool]:
+    headers = email.parser.HeaderParser().parsestr(text.lstrip())
+    with _parsing("a part's Content-Disposition"):
+        name = email.utils.collapse_rfc2231_value(headers.get_param("name", "", "content-disposition"))
+        name.encode()
+        is_file = headers.get_filename() is not None or headers.get_content_type() in _BINARY
+    if not name:
+        raise MalformedRequest("a part of the form has no name in its Content-Disposition header")
+    return name, is_file
+
+
+@contextlib.contextmanager
+def _parsing(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError):  # How `email` reacts to parameters in a muddled RFC 2231 encoding.
+        raise MalformedRequest(f"{what} cannot be parsed") from None
+
+
+_BINARY = ("application/x-npy", "application/octet-stream")

@@ -1,0 +1,97 @@
+"""The .npy format, read in place: only the header is parsed, and the data stays where it arrived."""
+
+import functools
+import io
+import math
+import re
+import warnings
+from typing import NamedTuple
+
+from numpy.lib import format as npy_format
+
+from gpujobs.core.dtypes import ITEMSIZE, NUMPY, Shape
+from gpujobs.core.errors import InvalidTensor, UnsupportedMediaType, brief
+from gpujobs.core.graph import Type
+from gpujobs.core.limits import Limits
+
+MAGIC = b"\x93NUMPY"
+_LONGEST_HEADER = 10_000
+_CURL = " (with curl, use --data-binary, since -d drops bytes)"
+_OPENS_JSON = re.compile(rb"(\xef\xbb\xbf)?\s{0,100}[\[{]")
+
+
+class Npy(NamedTuple):
+    dtype: str
+    shape: Shape
+    fortran_order: bool
+    big_endian: bool
+    start: int
+    """Where the values start in the body."""
+    end: int
+
+
+def read_npy(body: memoryview, start: int, end: int) -> Npy:
+    """The file at `start`, which has to finish by `end`."""
+    lead = bytes(body[start : min(start + 12, end)])
+    if not lead.startswith(MAGIC):
+        hint = "; that is a zip file, so send each array of an .npz as its own .npy" if lead[:2] == b"PK" else ""
+        raise InvalidTensor(f"not a .npy file: it starts with {brief(lead)}, where {MAGIC!r} was expected{hint}")
+    version = lead[6:8]
+    if version not in (b"\1\0", b"\2\0", b"\3\0"):
+        raise InvalidTensor(f"the .npy format version is {tuple(version)}, but only 1.0, 2.0 and 3.0 exist{_CURL}")
+    width = 2 if version == b"\1\0" else 4
+    length = int.from_bytes(lead[8 : 8 + width], "little")
+    data_start = start + 8 + width + length
+    if length > _LONGEST_HEADER or data_start > end:
+        raise InvalidTensor(f"the .npy header claims to be {length:,} bytes long, in a file of {end - start:,}")
+
+    dtype, shape, fortran_order, big_endian = _parse_header(bytes(body[data_start - length : data_start]))
+    nbytes = math.prod(shape) * ITEMSIZE[dtype]
+    if data_start + nbytes > end:
+        raise InvalidTensor(
+            f"the .npy file is cut short: {dtype} of shape {brief(shape)} takes {brief(nbytes)} bytes, and "
+            f"{end - data_start} arrived{_CURL}"
+        )
+    return Npy(dtype, shape, fortran_order, big_endian, data_start, data_start + nbytes)
+
+
+def split_npy(body: memoryview, limits: Limits) -> list[Npy]:
+    """The files that lie back to back in `body`. Each starts where the last one ends."""
+    files: list[Npy] = []
+    while (start := files[-1].end if files else 0) < len(body):
+        try:
+            files.append(read_npy(body, start, len(body)))
+        except InvalidTensor as error:
+            if _OPENS_JSON.match(body):
+                raise UnsupportedMediaType("the body is JSON, not .npy; send it as application/json") from None
+            raise error.within(f"inputs[{len(files)}]") from None
+        limits.check("max_parts", len(files), ".npy files or more")
+    return files
+
+
+@functools.lru_cache(maxsize=256)
+def _parse_header(text: bytes) -> tuple[str, Shape, bool, bool]:
+    # The versions differ in the width of the length, and in the encoding of field names, which are refused anyway.
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            shape, fortran_order, dtype = npy_format.read_array_header_2_0(
+                io.BytesIO(len(text).to_bytes(4, "little") + text)
+            )
+    except Exception:  # NumPy evaluates the header as a Python literal, which can fail in many ways.
+        raise InvalidTensor(f"the .npy header is damaged: {brief(text.strip())}") from None
+    if dtype.name not in NUMPY or dtype.kind == "V":
+        raise InvalidTensor(
+            f"the .npy file holds {brief(str(dtype))}, which is not a numeric dtype offered here "
+            '(.npy cannot hold bfloat16: send its raw bytes as {"part": …, "dtype": "bfloat16"})'
+        )
+    if any(size < 0 for size in shape):
+        raise InvalidTensor(f"the .npy header has the shape {brief(shape)}, but a dimension cannot be negative")
+    return dtype.name, tuple(map(int, shape)), fortran_order, dtype.byteorder == ">"
+
+
+@functools.lru_cache(maxsize=256)
+def npy_header(tensor: Type) -> bytes:
+    stream = io.BytesIO()
+    header = {"descr": NUMPY[tensor.dtype].str, "fortran_order": False, "shape": tensor.shape}
+    npy_format.write_array_header_1_0(stream, header)
+    return stream.getvalue()

@@ -1,0 +1,160 @@
+"""Tensors that have not been computed yet: trees of elementwise work over strided views of device memory."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from gpujobs.core.dtypes import Shape
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    """Elements of the buffer in `slot`. With no slot, the value is the element's position itself."""
+
+    dtype: str
+    slot: int | None
+    strides: Shape
+    offset: int = 0
+
+
+class Draw(NamedTuple):
+    """A random generator's key, which is only known at launch."""
+
+    seed: int | None
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Number:
+    """64 bits that the kernel takes as a parameter, so that another value does not mean another kernel."""
+
+    value: int | Draw
+    dtype: str = "int64"
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Apply:
+    """A formula in C of its arguments, which it calls `a`, `b`, `c`… It may also read the buffer in slot `table`."""
+
+    dtype: str
+    formula: str
+    arguments: tuple["Node", ...] = ()
+    table: int | None = None
+
+
+Node = View | Number | Apply
+
+
+@dataclass(frozen=True, slots=True)
+class Tensor:
+    shape: Shape
+    node: Node
+
+    @property
+    def dtype(self) -> str:
+        return self.node.dtype
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def views(self) -> list[View]:
+        return [node for node in walk(self.node) if isinstance(node, View)]
+
+    def restride(self, shape: Shape, change: Callable[[View], View]) -> "Tensor":
+        """Another arrangement of the same elements, made by changing every view under this tensor."""
+        changed: dict[Node, Node] = {}
+        for node in walk(self.node):
+            if isinstance(node, Apply):
+                changed[node] = Apply(
+                    node.dtype, node.formula, tuple(map(changed.__getitem__, node.arguments)), node.table
+                )
+            else:
+                changed[node] = change(node) if isinstance(node, View) else node
+        return Tensor(shape, changed[self.node])
+
+    def take_axes(self, shape: Shape, axes: Sequence[int | None]) -> "Tensor":
+        """A tensor whose i-th axis is this one's `axes[i]`, or, for None, a new axis along which nothing changes."""
+        return self.restride(
+            shape, lambda view: replace(view, strides=tuple(0 if axis is None else view.strides[axis] for axis in axes))
+        )
+
+    def permute(self, axes: Sequence[int]) -> "Tensor":
+        return self.take_axes(tuple(self.shape[axis] for axis in axes), axes)
+
+    def broadcast(self, shape: Shape) -> "Tensor":
+        if shape == self.shape:
+            return self
+        added = len(shape) - len(self.shape)
+        kept = [axis if size == shape[added + axis] else None for axis, size in enumerate(self.shape)]
+        return self.take_axes(shape, [None] * added + kept)
+
+    def along(self, shape: Shape, axis: int) -> "Tensor":
+        """This vector, laid along one axis of `shape`."""
+        return self.take_axes(shape, [0 if each == axis else None for each in range(len(shape))])
+
+    def try_reshape(self, shape: Shape) -> "Tensor | None":
+        """None if some view cannot be given that shape with strides alone."""
+        strides = {view: _restrided(self.shape, view.strides, shape) for view in self.views}
+        if None in strides.values():
+            return None
+        return self.restride(shape, lambda view: replace(view, strides=strides[view] or ()))
+
+
+def _restrided(shape: Shape, strides: Shape, new_shape: Shape) -> Shape | None:
+    if 0 in shape:
+        return (0,) * len(new_shape)
+    sizes, [steps] = collapse(shape, [strides])
+    runs = list(zip(sizes, steps, strict=True))
+    left, step = runs.pop()
+    found = []
+    for size in reversed(new_shape):
+        if left == 1 and runs:
+            left, step = runs.pop()
+        if left % size:
+            return None
+        found.append(step)
+        left, step = left // size, step * size
+    return tuple(reversed(found))
+
+
+def walk(root: Node) -> list[Node]:
+    """Every node once, arguments before their users."""
+    seen: dict[Node, None] = {}
+
+    def visit(node: Node) -> None:
+        if node not in seen:
+            if isinstance(node, Apply):
+                for argument in node.arguments:
+                    visit(argument)
+            seen[node] = None
+
+    visit(root)
+    return list(seen)
+
+
+def collapse(shape: Shape, strides: Sequence[Shape], apart: Sequence[int] = ()) -> tuple[Shape, list[Shape]]:
+    """The same walk through memory in the fewest axes, at least one: merge neighbours that every view lets merge.
+
+    An axis in `apart` starts a group that merges with nothing before it, and the last group is never left empty.
+    """
+    sizes: list[int] = []
+    steps: list[list[int]] = []
+    is_open = False
+    for axis, size in enumerate(shape):
+        is_open = is_open and axis not in apart
+        if size == 1:
+            continue
+        step = [each[axis] for each in strides]
+        if is_open and steps[-1] == [size * each for each in step]:
+            sizes[-1] *= size
+            steps[-1] = step
+        else:
+            sizes.append(size)
+            steps.append(step)
+        is_open = True
+    if not is_open or len(shape) in apart:
+        sizes.append(1)
+        steps.append([1] * len(strides))
+    return tuple(sizes), list(zip(*steps, strict=True))

@@ -1,0 +1,161 @@
+"""The devices of a Ray cluster's nodes, which come and go."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import time
+from collections.abc import Iterable, Sequence
+
+from gpujobs.core.records import Unavailable
+from gpujobs_service.cluster import calls, members
+from gpujobs_service.cluster.device import RemoteDevice
+from gpujobs_service.cluster.execution import RemoteVisit
+from gpujobs_service.cluster.joining import join
+from gpujobs_service.cluster.members import Member
+from gpujobs_service.cluster.node import Node
+from gpujobs_service.cluster.residency import ClusterResidency
+from gpujobs_service.jobs.job import as_error
+from gpujobs_service.settings import Settings
+from gpujobs_workers.arrays.storage import Storage
+from gpujobs_workers.devices.device import Condition
+from gpujobs_workers.devices.manager import Fleet, Numbering, listing_order
+from gpujobs_workers.memory.buffers import Holdings
+from gpujobs_workers.scheduling.execution import Code
+from gpujobs_workers.scheduling.policy import Budget
+
+log = logging.getLogger("gpujobs")
+
+_POLL_S = 1.0
+_RETRY_S = 10.0
+_REMEMBERED_S = 600
+"""For this long, a lost node's devices are `failed`, and so worth a retry, rather than unknown."""
+_JOINING_HINT = "each node needs the front end's versions of Python, Ray and gpujobs; it is tried again"
+
+
+class Cluster(Fleet[RemoteDevice]):
+    can_grow = True
+    residency: ClusterResidency
+
+    def __init__(self, settings: Settings, residency: ClusterResidency) -> None:
+        super().__init__(residency)
+        self._settings = settings
+        self._hosted: dict[str, tuple[Node, asyncio.Task[None]]] = {}
+        """By Ray's id."""
+        self._named: dict[str, Node] = {}
+        self._devices: dict[str, list[RemoteDevice]] = {}
+        self._unavailable: dict[str, list[Unavailable]] = {}
+        self._follower: asyncio.Task[None] | None = None
+
+    async def start(self, number: Numbering) -> None:
+        """Once one node is ready, the others are only waited for a little longer."""
+        await self._take_stock(number)
+        self._follower = asyncio.create_task(self._follow(number))
+        expected = len(self._hosted)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self._settings.start_timeout_s) as limit:
+                while len(self._unavailable) < expected:  # A node has an entry once it has joined, or failed to.
+                    await asyncio.shield(self.changed)
+                    if self.devices:
+                        limit.reschedule(asyncio.get_running_loop().time() + self._settings.node_timeout_s)
+
+    async def settled(self) -> None:
+        """Nothing to wait for: a node's devices are listed only once their workers have started or failed."""
+
+    async def close(self) -> None:
+        if self._follower:
+            self._follower.cancel()
+        await asyncio.gather(*(node.stop() for node, _ in self._hosted.values()))
+
+    async def refresh(self, devices: Iterable[RemoteDevice]) -> None:
+        await asyncio.gather(*(node.refresh() for node in {device.node for device in devices}))
+
+    def condition(self, device: RemoteDevice) -> Condition:
+        return device.node.conditions[device.id]
+
+    async def probe(self, device: RemoteDevice, *, unless_at_work: bool = False) -> None:
+        await device.node.call(calls.Probe(device.id, unless_at_work), calls.Done)
+
+    def nearness(self, device: RemoteDevice, arrays: Sequence[Storage]) -> tuple[int, int]:
+        held = [replica for storage in arrays if (replica := self.residency.replica(storage, device.node))]
+        on_device = sum(each.nbytes for each in held if device.type != "cpu" and device.id in each.device_ids)
+        return on_device, sum(each.nbytes for each in held)
+
+    async def place(self, device: RemoteDevice, storage: Storage) -> None:
+        async def attempt() -> None:
+            with (await self.residency.replicate(storage, node := device.node)).pinned() as replica:
+                placed, _ = await node.call(calls.Place(device.id, replica.id), calls.Placed)
+                node.whereabouts[replica.id] = placed.devices
+
+        await self.residency.with_room(device.node, attempt)
+
+    def visit(self, device: RemoteDevice, holdings: Holdings, budget: Budget, code: Code) -> RemoteVisit:
+        return RemoteVisit(self.residency, device, holdings, budget, code)
+
+    async def _follow(self, number: Numbering) -> None:
+        while True:
+            await asyncio.sleep(_POLL_S)
+            await self._take_stock(number)
+
+    async def _take_stock(self, number: Numbering) -> None:
+        if (listed := await members.list_members(self._settings.ray_nodes)) is None:
+            return
+        present = {member.id: member for member in listed}
+        for member_id, (node, task) in list(self._hosted.items()):
+            if member_id not in present:
+                node.lose("it left the cluster")
+            if task.done():
+                del self._hosted[member_id]
+        for member in listed:
+            if member.id not in self._hosted:
+                node = Node(member.name, self._settings.node_timeout_s)
+                self._hosted[member.id] = node, asyncio.create_task(self._host(node, member, number))
+        for name, node in list(self._named.items()):
+            if node.lost_at is not None and time.monotonic() > node.lost_at + _REMEMBERED_S:
+                del self._named[name]
+                self._devices.pop(name, None)
+                self._unavailable.pop(name, None)
+                self._publish()
+
+    async def _host(self, node: Node, member: Member, number: Numbering) -> None:
+        """One actor's life."""
+        await self._claim_name(node)
+        try:
+            specs, unavailable = await join(node, member, self._settings, number)
+        except Exception as exception:
+            node.lose((error := as_error(exception)).reason)
+            self._report(node, [Unavailable(backend="ray", reason=error.reason, hint=_JOINING_HINT)])
+            await self._dismiss(node, "a node could not join")
+            await asyncio.sleep(_RETRY_S)
+        else:
+            most = self._settings.max_queued_jobs
+            self._devices[node.name] = [RemoteDevice(*each, node, self.residency, most) for each in specs.items()]
+            log.info("a node joined", extra={"fields": {"node": node.name}})
+            self._report(node, unavailable)
+            await asyncio.shield(node.lost)
+            self._report(node, [])
+            await self._dismiss(node, "a node was lost")
+
+    async def _claim_name(self, node: Node) -> None:
+        """Another that has it may turn out to be this one's last life."""
+        for name in itertools.chain([node.name], (f"{node.name}-{n}" for n in itertools.count(2))):
+            if holder := self._named.get(name):
+                await holder.look()
+            if name not in self._named or self._named[name].lost.done():
+                node.name, self._named[name] = name, node
+                return
+
+    async def _dismiss(self, node: Node, message: str) -> None:
+        if not node.is_stopped:
+            log.warning(message, extra={"fields": {"node": node.name, "detail": node.lost.result().reason}})
+            await asyncio.gather(self.residency.abandon(node), members.end_actor(node.actor))
+
+    def _report(self, node: Node, unavailable: list[Unavailable]) -> None:
+        self._unavailable[node.name] = [each | {"reason": f"on {node.name}, {each['reason']}"} for each in unavailable]
+        self._publish()
+
+    def _publish(self) -> None:
+        self.devices = sorted(itertools.chain(*self._devices.values()), key=listing_order)
+        self.unavailable = list(itertools.chain(*self._unavailable.values()))
+        changed, self.changed = self.changed, asyncio.Future()
+        changed.set_result(None)

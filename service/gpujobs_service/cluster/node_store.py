@@ -1,0 +1,80 @@
+"""What a node holds for the front end: arrays, as plain bytes, and the files of models and built programs."""
+
+import asyncio
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+
+from gpujobs.core.errors import StorageFull
+from gpujobs_service.cluster.calls import Whereabouts
+from gpujobs_workers.arrays.moves import as_bytes
+from gpujobs_workers.arrays.residency import Residency
+from gpujobs_workers.arrays.storage import DeviceCopy, Storage
+from gpujobs_workers.memory import disk
+from gpujobs_workers.memory.buffers import BufferPool, Holdings, Window
+from gpujobs_workers.memory.files import File
+
+
+class Shelf(Residency):
+    def __init__(self, pool: BufferPool, directory: Path, device_bytes: int | None, host_bytes: int) -> None:
+        super().__init__(pool, directory, device_bytes, host_bytes)
+        self.arrays: dict[int, Storage] = {}
+        self._numbers: dict[Storage, int] = {}
+        self._moved: set[int] = set()
+        self._files: dict[int, tuple[File, int]] = {}
+
+    def enter(self, number: int, storage: Storage) -> None:
+        """Takes over one of its holds."""
+        self.arrays[number], self._numbers[storage] = storage, number
+
+    async def write(self, number: int, start: int, content: memoryview, whole_bytes: int) -> None:
+        """An array's bytes never change, so any that it has already are passed over."""
+        values = np.frombuffer(content, np.uint8)
+        if (storage := self.arrays.get(number)) is None:
+            self.enter(number, await self.create(as_bytes(len(values)), values, on_disk=False, room=whole_bytes))
+        elif len(new := values[storage.type.nbytes - start :]):
+            await self.extend(storage, as_bytes(start + len(values)), new, None)
+
+    async def put_file(self, number: int, content: memoryview) -> None:
+        file = File(self._directory / str(number))
+        try:
+            disk.require_space(self._directory, len(content))
+            await asyncio.to_thread(file.path.write_bytes, content)
+        except OSError as error:
+            file.path.unlink(missing_ok=True)
+            raise StorageFull(f"a model or program could not be stored: {error.strerror}") from None
+        self._files[number] = file, len(content)
+
+    def open_file(self, number: int, holdings: Holdings) -> Window:
+        file, nbytes = self._files[number]
+        holdings.pin(file).open(nbytes)
+        return Window(file, 0, nbytes)
+
+    def forget(self, number: int) -> None:
+        """It may never have arrived."""
+        if storage := self.arrays.pop(number, None):
+            del self._numbers[storage]
+            self._moved.discard(number)
+            self.release(storage)
+        if number in self._files:
+            self._files.pop(number)[0].close()
+
+    def whereabouts(self, numbers: Iterable[int]) -> Whereabouts:
+        return {number: self.device_ids(self.arrays[number]) for number in numbers}
+
+    def take_moved(self) -> Whereabouts:
+        moved, self._moved = self._moved, set()
+        return self.whereabouts(moved)
+
+    def adopt(self, storage: Storage, copy: DeviceCopy) -> None:
+        self._note_move(storage)
+        super().adopt(storage, copy)
+
+    def drop(self, copy: DeviceCopy) -> None:
+        self._note_move(copy.storage)
+        super().drop(copy)
+
+    def _note_move(self, storage: Storage | None) -> None:
+        if storage in self._numbers:
+            self._moved.add(self._numbers[storage])

@@ -1,0 +1,71 @@
+"""The data directory, which one service holds at a time."""
+
+import contextlib
+import fcntl
+import sqlite3
+from pathlib import Path
+
+from gpujobs_service.db.arrays import ArrayTable
+from gpujobs_service.db.database import MIGRATIONS, Database
+from gpujobs_service.db.directory import DATABASE, DataDirectory, StoreError
+from gpujobs_service.db.jobs import JobTable
+from gpujobs_service.db.models import ModelTable
+from gpujobs_service.db.programs import ProgramTable
+
+
+class Store:
+    def __init__(self, path: Path) -> None:
+        self.builds = path / "builds"
+        self.scratch = path / "worker-scratch"
+        try:
+            with contextlib.ExitStack() as undo:
+                self._open(path, undo)
+                self._opened = undo.pop_all()
+        except BlockingIOError:
+            raise StoreError(f"another service is using {path}; give this one its own --data-dir") from None
+        except (OSError, sqlite3.OperationalError) as error:
+            raise StoreError(f"cannot use {path} as the data directory: {error}") from None
+        except sqlite3.Error as error:
+            advice = "restore it from a backup, or move the folder away to start afresh"
+            raise StoreError(f"{path / DATABASE} is damaged ({error}); nothing was deleted; {advice}") from None
+
+    def close(self) -> None:
+        """Leave everything in the database's one file, and no stray file beside it."""
+        with self._opened:
+            self._directory.sweep(self._needed_files())
+
+    def _open(self, path: Path, undo: contextlib.ExitStack) -> None:
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        directory = self._directory = DataDirectory(path)
+        if not (path / DATABASE).exists() or not (path / DATABASE).stat().st_size:
+            directory.check_unused()
+        fcntl.flock(undo.enter_context((path / "lock").open("a")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        database = self._database = undo.enter_context(contextlib.closing(Database(path / DATABASE)))
+        if not database.version:
+            directory.check_unused()
+        if database.version > len(MIGRATIONS):
+            later = f"{path} is in format {database.version}, from a later gpujobs"
+            raise StoreError(f"{later}; this one reads up to {len(MIGRATIONS)}")
+        database.migrate()
+        directory.make_folders()
+        self.arrays = ArrayTable(database, path / "arrays")
+        self.programs = ProgramTable(database)
+        self.models = ModelTable(database, path / "models")
+        self.jobs = JobTable(database, path / "jobs")
+        directory.sweep(self._needed_files())
+        self.arrays.undo_interrupted_appends(directory.preserve)
+        directory.is_database_complete = True
+
+    def _needed_files(self) -> set[Path]:
+        return self.arrays.files() | self.models.files() | self.jobs.files()
+
+    def device_number(self, node: str, backend: str, identity: str) -> int:
+        """The index in a device's id: the same as last time, or else one that was never given out."""
+        key = node, backend, identity
+        adding = (
+            "INSERT OR IGNORE INTO devices SELECT ?, ?, ?, COALESCE(MAX(number) + 1, 0) FROM devices WHERE backend = ?"
+        )
+        self._database.execute_now(adding, (*key, backend))
+        query = "SELECT number FROM devices WHERE (node, backend, identity) = (?, ?, ?)"
+        [[number]] = self._database.execute_now(query, key)
+        return int(number)

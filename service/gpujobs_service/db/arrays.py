@@ -1,0 +1,50 @@
+"""Durable arrays: a row and a .npy file each."""
+
+import json
+import sqlite3
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from gpujobs.core.graph import Type
+from gpujobs_service.db.database import Database, Key, Work
+from gpujobs_workers.arrays.host import OnDisk
+
+Row = tuple[Type, Path]
+
+
+class ArrayTable:
+    def __init__(self, database: Database, folder: Path) -> None:
+        self.folder = folder
+        self._database = database
+
+    def load(self) -> dict[Key, Row]:
+        return {
+            (owner, array_id): (Type(dtype, tuple(json.loads(shape))), self.folder / file)
+            for owner, array_id, dtype, shape, file in self._database.execute_now("SELECT * FROM arrays")
+        }
+
+    def files(self) -> set[Path]:
+        return {path for _, path in self.load().values()}
+
+    def undo_interrupted_appends(self, before_cutting: Callable[[Path], None]) -> None:
+        for tensor, path in self.load().values():
+            if (file := OnDisk(path)).has_more_than(tensor):
+                before_cutting(path)
+                file.cut_back(tensor)
+
+    async def change(self, changes: Mapping[Key, Row | None], along: Work | None = None) -> None:
+        """In one transaction, with `along`. None makes an array no longer durable."""
+
+        def write(connection: sqlite3.Connection) -> None:
+            for key, stored in changes.items():
+                if stored is None:
+                    connection.execute("DELETE FROM arrays WHERE (owner, id) = (?, ?)", key)
+                else:
+                    tensor, path = stored
+                    row = (*key, tensor.dtype, json.dumps(tensor.shape), path.name)
+                    connection.execute("REPLACE INTO arrays VALUES (?, ?, ?, ?, ?)", row)
+            if along:
+                along(connection)
+
+        if changes or along:
+            await self._database.transact(write, frees_space=not along and not any(changes.values()))

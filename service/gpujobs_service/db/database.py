@@ -1,0 +1,170 @@
+"""SQLite, from one thread of its own. Transactions that wait together are committed together."""
+
+import asyncio
+import contextlib
+import functools
+import os
+import sqlite3
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from gpujobs.core.errors import StorageFull
+from gpujobs_workers.cancelling import uninterrupted
+from gpujobs_workers.memory import disk
+
+T = TypeVar("T")
+
+_RESERVE_BYTES = 1 << 20
+
+Key = tuple[str, str]
+"""An owner, and one of its ids."""
+Work = Callable[[sqlite3.Connection], object]
+"""Part of a transaction."""
+
+# Each entry takes the database one version further. Released entries never change.
+MIGRATIONS = (
+    """
+    CREATE TABLE devices (
+        node TEXT NOT NULL, backend TEXT NOT NULL, identity TEXT NOT NULL, number INTEGER NOT NULL,
+        PRIMARY KEY (node, backend, identity), UNIQUE (backend, number)
+    );
+    """,
+    """
+    CREATE TABLE arrays (
+        owner TEXT NOT NULL, id TEXT NOT NULL, dtype TEXT NOT NULL, shape TEXT NOT NULL, file TEXT NOT NULL,
+        PRIMARY KEY (owner, id)
+    );
+    """,
+    """
+    CREATE TABLE programs (
+        owner TEXT NOT NULL, id TEXT NOT NULL, language TEXT NOT NULL, names TEXT NOT NULL,
+        device TEXT NOT NULL, kernels TEXT NOT NULL, log TEXT NOT NULL, settings TEXT NOT NULL, code BLOB NOT NULL,
+        PRIMARY KEY (owner, id)
+    );
+    """,
+    """
+    CREATE TABLE jobs (
+        owner TEXT NOT NULL, id TEXT NOT NULL, status TEXT NOT NULL, ended_at REAL, starts INTEGER NOT NULL,
+        nbytes INTEGER NOT NULL, idempotency_key TEXT, fingerprint TEXT,
+        request TEXT NOT NULL, record TEXT, payload BLOB,
+        PRIMARY KEY (owner, id), UNIQUE (owner, idempotency_key)
+    );
+    CREATE INDEX jobs_by_end ON jobs (ended_at);
+    """,
+    """
+    CREATE TABLE models (owner TEXT NOT NULL, id TEXT NOT NULL, description TEXT NOT NULL, PRIMARY KEY (owner, id));
+    CREATE INDEX jobs_by_status ON jobs (owner, status, id);
+    """,
+)
+
+
+class _Request(NamedTuple):
+    work: Callable[[sqlite3.Connection], Any]
+    frees_space: bool
+    outcome: asyncio.Future[Any]
+
+
+class Database:
+    def __init__(self, file: Path) -> None:
+        self._reserve = file.with_name("reserve")
+        self._thread = ThreadPoolExecutor(1, "gpujobs-store")
+        self._waiting: list[_Request] = []
+        self._is_committing = False
+        self._connection = sqlite3.connect(file, check_same_thread=False)
+        try:
+            self.version: int = self._using_reserve(self._open)
+        except BaseException:
+            self._connection.close()
+            raise
+
+    def migrate(self) -> None:
+        for number, migration in enumerate(MIGRATIONS[self.version :], self.version + 1):
+            self._connection.executescript(f"BEGIN; {migration} PRAGMA user_version = {number}; COMMIT;")
+        self._fill_reserve()
+
+    def close(self) -> None:
+        self._thread.shutdown()
+        self._connection.close()
+
+    def execute_now(self, statement: str, values: Sequence[object] = ()) -> list[Any]:
+        """Block until the statement has run. This is for starting and stopping, and for other rare, short waits."""
+        return self._thread.submit(self._commit, [_statement(statement, values)]).result()[0]  # type: ignore[no-any-return]
+
+    async def execute(self, statement: str, values: Sequence[object] = (), *, frees_space: bool = False) -> list[Any]:
+        return await self.transact(_statement(statement, values), frees_space=frees_space)
+
+    async def transact(self, work: Callable[[sqlite3.Connection], T], *, frees_space: bool = False) -> T:
+        """Run `work` atomically, and return once it is on disk.
+
+        A cancellation is put off until the caller's next wait, so the caller always learns whether the commit happened.
+        """
+        return await uninterrupted(self.submit(work, frees_space=frees_space))
+
+    def submit(self, work: Callable[[sqlite3.Connection], T], *, frees_space: bool = False) -> asyncio.Future[T]:
+        """Queue `work` for the next commit. It may be run twice, so it must do nothing but SQL."""
+        self._waiting.append(request := _Request(work, frees_space, asyncio.Future()))
+        if not self._is_committing:
+            self._commit_waiting()
+        return request.outcome
+
+    def _open(self) -> int:
+        self._connection.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;")
+        [[version]] = self._connection.execute("PRAGMA user_version")
+        return int(version)
+
+    def _commit_waiting(self) -> None:
+        """Everything that arrived during the last sync shares the next one."""
+        group, self._waiting = self._waiting, []
+        self._is_committing = bool(group)
+        if group:
+            committing = asyncio.get_running_loop().run_in_executor(self._thread, self._commit_group, group)
+            committing.add_done_callback(lambda done: self._report(group, done.result()))
+
+    def _report(self, group: list[_Request], outcomes: list[Any]) -> None:
+        self._commit_waiting()
+        for request, outcome in zip(group, outcomes, strict=True):
+            if isinstance(outcome, sqlite3.OperationalError):
+                request.outcome.set_exception(StorageFull(f"the database cannot be written: {outcome}"))
+            elif isinstance(outcome, Exception):
+                request.outcome.set_exception(outcome)
+            else:
+                request.outcome.set_result(outcome)
+
+    def _commit_group(self, group: list[_Request]) -> list[Any]:
+        """Each request's result or exception. If the group fails, they are tried singly, so only the culprit does."""
+        try:
+            commit = functools.partial(self._commit, [request.work for request in group])
+            return self._using_reserve(commit) if all(request.frees_space for request in group) else commit()
+        except Exception as error:
+            return [error] if len(group) == 1 else [self._commit_group([request])[0] for request in group]
+
+    def _commit(self, works: Sequence[Callable[[sqlite3.Connection], Any]]) -> list[Any]:
+        with self._connection:
+            return [work(self._connection) for work in works]
+
+    def _using_reserve(self, write: Callable[[], T]) -> T:
+        """Recording a deletion takes space too. On a full disk, that comes from a file kept for the purpose."""
+        try:
+            return write()
+        except sqlite3.OperationalError:
+            with contextlib.suppress(OSError):
+                os.truncate(self._reserve, 0)
+            result = write()
+            # From here on the log is written from its start again, in space that it already has.
+            with contextlib.suppress(sqlite3.OperationalError):
+                self._connection.execute("PRAGMA wal_checkpoint(RESTART)")
+            return result
+        finally:
+            self._fill_reserve()
+
+    def _fill_reserve(self) -> None:
+        with contextlib.suppress(OSError), self._reserve.open("ab") as file:
+            if file.tell() < _RESERVE_BYTES:
+                disk.require_space(self._reserve.parent, _RESERVE_BYTES)
+                os.posix_fallocate(file.fileno(), 0, _RESERVE_BYTES)
+
+
+def _statement(statement: str, values: Sequence[object]) -> Callable[[sqlite3.Connection], list[Any]]:
+    return lambda connection: connection.execute(statement, values).fetchall()

@@ -1,0 +1,65 @@
+"""Stored programs: a row each, with the code and what building it told."""
+
+import json
+from typing import NamedTuple
+
+from gpujobs.core.programs import Language, Program
+from gpujobs.core.records import ProgramRecord, ProgramSummary
+from gpujobs_service.db.database import Database, Key
+
+_WHERE = "WHERE (owner, id) = (?, ?)"
+
+
+class Listed(NamedTuple):
+    language: Language
+    names: tuple[str, ...]
+    """Those that it is built with."""
+    nbytes: int
+
+
+class ProgramTable:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def load(self) -> dict[Key, Listed]:
+        query = "SELECT owner, id, language, names, length(settings) + length(code) FROM programs"
+        return {
+            (owner, program_id): Listed(language, tuple(json.loads(names)), nbytes)
+            for owner, program_id, language, names, nbytes in self._database.execute_now(query)
+        }
+
+    async def put(self, key: Key, program: Program, names: tuple[str, ...], record: ProgramRecord) -> None:
+        built = json.dumps(names), record["device"], json.dumps(record["kernels"]), record["log"]
+        row = (*key, program.language, *built, _settings(program), program.code)
+        await self._database.execute("REPLACE INTO programs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
+
+    async def delete(self, key: Key) -> None:
+        await self._database.execute(f"DELETE FROM programs {_WHERE}", key, frees_space=True)
+
+    async def program(self, key: Key) -> Program | None:
+        query = f"SELECT language, code, settings FROM programs {_WHERE}"
+        for language, code, settings in await self._database.execute(query, key):
+            options, defines, headers = json.loads(settings)
+            return Program(language, code, tuple(options), tuple(map(tuple, defines)), tuple(map(tuple, headers)))
+        return None
+
+    async def record(self, key: Key) -> ProgramRecord | None:
+        query = f"SELECT language, device, kernels, log FROM programs {_WHERE}"
+        for language, device, kernels, log in await self._database.execute(query, key):
+            return ProgramRecord(id=key[1], language=language, device=device, kernels=json.loads(kernels), log=log)
+        return None
+
+    async def summaries(self, owner: str) -> list[ProgramSummary]:
+        query = "SELECT id, language, device, kernels FROM programs WHERE owner = ? ORDER BY rowid"
+        return [
+            ProgramSummary(id=program_id, language=language, device=device, kernels=json.loads(kernels))
+            for program_id, language, device, kernels in await self._database.execute(query, (owner,))
+        ]
+
+
+def stored_bytes(program: Program) -> int:
+    return len(_settings(program)) + len(program.code)
+
+
+def _settings(program: Program) -> str:
+    return json.dumps([program.options, program.defines, program.headers])

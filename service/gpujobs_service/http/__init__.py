@@ -1,0 +1,1 @@
+"""The HTTP front end: connections, authentication, bodies, responses and routes."""

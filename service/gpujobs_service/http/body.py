@@ -1,0 +1,122 @@
+"""Bodies into shared memory, and answers out of it."""
+
+import contextlib
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from starlette.requests import ClientDisconnect
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from gpujobs.core.errors import RequestTimeout, UnsupportedMediaType, brief
+from gpujobs.core.wire.answer import Chunk
+from gpujobs.core.wire.request import Format, body_format
+from gpujobs_service.http.bulk import Patience
+from gpujobs_service.http.protocol import Exchange
+from gpujobs_service.settings import Settings
+from gpujobs_workers.ipc.framing import INLINE_BYTES
+from gpujobs_workers.memory.buffers import Block, Buffer, Holdings, new_memfd
+
+
+class Upload(NamedTuple):
+    content_type: str
+    query: str
+    body: Block
+
+
+async def receive_upload(
+    scope: Scope, receive: Receive, settings: Settings, holdings: Holdings, *, is_json: bool
+) -> Upload:
+    """`is_json` says which limit applies to a body of no stated type."""
+    refuse_compressed(scope)
+    content_type = dict(scope["headers"]).get(b"content-type", b"").decode("latin-1")
+    stated = body_format(content_type)
+
+    def check_size(size: int) -> None:
+        if stated is Format.JSON or (stated is Format.UNSTATED and is_json):
+            settings.check("max_json_bytes", size, "bytes of JSON", advice="send large tensors as .npy")
+
+    body = await receive_body(scope, receive, settings, holdings, check_size)
+    return Upload(content_type, str(scope["query_string"], "utf-8", "replace"), body)
+
+
+def content_encoding(scope: Scope) -> str:
+    return str(dict(scope["headers"]).get(b"content-encoding", b"identity"), "latin-1").strip().lower()
+
+
+def refuse_compressed(scope: Scope) -> None:
+    if (encoding := content_encoding(scope)) != "identity":
+        raise UnsupportedMediaType(f"the Content-Encoding is {brief(encoding)}; send the body uncompressed")
+
+
+async def receive_body(
+    scope: Scope, receive: Receive, settings: Settings, holdings: Holdings, own_limit: Callable[[int], None]
+) -> Block:
+    """`own_limit` may refuse a size that `max_body_bytes` would allow."""
+
+    def check_size(size: int) -> None:
+        own_limit(size)
+        settings.check("max_body_bytes", size, "bytes in the body")
+
+    check_size(length := int(dict(scope["headers"]).get(b"content-length", 0)))
+    exchange, silence_s = Exchange.of(scope), settings.body_timeout_s
+    body: Block | None = exchange.take_whole_body() if 0 < length <= INLINE_BYTES else None
+    try:
+        if length > INLINE_BYTES:
+            body = holdings.take(length)
+            await exchange.receive_into(body.view, Patience(silence_s), holdings.account)
+        elif body is None:
+            body = holdings.adopt(await _receive_stream(receive, check_size, Patience(silence_s), holdings))
+    except TimeoutError:
+        raise RequestTimeout(f"too little of the body came for {silence_s:g} s, the limit body_timeout_s") from None
+    return body
+
+
+async def _receive_stream(
+    receive: Receive, check_size: Callable[[int], None], patience: Patience, holdings: Holdings
+) -> Block:
+    """The ordinary way, for small bodies and for those whose length is not known in advance."""
+    pending, size, file = b"", 0, None
+    with contextlib.ExitStack() as stack:
+        more = True
+        while more:
+            async with patience.waiting():
+                message = await receive()
+            if message["type"] == "http.disconnect":
+                raise ClientDisconnect
+            more = message["more_body"]
+            pending += message["body"]
+            check_size(size := size + len(message["body"]))
+            patience.reward(len(message["body"]))
+            if size > INLINE_BYTES:
+                await holdings.account.admit(len(pending))
+                file = file or stack.enter_context(os.fdopen(new_memfd("body"), "wb"))
+                file.write(pending)
+                pending = b""
+        if file is None:
+            return pending
+        file.flush()
+        return Buffer(os.dup(file.fileno()))
+
+
+async def send_chunks(exchange: Exchange, send: Send, headers: Mapping[bytes, str], chunks: Sequence[Chunk]) -> None:
+    """Answer 200 without copying large chunks. When this returns, the memory behind them may be reused."""
+    size = sum(map(len, chunks))
+    fields = [(b"content-length", b"%d" % size), *[(name, value.encode()) for name, value in headers.items()]]
+    await send({"type": "http.response.start", "status": 200, "headers": fields})
+    if size <= INLINE_BYTES:
+        await send({"type": "http.response.body", "body": b"".join(chunks)})
+        return
+    await exchange.send_from(chunks)
+    await send({"type": "http.response.body", "body": b""})
+
+
+class ChunksResponse(Response):
+    def __init__(self, chunks: Sequence[Chunk], media: str, headers: Mapping[bytes, str] = {}) -> None:
+        super().__init__()
+        self._chunks, self._fields = chunks, {b"content-type": media, **headers}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        chunks, self._chunks = self._chunks, ()
+        await send_chunks(Exchange.of(scope), send, self._fields, chunks)

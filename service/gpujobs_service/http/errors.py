@@ -1,0 +1,81 @@
+"""Every error, as `application/problem+json`; or under `/v2`, as that protocol has it."""
+
+import json
+
+from fastapi import FastAPI
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Match
+from starlette.types import Receive, Scope, Send
+
+from gpujobs.core.errors import Error, InvalidJob, MethodNotAllowed, NotFound, brief
+from gpujobs.core.records import Problem, problem
+from gpujobs_service.http.protocol import Exchange
+
+MEDIA_TYPE = "application/problem+json"
+
+_METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE")
+_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    408: {"Connection": "close"},
+    429: {"Retry-After": "1"},
+    503: {"Retry-After": "1"},
+}
+
+
+def problem_response(error: Error, job: str | None = None) -> Response:
+    return ProblemResponse(problem(error, job))
+
+
+def is_v2(path: str) -> bool:
+    return f"{path}/".startswith("/v2/")
+
+
+def v2_status(status: int) -> int:
+    return 400 if status == 422 else status
+
+
+class ProblemResponse(Response):
+    def __init__(self, found: Problem) -> None:
+        super().__init__(json.dumps(found), found["status"], _HEADERS.get(found["status"]), MEDIA_TYPE)
+        self._found = found
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if is_v2(scope["path"]):
+            self.body = json.dumps({"error": self._found["detail"], "code": self._found["code"]}).encode()
+            self.status_code = v2_status(self.status_code)
+            self.headers.update({"content-type": "application/json", "content-length": str(len(self.body))})
+        await super().__call__(scope, receive, send)
+
+
+def handle_errors(app: FastAPI) -> None:
+    @app.exception_handler(Error)
+    async def ours(_: Request, error: Error) -> Response:
+        return problem_response(error)
+
+    @app.exception_handler(RequestValidationError)
+    async def bad_parameter(_: Request, error: RequestValidationError) -> Response:
+        fault = error.errors()[0]
+        reason = f"got {brief(fault['input'])}, but {fault['msg'].replace('Input', 'it')}"
+        return problem_response(InvalidJob(reason, field=fault["loc"][1]))
+
+    @app.exception_handler(ClientDisconnect)
+    async def hung_up(request: Request, _: ClientDisconnect) -> Response:
+        Exchange.of(request.scope).abandon()
+        return Response()
+
+    @app.exception_handler(HTTPException)
+    async def from_router(request: Request, error: HTTPException) -> Response:
+        path = brief(request.scope["path"])
+        if error.status_code != MethodNotAllowed.status:
+            return problem_response(NotFound(f"nothing is at {path}; /docs lists the routes"))
+        allowed = ", ".join(each for each in _METHODS if _is_routed(app, {**request.scope, "method": each}))
+        response = problem_response(MethodNotAllowed(f"{path} takes {allowed}, not {request.method}"))
+        response.headers["Allow"] = allowed
+        return response
+
+
+def _is_routed(app: FastAPI, scope: Scope) -> bool:
+    return any(route.matches(scope)[0] is Match.FULL for route in app.routes)

@@ -1,0 +1,58 @@
+"""The routes, and what they share. Each finds the service in its application's state."""
+
+import re
+from collections.abc import AsyncIterator
+from typing import Annotated, cast
+
+from fastapi import Depends, Path
+from starlette.requests import Request
+
+from gpujobs.core.errors import InvalidJob, brief, suggest
+from gpujobs.core.schema import ID_PATTERN
+from gpujobs_service.db.database import Key
+from gpujobs_service.http.keys import owner_of
+from gpujobs_service.jobs.durable import Spool
+from gpujobs_service.service import Service
+from gpujobs_workers.memory.buffers import Holdings
+
+
+def service_of(request: Request) -> Service:
+    return cast(Service, request.app.state.service)
+
+
+def spool_of(request: Request) -> Spool:
+    return cast(Spool, request.app.state.spool)
+
+
+def check_id(text: str) -> None:
+    if not re.fullmatch(ID_PATTERN, text):
+        raise InvalidJob(f"got {brief(text)}, but an id matches {ID_PATTERN}", field="id")
+
+
+def refuse_unknown(request: Request, known: set[str]) -> None:
+    for name in request.query_params.keys() - known:
+        raise InvalidJob(f"unknown parameter; {suggest(name, known)}", field=name[:128])
+
+
+async def _owner(request: Request) -> str:
+    return owner_of(request.scope)
+
+
+Owner = Annotated[str, Depends(_owner)]
+
+
+async def _key(owner: Owner, name: Annotated[str, Path(alias="id")]) -> Key:
+    return owner, name
+
+
+Owned = Annotated[Key, Depends(_key)]
+"""The caller's thing that has the id in the path."""
+
+
+async def _holdings(request: Request, owner: Owner) -> AsyncIterator[Holdings]:
+    """They last until the answer has been sent."""
+    with Holdings(service_of(request).pool, owner, is_for_jobs=False) as holdings:
+        yield holdings
+
+
+Held = Annotated[Holdings, Depends(_holdings)]

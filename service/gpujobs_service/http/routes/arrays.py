@@ -1,0 +1,156 @@
+"""Stored arrays."""
+
+from collections.abc import AsyncIterator
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, Path, Query, Request, Response
+
+from gpujobs.core.dtypes import DType
+from gpujobs.core.errors import ArrayNotFound, InvalidJob, NotFound
+from gpujobs.core.records import Appended, ArrayList, ArrayRecord, Encoding, Output
+from gpujobs.core.schema import ArrayPatch, validate
+from gpujobs.core.selector import parse_selector
+from gpujobs.core.wire.answer import FOR_ARRAYS, Media, check_format, negotiate
+from gpujobs.core.wire.request import read_json
+from gpujobs_service.db.database import Key
+from gpujobs_service.http.body import ChunksResponse, receive_upload
+from gpujobs_service.http.responses import write_tensor
+from gpujobs_service.http.route_docs import BAD_BODY, BINARY, described, json_body, tensor_responses
+from gpujobs_service.http.routes import Held, Owner, check_id, refuse_unknown, service_of
+from gpujobs_service.jobs.placement import Choice, Needs
+from gpujobs_workers.memory.buffers import view_of
+
+router = APIRouter(tags=["arrays"])
+
+
+async def _key(
+    owner: Owner, array_id: Annotated[str, Path(alias="id", openapi_examples={"x": {"value": "x"}})]
+) -> AsyncIterator[Key]:
+    try:
+        yield owner, array_id
+    except ArrayNotFound as lost:  # With its node, during this request.
+        raise NotFound(lost.reason) from None
+
+
+async def _description(
+    request: Request,
+    dtype: Annotated[DType | None, Query(description="Of raw bytes, or of a bare list.")] = None,
+    shape: Annotated[list[str] | None, Query(description="Such as `2,3`.")] = None,
+    strides: Annotated[list[str] | None, Query(description="In elements.")] = None,
+    offset: Annotated[int | None, Query(description="In elements.")] = None,
+) -> None:
+    """These are read with the body. Declaring them here documents them, and catches a misspelt one."""
+    known = {"dtype", "shape", "strides", "offset", *(("durable", "device") if request.method == "PUT" else ())}
+    refuse_unknown(request, known)
+
+
+ArrayKey = Annotated[Key, Depends(_key)]
+
+_ABSENT = described(status_404="There is no such array.")
+_NO_ROOM = described(
+    status_507="The disk or the key's quota is full.", status_503="The device that holds the array is not working."
+)
+_BAD_BODY = BAD_BODY | described(status_422="The tensor, the id or a parameter is not valid.")
+
+
+def _tensor_body(example: Any) -> dict[str, Any]:
+    return json_body("Tensor", example, **dict.fromkeys((Media.NPY, Media.RAW), BINARY))
+
+
+@router.get("/arrays")
+async def list_arrays(request: Request, owner: Owner) -> ArrayList:
+    catalog = service_of(request).catalog
+    return ArrayList(arrays=[catalog.describe((owner, array_id)) for array_id in catalog.ids(owner)])
+
+
+@router.put(
+    "/arrays/{id}",
+    status_code=201,
+    dependencies=[Depends(_description)],
+    responses={200: {"model": ArrayRecord, "description": "It replaced an array."}, **_BAD_BODY, **_NO_ROOM},
+    openapi_extra=_tensor_body({"data": [[1, 2], [3, 4]], "dtype": "float32"}),
+)
+async def put_array(
+    request: Request,
+    response: Response,
+    key: ArrayKey,
+    holdings: Held,
+    durable: Annotated[bool, Query(description="Whether it is on disk before the answer.")] = True,
+    device: Annotated[str | None, Query(description="A selector: where to put it now, ahead of its first job.")] = None,
+) -> ArrayRecord:
+    """Store a .npy file, a JSON tensor or raw bytes."""
+    service = service_of(request)
+    check_id(key[1])
+    selector = None if device is None else parse_selector(device, "device")
+    upload = await receive_upload(request.scope, request.receive, service.settings, holdings, is_json=False)
+    tensor, values = await service.checker.check_array(upload, None, holdings)
+    target = selector and Choice(await service.discovered(), selector, Needs(dtypes={tensor.dtype})).best()
+    service.catalog.check_room(key[0], {key[1]: tensor})
+    storage = await service.residency.create(tensor, values, on_disk=durable)
+    holdings.defer(service.residency.release, storage)
+    if target:
+        await service.fleet.place(target, storage)
+    if await service.catalog.bind({key: storage}, durable):
+        response.status_code = 200
+    return service.catalog.describe(key)
+
+
+@router.get("/arrays/{id}", responses=_ABSENT)
+async def get_array(request: Request, key: ArrayKey) -> ArrayRecord:
+    return service_of(request).catalog.describe(key)
+
+
+@router.get(
+    "/arrays/{id}/data",
+    response_class=Response,
+    responses=tensor_responses() | _ABSENT | _NO_ROOM,
+)
+async def get_array_data(request: Request, key: ArrayKey, holdings: Held, encoding: Encoding = "list") -> Response:
+    service = service_of(request)
+    storage, tensor = service.catalog.hold(key, holdings)
+    media = negotiate(request.headers.get("accept", ""), FOR_ARRAYS)
+    check_format([tensor], media, encoding, service.settings)
+    block = holdings.pin(await service.residency.on_host(storage)).block(0, tensor.nbytes)
+    record = Output(dtype=tensor.dtype, shape=list(tensor.shape))  # type: ignore[typeddict-item]
+    return ChunksResponse(await write_tensor(service.converters, record, block, media, encoding, holdings), media)
+
+
+@router.post(
+    "/arrays/{id}/append",
+    dependencies=[Depends(_description)],
+    responses={**_ABSENT, **_BAD_BODY, **_NO_ROOM, **described(status_409="An unfinished job will keep it.")},
+    openapi_extra=_tensor_body([[5, 6]]),
+)
+async def append_rows(request: Request, key: ArrayKey, holdings: Held) -> Appended:
+    """Add rows, all or none. Bare values and raw bytes take the array's dtype."""
+    service = service_of(request)
+    service.catalog.find(key)
+    upload = await receive_upload(request.scope, request.receive, service.settings, holdings, is_json=False)
+    first_row = None
+    while first_row is None:  # The array may be replaced meanwhile, by one of another type.
+        storage, tensor = service.catalog.hold(key, holdings)
+        _, rows = await service.checker.check_array(upload, tensor, holdings)
+        first_row = await service.catalog.append(key, storage, rows)
+    return Appended(first_row=first_row, **service.catalog.describe(key))
+
+
+@router.patch(
+    "/arrays/{id}",
+    responses={**_ABSENT, **_BAD_BODY, **_NO_ROOM},
+    openapi_extra=json_body("ArrayPatch", {"durable": True}),
+)
+async def patch_array(request: Request, key: ArrayKey, holdings: Held) -> ArrayRecord:
+    """Make it durable, or scratch. Any `PATCH` counts as use."""
+    service = service_of(request)
+    _, _, body = await receive_upload(request.scope, request.receive, service.settings, holdings, is_json=True)
+    if len(body) > 1024:
+        raise InvalidJob(f'got {len(body):,} bytes, but the body is an object such as {{"durable": true}}')
+    patch = validate(ArrayPatch, read_json(view_of(body), service.settings) if len(body) else {}, InvalidJob)
+    await service.catalog.patch(key, patch.durable)
+    return service.catalog.describe(key)
+
+
+@router.delete("/arrays/{id}", status_code=204, responses=_ABSENT)
+async def delete_array(request: Request, key: ArrayKey) -> None:
+    """Jobs that were accepted before keep its value."""
+    await service_of(request).catalog.delete(key)

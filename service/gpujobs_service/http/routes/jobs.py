@@ -1,0 +1,160 @@
+"""Jobs, once they have been submitted."""
+
+import contextlib
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request, Response
+from starlette.responses import JSONResponse
+
+from gpujobs.core.errors import Conflict, NotFound, TooLarge, brief, suggest
+from gpujobs.core.graph import pack
+from gpujobs.core.records import Encoding, JobList, JobRecord, Status
+from gpujobs.core.wire.answer import FOR_JOBS, FOR_OUTPUTS, Media, check_format, negotiate, output_types
+from gpujobs_service.db.database import Key
+from gpujobs_service.http.body import ChunksResponse
+from gpujobs_service.http.protocol import Exchange
+from gpujobs_service.http.responses import rendering_bytes, write_job, write_tensor
+from gpujobs_service.http.route_docs import BINARY, described, tensor_responses
+from gpujobs_service.http.routes import Held, Owned, Owner, service_of, spool_of
+from gpujobs_service.service import Service
+from gpujobs_workers.memory.buffers import Block, Holdings, part_of
+
+router = APIRouter(tags=["jobs"])
+
+
+Encoded = Annotated[Encoding | None, Query(description="By default, the job's own.")]
+
+_ABSENT = described(status_404="There is no such job.")
+_BAD_PARAMETER = described(status_422="A parameter is not valid.")
+
+
+@router.get("/jobs", responses=_BAD_PARAMETER)
+async def list_jobs(
+    request: Request,
+    owner: Owner,
+    status: Status | None = None,
+    limit: Annotated[int, Query(ge=1, le=1000)] = 100,
+    cursor: Annotated[str, Query(pattern="^[0-9a-f]*$", description="The last page's `next`.")] = "",
+) -> JobList:
+    """Newest first, without tensors' data."""
+    service, before = service_of(request), cursor or "g"
+    tickets = [each for each in service.tickets.of(owner) if each.id < before and status in (None, each.status)]
+    found = {each.id: each.record() for each in sorted(tickets, key=lambda each: each.id)[-limit - 1 :]}
+    found |= {each["id"]: each for each in await service.store.jobs.records(owner, status, before, limit + 1)}
+    page = sorted(found, reverse=True)[:limit]
+    return JobList(jobs=[found[each] for each in page], next=page[-1] if len(found) > limit else None)
+
+
+@router.get(
+    "/jobs/{id}",
+    response_model=JobRecord,
+    responses={
+        200: {"content": {Media.NPY: BINARY, Media.MULTIPART: BINARY}},
+        **_ABSENT,
+        **_BAD_PARAMETER,
+        **described(status_406=".npy lacks bfloat16.", status_429="Other requests hold the memory."),
+    },
+)
+async def get_job(
+    request: Request,
+    key: Owned,
+    holdings: Held,
+    wait: Annotated[float, Query(ge=0, allow_inf_nan=False, description="Seconds to wait for it to end.")] = 0,
+    encoding: Encoded = None,
+    data: Annotated[bool, Query(description="`false` leaves out the outputs' values.")] = True,
+) -> Response:
+    """The record, whatever its status. Once an async job has succeeded, `Accept` works as it does for `POST /jobs`.
+    Outputs with too many values for lists come without `data`."""
+    service = service_of(request)
+    if wait and (ticket := service.tickets.find(*key)):
+        with Exchange.of(request.scope).cancelled_by_hang_up():
+            await spool_of(request).wait(ticket, min(wait, service.settings.max_timeout_s))
+    record, own_encoding = await find_record(service, key)
+    if data and own_encoding and not record["error"]:
+        media = negotiate(request.headers.get("accept", ""), FOR_JOBS)
+        with contextlib.suppress(TooLarge):
+            return await results_response(service, record, media, encoding or own_encoding, holdings)
+    return JSONResponse(record)
+
+
+@router.get(
+    "/jobs/{id}/outputs/{name:path}",
+    response_class=Response,
+    responses=tensor_responses()
+    | described(status_404="There is no such job or output.", status_409="It has not succeeded."),
+)
+async def get_output(request: Request, key: Owned, name: str, holdings: Held, encoding: Encoded = None) -> Response:
+    """One output of an async job."""
+    service = service_of(request)
+    record, own_encoding = await find_record(service, key)
+    if record["status"] != "succeeded":
+        raise Conflict(f"the job's status is {record['status']}, so it has no outputs; GET /jobs/{key[1]} says more")
+    if own_encoding is None:
+        raise NotFound("the job's outputs went to its caller; to have them kept, send Prefer: respond-async")
+    names, types = [each["name"] for each in record["outputs"]], output_types(record["outputs"])
+    if name not in names:
+        raise NotFound(f"the job has no output {brief(name)}; {suggest(name, names)}")
+    position, encoding = names.index(name), encoding or own_encoding
+    media = negotiate(request.headers.get("accept", ""), FOR_OUTPUTS)
+    check_format([types[position]], media, encoding, service.settings)
+    values = part_of(await _outputs(service, record, holdings), pack(types)[0][position], types[position].nbytes)
+    chunks = await write_tensor(service.converters, record["outputs"][position], values, media, encoding, holdings)
+    return ChunksResponse(chunks, media)
+
+
+@router.post("/jobs/{id}/cancel", responses=_ABSENT)
+async def cancel_job(request: Request, key: Owned) -> JobRecord:
+    """Stop it, even inside a kernel, and answer once it has ended. One that had ended already stays as it was."""
+    await _stop(request, key)
+    return (await find_record(service_of(request), key))[0]
+
+
+@router.delete("/jobs/{id}", status_code=204, responses=_ABSENT | described(status_507="The disk is full."))
+async def delete_job(request: Request, key: Owned) -> None:
+    """Cancel it, and drop its record, its outputs and its `Idempotency-Key`. Arrays that it kept stay."""
+    tickets = service_of(request).tickets
+    await _stop(request, key)
+    if ticket := tickets.find(*key):
+        tickets.forget(ticket)
+    elif not await spool_of(request).delete(key):
+        raise _absent(key)
+
+
+async def find_record(service: Service, key: Key) -> tuple[JobRecord, Encoding | None]:
+    """With its encoding, if it has ended and is on disk."""
+    if ticket := service.tickets.find(*key):
+        return ticket.record(), None
+    if found := await service.store.jobs.record(key):
+        return found
+    raise _absent(key)
+
+
+async def results_response(
+    service: Service, record: JobRecord, media: Media, encoding: Encoding, holdings: Holdings
+) -> Response:
+    check_format(types := output_types(record["outputs"]), media, encoding, service.settings)
+    await holdings.account.admit(rendering_bytes(types, media, encoding))
+    outputs = await _outputs(service, record, holdings)
+    chunks, content_type = await write_job(
+        service.converters, lambda: record, types, outputs, media, encoding, holdings
+    )
+    return ChunksResponse(
+        chunks, content_type, {b"gpujobs-job": record["id"], b"gpujobs-device": record["device"] or ""}
+    )
+
+
+async def _outputs(service: Service, record: JobRecord, holdings: Holdings) -> Block:
+    key, nbytes = (holdings.owner, record["id"]), pack(output_types(record["outputs"]))[1]
+    if (outputs := await service.store.jobs.payload(key, nbytes, holdings)) is None:
+        raise _absent(key)
+    return outputs
+
+
+async def _stop(request: Request, key: Key) -> None:
+    if ticket := service_of(request).tickets.find(*key):
+        ticket.cancel()
+        await spool_of(request).wait(ticket)
+
+
+def _absent(key: Key) -> NotFound:
+    return NotFound(f"no job has the id {brief(key[1])}; it may have been deleted, or have expired")

@@ -1,0 +1,70 @@
+"""Stored programs."""
+
+from fastapi import APIRouter, Request
+
+from gpujobs.core.errors import NotFound, brief, suggest
+from gpujobs.core.programs import records_named
+from gpujobs.core.records import KernelRecord, ProgramList, ProgramRecord
+from gpujobs_service.http.body import receive_upload
+from gpujobs_service.http.protocol import Exchange
+from gpujobs_service.http.route_docs import BAD_BODY, described, json_body
+from gpujobs_service.http.routes import Held, Owned, Owner, service_of
+from gpujobs_service.jobs.placement import Choice, Needs, first_to_take
+from gpujobs_workers.scheduling.policy import Budget
+
+router = APIRouter(tags=["programs"])
+
+
+_ABSENT = described(status_404="There is no such program.")
+_EXAMPLE = {"language": "opencl", "source": "kernel void twice(global float* x) { x[get_global_id(0)] *= 2; }"}
+
+
+@router.post(
+    "/programs",
+    status_code=201,
+    responses={
+        **BAD_BODY,
+        **described(
+            status_422="It is not valid, does not build, or has no device.",
+            status_429="Too many jobs are waiting.",
+            status_503="No device of its language is working.",
+            status_507="The disk is full, or there are too many.",
+        ),
+    },
+    openapi_extra=json_body("NewProgram", _EXAMPLE),
+)
+async def create_program(request: Request, holdings: Held) -> ProgramRecord:
+    """Build a program and store it. The same program gets the same id. A form with `source` as a file works too."""
+    service = service_of(request)
+    upload = await receive_upload(request.scope, request.receive, service.settings, holdings, is_json=True)
+    posted = await service.checker.check_program(upload, holdings.owner)
+    owner, needs = holdings.owner, Needs(languages={posted.program.language})
+    with Exchange.of(request.scope).cancelled_by_hang_up():
+        devices = Choice(await service.discovered(), service.selector(posted.device), needs).ranked()
+        return await first_to_take(
+            devices, lambda each: service.programs.add(owner, posted, each, Budget(posted.timeout_s, owner=owner))
+        )
+
+
+@router.get("/programs")
+async def list_programs(request: Request, owner: Owner) -> ProgramList:
+    return ProgramList(programs=await service_of(request).store.programs.summaries(owner))
+
+
+@router.get("/programs/{id}", responses=_ABSENT)
+async def get_program(request: Request, key: Owned) -> ProgramRecord:
+    return await service_of(request).programs.describe(key)
+
+
+@router.get("/programs/{id}/kernels/{name:path}", responses=described(status_404="There is no such program or kernel."))
+async def get_kernel(request: Request, key: Owned, name: str) -> KernelRecord:
+    """A template's instance is here once it has been among the program's `names`."""
+    kernels = (await service_of(request).programs.describe(key))["kernels"]
+    if found := records_named(name, kernels):
+        return found[0]
+    raise NotFound(f"the program has no kernel {brief(name)}; {suggest(name, (each['name'] for each in kernels))}")
+
+
+@router.delete("/programs/{id}", status_code=204, responses=_ABSENT)
+async def delete_program(request: Request, key: Owned) -> None:
+    await service_of(request).programs.delete(key)

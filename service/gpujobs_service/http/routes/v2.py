@@ -1,0 +1,164 @@
+"""The Open Inference Protocol's routes that describe, with Triton's for a model's configuration and the repository."""
+
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, Path, Request
+from typing_extensions import TypedDict
+
+import gpujobs
+from gpujobs.core.errors import Unsupported
+from gpujobs.core.models import Model, Port
+from gpujobs.core.wire.inference import DATATYPES, VERSION
+from gpujobs_service.http.route_docs import described
+from gpujobs_service.http.routes import Owner, health, service_of
+from gpujobs_service.http.routes.infer import find_version
+from gpujobs_service.jobs.placement import Choice, Needs
+
+router = APIRouter(prefix="/v2", tags=["Open Inference Protocol"])
+
+_PLATFORM = "onnxruntime_onnx"
+_ABSENT = described(status_404="There is no such model.")
+
+
+class ServerMetadata(TypedDict):
+    name: str
+    version: str
+    extensions: list[str]
+
+
+class TensorMetadata(TypedDict):
+    """An open size is -1."""
+
+    name: str
+    datatype: str
+    shape: list[int]
+
+
+class ModelMetadata(TypedDict):
+    name: str
+    versions: list[str]
+    platform: str
+    inputs: list[TensorMetadata]
+    outputs: list[TensorMetadata]
+
+
+class Live(TypedDict):
+    live: bool
+
+
+class Ready(TypedDict):
+    ready: bool
+
+
+class ModelReady(Ready):
+    name: str
+
+
+class Indexed(TypedDict):
+    name: str
+    version: str
+    state: str
+
+
+async def _named(request: Request, owner: Owner, model_id: Annotated[str, Path(alias="id")]) -> tuple[str, Model]:
+    return model_id, find_version(service_of(request), owner, model_id, request.path_params.get("version"))
+
+
+Named = Annotated[tuple[str, Model], Depends(_named)]
+
+
+@router.get("")
+async def server_metadata() -> ServerMetadata:
+    extensions = ["binary_tensor_data", "model_configuration"]
+    return ServerMetadata(name="gpujobs", version=gpujobs.__version__, extensions=extensions)
+
+
+@router.get("/health/live")
+async def server_live() -> Live:
+    return Live(live=True)
+
+
+@router.get("/health/ready", responses=described(status_503="No device can take a job."))
+async def server_ready(request: Request) -> Ready:
+    """As `/health`."""
+    await health.health(request)
+    return Ready(ready=True)
+
+
+@router.get("/models/{id}/versions/{version}", include_in_schema=False)
+@router.get("/models/{id}", responses=_ABSENT)
+async def model_metadata(named: Named) -> ModelMetadata:
+    """In this and the routes below it, `/versions/1` may follow the id."""
+    name, model = named
+    inputs, outputs = (
+        [TensorMetadata(name=port.name, datatype=DATATYPES[port.dtype], shape=_sizes(port)) for port in ports]
+        for ports in (model.interface.inputs, model.interface.outputs)
+    )
+    return ModelMetadata(name=name, versions=[VERSION], platform=_PLATFORM, inputs=inputs, outputs=outputs)
+
+
+@router.get("/models/{id}/versions/{version}/ready", include_in_schema=False)
+@router.get(
+    "/models/{id}/ready",
+    responses=_ABSENT | described(status_422="No device runs models.", status_503="None that does is working."),
+)
+async def model_ready(request: Request, named: Named) -> ModelReady:
+    service = service_of(request)
+    Choice(await service.discovered(), service.default_selector, Needs(ops={"onnx"})).working()
+    return ModelReady(name=named[0], ready=True)
+
+
+@router.get("/models/{id}/versions/{version}/config", include_in_schema=False)
+@router.get("/models/{id}/config", responses=_ABSENT)
+async def model_config(named: Named) -> dict[str, Any]:
+    """As Triton would have it. With batching, `dims` leave out the first axis."""
+    name, model = named
+
+    def tensor(port: Port) -> dict[str, Any]:
+        dims = _sizes(port)[bool(model.batching) :]
+        return {"name": port.name, "data_type": f"TYPE_{DATATYPES[port.dtype]}", "dims": dims}
+
+    config = {
+        "name": name,
+        "platform": _PLATFORM,
+        "backend": "onnxruntime",
+        "max_batch_size": model.batching.max_batch if model.batching else 0,
+        "input": [
+            tensor(port) | {"format": "FORMAT_NONE", "optional": port.is_optional} for port in model.interface.inputs
+        ],
+        "output": list(map(tensor, model.interface.outputs)),
+    }
+    if model.batching:
+        config["dynamic_batching"] = {"max_queue_delay_microseconds": round(model.batching.max_wait_ms * 1000)}
+    return config
+
+
+@router.post("/repository/index")
+async def repository_index(request: Request, owner: Owner) -> list[Indexed]:
+    return [Indexed(name=name, version=VERSION, state="READY") for name in service_of(request).models.of(owner)]
+
+
+@router.post("/repository/models/{id}/load", responses=_ABSENT)
+async def load_model(named: Named) -> None:
+    """A stored model is always ready, so this only checks that it is there."""
+
+
+async def _not_offered() -> None:
+    raise Unsupported("this extension of Triton's is not offered; /models manages models, and /metrics has statistics")
+
+
+for _route in (
+    "/repository/models/{id}/unload",
+    "/models/{id}/stats",
+    "/models/{id}/versions/{version}/stats",
+    "/models/{id}/trace/setting",
+    "/trace/setting",
+    "/logging",
+    "/{kind}sharedmemory/{rest:path}",
+):
+    router.add_api_route(_route, _not_offered, methods=["GET", "POST"], include_in_schema=False)
+
+
+def _sizes(port: Port) -> list[int]:
+    """The protocol cannot say that the number of axes is open."""
+    return [-1] if port.shape is None else [size if isinstance(size, int) else -1 for size in port.shape]

@@ -1,0 +1,105 @@
+"""Running the service: listen, say what there is, and stop in good order."""
+
+import asyncio
+import functools
+import gc
+import socket
+from types import FrameType
+
+import uvicorn
+
+from gpujobs_service.db import Store
+from gpujobs_service.http.protocol import Connection
+from gpujobs_service.jobs.durable import Spool
+from gpujobs_service.jobs.shortcuts import Shortcuts
+from gpujobs_service.machine import allow_open_files
+from gpujobs_service.service import Service
+from gpujobs_service.settings import Settings
+
+_SPAWN_S = 0.001
+_EXPOSED = {
+    "landlock": "this host has no Landlock, so a kernel can read this user's files, and on a CPU device write them",
+    "seccomp": "this host has no seccomp, so a kernel on a CPU device can use the network and kill processes",
+}
+
+
+def listen(settings: Settings) -> socket.socket:
+    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+    listener = socket.create_server((settings.host, settings.port), family=family)
+    # A caller that stops reading would hold its answer's memory for good. Connections inherit this.
+    listener.setsockopt(
+        socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, min(int(settings.body_timeout_s * 1000), 2**31 - 1)
+    )
+    return listener
+
+
+async def serve(settings: Settings, store: Store, listener: socket.socket) -> None:
+    allow_open_files()
+    service = Service(settings, store)
+    await asyncio.sleep(_SPAWN_S)
+    from gpujobs_service.http.app import create_app  # Half a second, in which the devices are found.
+
+    spool, shortcuts = Spool(service), Shortcuts(service)
+    config = uvicorn.Config(
+        create_app(service, spool, shortcuts),
+        http=functools.partial(Connection, shortcuts.takers),  # type: ignore[arg-type]
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        log_level="warning",
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        timeout_keep_alive=75,
+        timeout_graceful_shutdown=int(settings.shutdown_grace_s) + 3,
+    )
+    host, port = listener.getsockname()[:2]
+    announcing = asyncio.create_task(
+        _announce(service, f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}")
+    )
+    gc.freeze()  # What was imported stays for good, so collections need not stall the loop looking at it.
+    try:
+        await _Server(config, service, spool).serve([listener])
+    finally:
+        announcing.cancel()
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, service: Service, spool: Spool) -> None:
+        super().__init__(config)
+        self._service = service
+        self._spool = spool
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """uvicorn would raise the signal again once it has stopped, which kills the process with its database open."""
+        super().handle_exit(sig, frame)
+        self._captured_signals.clear()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Jobs get a moment to finish. Those that do not are answered with `shutting_down`, or, if they are
+        async, run at the next start."""
+        self._service.stopping.set_result(None)
+        draining = asyncio.gather(self._spool.drain(), super().shutdown(sockets))
+        await asyncio.wait([draining], timeout=self._service.settings.shutdown_grace_s)
+        await self._service.close()
+        await draining
+
+
+async def _announce(service: Service, url: str) -> None:
+    print(f"gpujobs is listening on {url}", flush=True)
+    fleet = await service.discovered()
+    await fleet.settled()
+    lines, lacking = [], set()
+    for device in fleet.devices:
+        spec, condition = device.spec, fleet.condition(device)
+        place = f", on {device.node_name}" if fleet.can_grow else ""
+        trouble = f"  FAILED: {condition.failure}" if condition.state == "failed" else ""
+        lines.append(f"  {device.id:<10}{spec.type:<5}{spec.total_bytes / 2**30:6.1f} GiB  {spec.name}{place}{trouble}")
+        if spec.runs_users_code:
+            lacking |= _EXPOSED.keys() - condition.protections
+    lines += [f"  {each['backend']:<10}unavailable: {each['reason']}" for each in fleet.unavailable]
+    lines += [f"WARNING: {_EXPOSED[name]}" for name in sorted(lacking)]
+    example = """{"op": "add", "inputs": [[1, 2], [3, 4]]}"""
+    key = " -H 'Authorization: Bearer KEY'" if service.keys else ""
+    lines += f"Try:  curl {url}/jobs{key} -d '{example}'", f"Docs: {url}/docs"
+    print("".join(f"{line}\n" for line in lines), end="", flush=True)  # In one write, which no log line can split.

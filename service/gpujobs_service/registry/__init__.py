@@ -1,0 +1,1 @@
+"""What each key has stored, by id: arrays, programs and models."""

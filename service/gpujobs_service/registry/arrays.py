@@ -1,0 +1,241 @@
+"""Which id stands for which values, and which of those are durable."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+import time
+import weakref
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from cachetools import TTLCache
+
+from gpujobs.core.dtypes import Array
+from gpujobs.core.errors import ArrayNotFound, Conflict, NotFound, StorageFull, brief
+from gpujobs.core.graph import Type
+from gpujobs.core.records import ArrayRecord
+from gpujobs_service.db.arrays import ArrayTable, Row
+from gpujobs_service.db.database import Key, Work
+from gpujobs_service.registry.quota import Quota
+from gpujobs_service.settings import Settings
+from gpujobs_workers.arrays.host import OnDisk
+from gpujobs_workers.arrays.residency import Residency
+from gpujobs_workers.arrays.storage import Storage
+from gpujobs_workers.memory.buffers import Holdings
+
+log = logging.getLogger("gpujobs")
+
+
+@dataclass
+class Entry:
+    storage: Storage
+    durable: bool
+    used_at: float
+
+
+Snapshot = dict[str, tuple[Storage, Type] | None]
+"""The values that ids had when a job was accepted. None stands for one that an unfinished job will keep."""
+
+
+class Catalog:
+    def __init__(self, settings: Settings, table: ArrayTable, residency: Residency, quota: Quota) -> None:
+        self._settings = settings
+        self._table = table
+        self._quota = quota
+        self._counts: Counter[str] = Counter()
+        self._residency = residency
+        self._entries: dict[Key, Entry] = {}
+        self._lost: TTLCache[Key, str] = TTLCache(settings.max_arrays, settings.array_idle_s)
+        """What to tell those who ask for an array that went with its node."""
+        self._promised: Counter[Key] = Counter()
+        self._changes: set[Key] = set()
+        self._locks: weakref.WeakValueDictionary[Key, asyncio.Lock] = weakref.WeakValueDictionary()
+        for key, (tensor, path) in table.load().items():
+            self._add(key, Entry(Storage(tensor, file := OnDisk(path)), durable=True, used_at=time.time()))
+            if not file.holds(tensor):
+                log.error("the array %r cannot be read, because %s is missing or cut short", key[1], path)
+
+    def ids(self, owner: str) -> list[str]:
+        return sorted(array_id for whose, array_id in self._entries if whose == owner)
+
+    def find(self, key: Key) -> Entry:
+        if key not in self._entries:
+            raise NotFound(self._lost.get(key) or f"no array has the id {brief(key[1])}; GET /arrays lists them")
+        return self._entries[key]
+
+    def is_durable(self, key: Key) -> bool:
+        return key in self._entries and self._entries[key].durable
+
+    def will_be_durable(self, key: Key, asked: bool | None) -> bool:
+        """Once it is bound anew. Unless something is asked for, an id stays as it is."""
+        return self.is_durable(key) if asked is None else asked
+
+    def describe(self, key: Key) -> ArrayRecord:
+        return self._describe(key, self.find(key))
+
+    def _describe(self, key: Key, entry: Entry) -> ArrayRecord:
+        tensor, expiry = entry.storage.type, entry.used_at + self._settings.array_idle_s
+        return ArrayRecord(
+            id=key[1],
+            dtype=tensor.dtype,
+            shape=list(tensor.shape),
+            nbytes=tensor.nbytes,
+            durable=entry.durable,
+            devices=self._residency.device_ids(entry.storage),
+            expires_at=None if entry.durable else datetime.fromtimestamp(expiry, UTC).isoformat("T", "milliseconds"),
+        )
+
+    def hold(self, key: Key, holdings: Holdings) -> tuple[Storage, Type]:
+        """The id's value now, which stays readable until the holdings are released."""
+        entry = self.find(key)
+        entry.used_at = time.time()
+        entry.storage.holders += 1
+        holdings.defer(self._residency.release, entry.storage)
+        return entry.storage, entry.storage.type
+
+    def snapshot(self, ids: Iterable[str], holdings: Holdings) -> Snapshot:
+        keys = [(holdings.owner, array_id) for array_id in ids]
+        for key in keys:
+            if key in self._lost and key not in self._promised:
+                raise ArrayNotFound(self._lost[key])
+        return {
+            key[1]: None if key in self._promised else self.hold(key, holdings)
+            for key in keys
+            if key in self._promised or key in self._entries
+        }
+
+    def promise(self, ids: Sequence[str], read: Snapshot, holdings: Holdings) -> None:
+        """Until the holdings are released, other jobs cannot read these ids."""
+        keys = [(holdings.owner, array_id) for array_id in ids]
+        for key in keys:
+            # A job that replaces what it read must not undo a change that it did not see.
+            if (value := read.get(key[1])) and not self._is_settled(key, *value):
+                raise Conflict(f"another request is changing {key[1]!r}; send this job again")
+        self.renew_promise(ids, holdings)
+
+    def renew_promise(self, ids: Sequence[str], holdings: Holdings) -> None:
+        self._promised.update(holdings.defer(self._withdraw, [(holdings.owner, array_id) for array_id in ids]))
+
+    def check_room(self, owner: str, types: Mapping[str, Type]) -> int:
+        """Refuse unless these ids could get values of these types. Returns the bytes that that would add."""
+        old = [entry.storage.type for array_id in types if (entry := self._entries.get((owner, array_id)))]
+        if len(old) < len(types) and self._counts[owner] + len(types) - len(old) > self._settings.max_arrays:
+            raise StorageFull(f"there would be more than {self._settings.max_arrays:,} arrays, the limit max_arrays")
+        self._quota.check(owner, more := sum(each.nbytes for each in types.values()) - sum(each.nbytes for each in old))
+        return more
+
+    async def bind(
+        self,
+        storages: Mapping[Key, Storage],
+        durable: bool | None,
+        on_ready: Callable[[list[ArrayRecord]], Work | None] = lambda _: None,
+    ) -> bool:
+        """All the ids get their new values, or none does. For None, each stays as durable as it is.
+
+        `on_ready` is told what they will be, and can add to the transaction. Returns whether any had a value before.
+        """
+        async with self._changing(storages):
+            [owner] = {key[0] for key in storages}
+            more_bytes = self.check_room(owner, {key[1]: storage.type for key, storage in storages.items()})
+            wanted = {key: self.will_be_durable(key, durable) for key in storages}
+            changes: dict[Key, Row | None] = {key: None for key in storages if self.is_durable(key)}
+            with self._quota.reserving(owner, more_bytes):
+                for key in filter(wanted.get, storages):
+                    changes[key] = storages[key].type, await self._residency.persist(storages[key])
+                entries = {key: Entry(storage, wanted[key], time.time()) for key, storage in storages.items()}
+                await self._table.change(changes, on_ready([self._describe(*each) for each in entries.items()]))
+            is_replacing = any(key in self._entries for key in storages)
+            for key, entry in entries.items():
+                entry.storage.holders += 1
+                self._remove(key)
+                self._add(key, entry)
+            return is_replacing
+
+    async def append(self, key: Key, storage: Storage, rows: Array) -> int | None:
+        """The index of the first new row; or None, with nothing done, if the id no longer stands for `storage`."""
+        async with self._changing([key]):
+            if (entry := self.find(key)).storage is not storage:
+                return None
+            if key in self._promised:
+                raise Conflict(f"an unfinished job will keep {key[1]!r}; wait for its answer, then append again")
+            first_row, *row = storage.type.shape
+            whole = Type(storage.type.dtype, (first_row + len(rows), *row))
+
+            async def commit() -> None:
+                assert isinstance(storage.host, OnDisk)
+                await self._table.change({key: (whole, storage.host.path)})
+
+            with self._quota.reserving(key[0], rows.nbytes):
+                await self._residency.extend(storage, whole, rows, commit if entry.durable else None)
+            self._quota.used[key[0]] += rows.nbytes
+            return first_row
+
+    async def patch(self, key: Key, durable: bool | None) -> None:
+        async with self._changing([key]):
+            entry = self.find(key)
+            entry.used_at = time.time()
+            if durable is not None and durable != entry.durable:
+                stored = (entry.storage.type, await self._residency.persist(entry.storage)) if durable else None
+                await self._table.change({key: stored})
+                entry.durable = durable
+
+    async def delete(self, key: Key) -> None:
+        async with self._changing([key]):
+            await self._table.change({key: None} if self.find(key).durable else {})
+            self._remove(key)
+
+    async def expire(self) -> None:
+        """For as long as the service runs, drop the scratch arrays that nobody uses."""
+        idle_s = self._settings.array_idle_s
+        while True:
+            await asyncio.sleep(min(idle_s / 10, 60))
+            unused_since = time.time() - idle_s
+            for key, entry in list(self._entries.items()):
+                if not entry.durable and entry.used_at < unused_since and key not in self._changes:
+                    self._remove(key)
+
+    def _withdraw(self, keys: Iterable[Key]) -> None:
+        self._promised -= Counter(keys)
+
+    def _is_settled(self, key: Key, storage: Storage, tensor: Type) -> bool:
+        if key in self._promised or key in self._changes:
+            return False
+        return key in self._entries and self._entries[key].storage is storage and storage.type == tensor
+
+    def _add(self, key: Key, entry: Entry) -> None:
+        self._entries[key] = entry
+        if isinstance(entry.storage.host, OnDisk):
+            entry.storage.host.label = f"the array {key[1]!r}"
+        self._counts[key[0]] += 1
+        self._quota.used[key[0]] += entry.storage.type.nbytes
+        self._lost.pop(key, None)
+        entry.storage.on_lost = functools.partial(self._give_up, key, entry)
+        if entry.storage.lost_with is not None:
+            self._give_up(key, entry)
+
+    def _give_up(self, key: Key, entry: Entry) -> None:
+        node = entry.storage.lost_with
+        self._remove(key)
+        self._lost[key] = (
+            f"the scratch array {key[1]!r} was lost with the node {node}, which alone had it; store it again"
+        )
+
+    def _remove(self, key: Key) -> None:
+        if entry := self._entries.pop(key, None):
+            self._counts[key[0]] -= 1
+            entry.storage.on_lost = None
+            # Jobs that have it keep it stored.
+            entry.storage.on_free = functools.partial(self._quota.used.subtract, {key[0]: entry.storage.type.nbytes})
+            self._residency.release(entry.storage)
+
+    @contextlib.asynccontextmanager
+    async def _changing(self, keys: Iterable[Key]) -> AsyncIterator[None]:
+        async with contextlib.AsyncExitStack() as stack:
+            for key in sorted(keys):
+                await stack.enter_async_context(self._locks.setdefault(key, asyncio.Lock()))
+                self._changes.add(key)
+                stack.callback(self._changes.discard, key)
+            yield

@@ -1,0 +1,150 @@
+"""Which id stands for which ONNX model. A model never changes: an id is bound to a new one."""
+
+import asyncio
+import logging
+import secrets
+from collections import defaultdict
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from gpujobs.core.errors import InvalidJob, ModelNotFound, NotFound, StorageFull, brief
+from gpujobs.core.models import Batching, Interface, Model, Port
+from gpujobs.core.records import ModelRecord, PortRecord
+from gpujobs_service.db.database import Key
+from gpujobs_service.db.models import ModelTable, is_whole
+from gpujobs_service.registry.quota import Quota
+from gpujobs_workers.memory import disk
+from gpujobs_workers.memory.buffers import Holdings, Window
+from gpujobs_workers.memory.files import File
+
+log = logging.getLogger("gpujobs")
+
+
+class Stored(NamedTuple):
+    model: Model
+    file: File
+
+    def block(self) -> Window:
+        self.file.open(self.model.nbytes)
+        return Window(self.file, 0, self.model.nbytes)
+
+
+class Models:
+    def __init__(self, table: ModelTable, most: int, quota: Quota) -> None:
+        self._table = table
+        self._most = most
+        self._quota = quota
+        self._stored: defaultdict[str, dict[str, Stored]] = defaultdict(dict)
+        self._changing: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        for key, model in table.load().items():
+            self._bind(key, Stored(model, File(path := table.path(model.version))))
+            if not is_whole(path, model):
+                log.error("the model %r cannot be run, because %s is missing or cut short", key[1], path)
+
+    def of(self, owner: str) -> dict[str, Model]:
+        return {model_id: stored.model for model_id, stored in sorted(self._stored[owner].items())}
+
+    def find(self, key: Key) -> Model:
+        if key[1] not in self._stored[key[0]]:
+            raise NotFound(f"no model has the id {brief(key[1])}; GET /models lists them")
+        return self._stored[key[0]][key[1]].model
+
+    def hold(self, model_id: str, holdings: Holdings) -> Stored:
+        """The id's model now, which stays until the holdings are released."""
+        if (stored := self._stored[holdings.owner].get(model_id)) is None:
+            reason = f"no model has the id {brief(model_id)}; PUT /models/ID stores one, and GET /models lists them"
+            raise ModelNotFound(reason, field="model")
+        holdings.pin(stored.file)
+        return stored
+
+    def resume(self, model_id: str, model: Model, link: Path, holdings: Holdings) -> Stored | None:
+        """What an async job was accepted with, before a restart."""
+        if (current := self._stored[holdings.owner].get(model_id)) and current.model == model:
+            return self.hold(model_id, holdings)
+        if not is_whole(link, model):
+            return None
+        return Stored(model, holdings.defer(File.close, holdings.pin(File(link, is_link=True))))
+
+    async def put(
+        self, key: Key, content: memoryview, batching: Batching | None, load: Callable[[Window], Awaitable[Interface]]
+    ) -> tuple[Model, bool]:
+        """`load` checks it. Returns it, and whether it replaced another."""
+        version = secrets.token_hex(12)
+        file = File(self._table.path(version))
+        try:
+            with self._quota.reserving(key[0], self._check_room(key, len(content))), file.pinned():
+                await asyncio.to_thread(_write, file.path, content)
+                file.open(len(content))
+                model = Model(version, len(content), await load(Window(file, 0, len(content))), batching)
+                _check_batching(model)
+                async with self._changing[key[0]]:
+                    self._check_room(key, 0)
+                    await self._table.put(key, model)
+                    return model, self._bind(key, Stored(model, file))
+        except Exception:
+            file.close()
+            raise
+
+    async def delete(self, key: Key) -> None:
+        async with self._changing[key[0]]:
+            self.find(key)
+            await self._table.delete(key)
+            self._stored[key[0]].pop(key[1]).file.close()
+
+    def _bind(self, key: Key, stored: Stored) -> bool:
+        owner, model_id = key
+        if old := self._stored[owner].get(model_id):
+            old.file.close()
+        self._stored[owner][model_id] = stored
+        stored.file.label = f"the model {model_id!r}"
+        self._quota.used[owner] += stored.model.nbytes
+        # Jobs that have it keep it stored.
+        stored.file.on_close.add(lambda _: self._quota.used.subtract({owner: stored.model.nbytes}))
+        return old is not None
+
+    def _check_room(self, key: Key, nbytes: int) -> int:
+        """The bytes that it would add."""
+        if old := self._stored[key[0]].get(key[1]):
+            return nbytes - old.model.nbytes
+        if len(self._stored[key[0]]) >= self._most:
+            raise StorageFull(f"there would be more than {self._most:,} models, the limit max_models")
+        return nbytes
+
+
+def describe(model_id: str, model: Model) -> ModelRecord:
+    return ModelRecord(
+        id=model_id,
+        nbytes=model.nbytes,
+        inputs=[_describe_port(port) | {"optional": port.is_optional} for port in model.interface.inputs],
+        outputs=list(map(_describe_port, model.interface.outputs)),
+        max_batch=model.batching.max_batch if model.batching else None,
+        max_wait_ms=model.batching.max_wait_ms if model.batching else None,
+    )
+
+
+def _describe_port(port: Port) -> PortRecord:
+    return PortRecord(name=port.name, dtype=port.dtype, shape=None if port.shape is None else list(port.shape))
+
+
+def _check_batching(model: Model) -> None:
+    ports = (*model.interface.inputs, *model.interface.outputs) if model.batching else ()
+    first_axes = {port.shape[0] for port in ports if port.shape and isinstance(port.shape[0], str)}
+    for port in ports:
+        if port.shape is not None and (not port.shape or isinstance(port.shape[0], int)):
+            fault = "which has to be open"
+        elif port.shape and first_axes & set(port.shape[1:]):
+            fault = "so no other can have its name"
+        else:
+            continue
+        reason = f"jobs are joined along the first axis, {fault}, but {brief(port.name)} is {port}"
+        raise InvalidJob(reason, field="max_batch")
+
+
+def _write(path: Path, content: memoryview) -> None:
+    try:
+        disk.require_space(path.parent, len(content))
+        path.write_bytes(content)
+        disk.sync(path, path.parent)
+    except OSError as error:
+        raise StorageFull(f"the model could not be stored: {error.strerror}; delete what is not needed") from None

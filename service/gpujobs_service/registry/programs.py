@@ -1,0 +1,164 @@
+"""Stored programs, and the way from a step's program and name to a built kernel."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Mapping
+
+from gpujobs.core.check.plan import Posted
+from gpujobs.core.errors import NotFound, ProgramNotFound, StorageFull, TooLarge, brief
+from gpujobs.core.programs import (
+    Kernel,
+    Language,
+    Parameter,
+    Program,
+    Signature,
+    Wanted,
+    kernel_not_found,
+    kernels_named,
+)
+from gpujobs.core.records import KernelRecord, ParameterRecord, ProgramRecord
+from gpujobs.core.schema import MOST_NAMES
+from gpujobs_service.db.database import Key
+from gpujobs_service.db.programs import Listed, ProgramTable, stored_bytes
+from gpujobs_service.registry.quota import Quota
+from gpujobs_workers.devices.builds import Binary, Builds, build_key
+from gpujobs_workers.devices.device import Device
+from gpujobs_workers.ipc.messages import Build
+from gpujobs_workers.memory.buffers import Holdings
+from gpujobs_workers.scheduling.policy import Budget
+
+
+class Programs:
+    def __init__(self, table: ProgramTable, builds: Builds, most: int, quota: Quota) -> None:
+        self._table = table
+        self._builds = builds
+        self._most = most
+        self._quota = quota
+        self._index = table.load()
+        self._changing: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        for (owner, _), listed in self._index.items():
+            quota.used[owner] += listed.nbytes
+
+    async def add(self, owner: str, posted: Posted, device: Device, budget: Budget) -> ProgramRecord:
+        """Posting a program again adds to its template instances."""
+        key, program = (owner, posted.program.identify()), posted.program
+        if not posted.is_stored:
+            return await self._inspect(key, program, posted.names, device, budget)
+        while True:
+            self._check_room(key, program)
+            names = tuple(dict.fromkeys([*self._names(key), *posted.names]))
+            if len(names) > MOST_NAMES:
+                raise TooLarge(
+                    f"the program would have {len(names)} names, but the most is {MOST_NAMES}", field="names"
+                )
+            record = await self._inspect(key, program, names, device, budget)
+            if await asyncio.shield(self._put(key, program, names, record)):
+                return record
+
+    async def describe(self, key: Key) -> ProgramRecord:
+        if record := await self._table.record(key):
+            return record
+        raise NotFound(f"no program has the id {brief(key[1])}; GET /programs lists them")
+
+    async def delete(self, key: Key) -> None:
+        async with self._changing[key[0]]:
+            await self.describe(key)
+            await self._table.delete(key)
+            self._quota.used[key[0]] -= self._index.pop(key).nbytes
+
+    def language(self, key: Key, sent: Mapping[str, Program]) -> Language:
+        if key[1] in sent:
+            return sent[key[1]].language
+        if key in self._index:
+            return self._index[key].language
+        raise _absent(key)
+
+    async def find_kernel(
+        self, wanted: Wanted, sent: Mapping[str, Program], device: Device, budget: Budget, holdings: Holdings
+    ) -> tuple[Signature, Binary]:
+        """All of a program's kernels come from one build. A template's other instances each get their own."""
+        key, name = (holdings.owner, wanted.program_id), wanted.name
+        language = self.language(key, sent)
+        builds = [() if key[1] in sent else self._names(key)]
+        if language == "cuda" and name and name not in builds[0]:  # The compiler may know it by another name.
+            builds = [(name,)] if "<" in name and not builds[0] else [*builds, (name,)]
+        for names in builds:
+            binary = holdings.pin(await self._build(key, sent, names, device, budget))
+            if found := kernels_named(name, binary.contents.kernels):
+                break
+        if len({each.symbol for each in found}) != 1:
+            raise kernel_not_found(name, binary.contents.kernels)
+        return Signature(binary.ref.key, language, found[0], binary.contents.constants), binary
+
+    async def _inspect(
+        self, key: Key, program: Program, names: tuple[str, ...], device: Device, budget: Budget
+    ) -> ProgramRecord:
+        contents = (await self._build(key, {key[1]: program}, names, device, budget)).contents
+        for name in names:
+            if not kernels_named(name, contents.kernels):
+                raise kernel_not_found(name, contents.kernels)
+        kernels = list(map(_describe, contents.kernels))
+        return ProgramRecord(id=key[1], language=program.language, device=device.id, kernels=kernels, log=contents.log)
+
+    async def _put(self, key: Key, program: Program, names: tuple[str, ...], record: ProgramRecord) -> bool:
+        """False if another request has given it other names meanwhile."""
+        async with self._changing[key[0]]:
+            if not set(self._names(key)) <= set(names):
+                return False
+            with self._quota.reserving(key[0], more_bytes := self._check_room(key, program)):
+                await self._table.put(key, program, names, record)
+            self._quota.used[key[0]] += more_bytes
+            self._index[key] = Listed(program.language, names, stored_bytes(program))
+            return True
+
+    def _check_room(self, key: Key, program: Program) -> int:
+        """The bytes that it would add."""
+        if key in self._index:
+            return 0
+        if sum(owner == key[0] for owner, _ in self._index) >= self._most:
+            raise StorageFull(f"there would be more than {self._most:,} programs, the limit max_programs")
+        self._quota.check(key[0], nbytes := stored_bytes(program))
+        return nbytes
+
+    def _names(self, key: Key) -> tuple[str, ...]:
+        return self._index[key].names if key in self._index else ()
+
+    async def _build(
+        self, key: Key, sent: Mapping[str, Program], names: tuple[str, ...], device: Device, budget: Budget
+    ) -> Binary:
+        """The caller pins the result before it next waits."""
+        owner, program_id = key
+        built_as = build_key(owner, device.toolchain, program_id, names)
+        if binary := await self._builds.find(built_as):
+            return binary
+        before_s = budget.worked_s
+        try:
+            built = await device.build(Build(await self._fetch(key, sent), names), budget)
+        finally:
+            budget.build_s += budget.worked_s - before_s
+        return await self._builds.add(built_as, built)
+
+    async def _fetch(self, key: Key, sent: Mapping[str, Program]) -> Program:
+        if program := sent.get(key[1]) or await self._table.program(key):
+            return program
+        raise _absent(key)
+
+
+def _absent(key: Key) -> ProgramNotFound:
+    return ProgramNotFound(f"no program has the id {brief(key[1])}; POST /programs stores one", field="program")
+
+
+def _describe(kernel: Kernel) -> KernelRecord:
+    record = KernelRecord(
+        name=kernel.name,
+        params=list(map(_describe_parameter, kernel.parameters)),
+        registers=kernel.registers,
+        shared_bytes=kernel.shared_bytes,
+        max_block=kernel.max_block,
+    )
+    return record if kernel.symbol == kernel.name else record | {"symbol": kernel.symbol}
+
+
+def _describe_parameter(parameter: Parameter) -> ParameterRecord:
+    record = ParameterRecord(name=parameter.name, type=parameter.type)
+    return record | {"const": True} if parameter.is_const else record

@@ -1,0 +1,88 @@
+"""Kernels as Python callables."""
+
+import asyncio
+
+import numpy as np
+import pytest
+
+import gpujobs
+from tests.support.harness import assert_same
+
+AXPY = "KERNEL axpy(float a, GLOBAL const float* x, GLOBAL float* y) { y[ID0] += a * x[ID0]; }"
+
+
+def build(client, dialect, source, *name):
+    return client.kernel(dialect.translate(source), *name, language=dialect.language, device=dialect.device)
+
+
+def sizes(dialect, count):
+    return ((1,), (count,)) if dialect.language == "cuda" else (count, None)
+
+
+def test_it_changes_local_and_remote_arrays_in_place_and_stores_no_program(client, dialect):
+    programs, axpy = client.programs(), build(client, dialect, AXPY)
+    assert [each.get("const", False) for each in axpy.record["params"]] == [False, True, False]
+    x, y = np.arange(4, dtype="f4"), np.ones(8, "f4")
+    axpy(*sizes(dialect, 4), (np.float32(2), x, y[::2]))
+    assert_same(y, np.float32([1, 1, 3, 1, 5, 1, 7, 1]))
+
+    remote = client.array(x)
+    before = remote + 0
+    result = axpy(*sizes(dialect, 4), (3, remote * 2, remote), timeout_s=50)
+    assert (len(result.record["kept"]), result.outputs) == (1, ())
+    assert_same(np.asarray(remote), 7 * x)
+    assert_same(np.asarray(before), x)
+
+    [fresh] = axpy(*sizes(dialect, 4), (2, [1, 2, 3, 4], {"out": {"shape": 4}}))
+    assert_same(fresh, np.float32([2, 4, 6, 8]))
+    assert client.programs() == programs
+
+
+def test_a_write_that_would_be_lost_is_refused(client, dialect):
+    axpy, local, remote = build(client, dialect, AXPY.replace("const ", "")), np.ones(4, "f4"), client.array([1.0])
+    for pair in ((local[:3], local[1:]), (remote, remote)):
+        with pytest.raises(gpujobs.InvalidLaunch, match="share memory"):
+            axpy(*sizes(dialect, 1), (1, *pair))
+    with pytest.raises(ValueError, match="a view of"):
+        axpy(*sizes(dialect, 1), (1, local, remote.ravel()))
+
+
+def test_a_fault_raises_and_changes_nothing(client, dialect):
+    y = np.zeros(3, "f4")
+    with pytest.raises(gpujobs.KernelFault, match=r"args\[2\]: the kernel wrote element 3"):
+        build(client, dialect, AXPY)(*sizes(dialect, 4), (1e30, np.ones(4, "f4"), y))
+    assert not y.any()
+
+
+def test_a_mistake_in_the_source_raises_at_once_with_the_compilers_words(client, dialect):
+    with pytest.raises(gpujobs.BuildFailed, match="misspelt"):
+        build(client, dialect, "KERNEL k(GLOBAL int* x) { x[0] = misspelt; }")
+    with pytest.raises(gpujobs.KernelNotFound, match="the source has axpy"):
+        build(client, dialect, AXPY, "saxpy")
+
+
+def test_a_file_tells_its_language_and_what_it_prints_is_printed(gpu, dialect, tmp_path, capsys):
+    file = tmp_path / {"cuda": "say.cu", "opencl": "say.cl"}[dialect.language]
+    file.write_text(dialect.translate('KERNEL say(int n) {\r\n printf("%d\\n", n * BY); }'), "utf-8-sig")
+
+    async def main():
+        async with gpujobs.AsyncClient(gpu.url, "", device=dialect.device) as client:
+            say = await client.kernel(file, defines={"BY": 2})
+            await say(*sizes(dialect, 1), [21])
+
+    asyncio.run(main())
+    assert capsys.readouterr().out == "42\n"
+
+
+def test_a_template_is_instantiated_by_its_name(client, cuda):
+    source = "template <class T, int N> __global__ void fill(T* x) { x[threadIdx.x] = N; } __global__ void other() {}"
+    client.kernel(source, "fill<short, 7>", language="cuda")(1, 2, [x := np.zeros(2, "i2")])
+    assert_same(x, np.int16([7, 7]))
+
+
+def test_an_overload_is_chosen_by_its_symbol(client, cuda):
+    source = "__global__ void k(int* x) { *x = 1; } __global__ void k(float* x) { *x = 2; }"
+    with pytest.raises(gpujobs.KernelNotFound, match="_Z1kPi, _Z1kPf"):
+        client.kernel(source, "k", language="cuda", device=cuda)
+    client.kernel(source, "_Z1kPf", language="cuda", device=cuda)(1, 1, [x := np.zeros(1, "f4")])
+    assert x == 2

@@ -1,0 +1,79 @@
+"""The onnx package's own cases for each operator. Every one that ONNX Runtime passes here has to pass over HTTP.
+
+A seeded sample is run. For all of them: ONNX_CASES=all scripts/test tests/models/test_onnx_cases.py -n 0 -s
+"""
+
+import ctypes
+import os
+import random
+import warnings
+
+import numpy as np
+import onnx
+import pytest
+from onnx.backend.test.loader import load_model_tests
+
+from tests.support.harness import DTYPES, read_multipart
+from tests.support.models import local_session, onnxruntime, step, upload
+
+_SAMPLE = 200
+
+
+def as_arrays(values):
+    """None unless all are tensors of our dtypes."""
+    arrays = [onnx.numpy_helper.to_array(each) if isinstance(each, onnx.TensorProto) else each for each in values]
+    if all(isinstance(each, np.ndarray | np.generic) and each.dtype.name in DTYPES for each in arrays):
+        return list(map(np.asarray, arrays))
+    return None
+
+
+def assert_passes(case, actual, expected):
+    """By the rule of the package's own runner."""
+    assert [(each.dtype, each.shape) for each in actual] == [(each.dtype, each.shape) for each in expected]
+    for ours, theirs in zip(actual, expected, strict=True):
+        rtol = case.rtol
+        if ours.dtype.name == "bfloat16":
+            ours, theirs, rtol = ours.astype("f4"), theirs.astype("f4"), max(rtol, 2**-6)
+        np.testing.assert_allclose(ours, theirs, rtol, case.atol)
+
+
+def run_locally(model, inputs):
+    """Through OrtValues, since `run` does not know bfloat16."""
+    session, wrap = local_session(model), onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type
+    inputs = [np.array(each, order="C") for each in inputs]
+    values = [wrap(each, onnx.helper.np_dtype_to_tensor_dtype(each.dtype)) for each in inputs]
+    feed = dict(zip([each.name for each in session.get_inputs()], values, strict=True))
+    return [
+        np.frombuffer(ctypes.string_at(each.data_ptr(), each.tensor_size_in_bytes()), "bfloat16").reshape(each.shape())
+        if each.element_type() == onnx.TensorProto.BFLOAT16
+        else each.numpy().copy()
+        for each in session.run_with_ort_values(None, feed)
+    ]
+
+
+@pytest.mark.timeout(1200)
+def test_what_onnx_runtime_passes_passes_over_http(gpu):
+    with warnings.catch_warnings(action="ignore"):
+        cases = load_model_tests(kind="node")
+    chosen = cases if os.environ.get("ONNX_CASES") == "all" else random.Random(0).sample(cases, _SAMPLE)
+    ours = eligible = 0
+    failures = {}
+    for case in chosen:
+        [(inputs, expected)] = [map(as_arrays, each) for each in case.data_sets]
+        if inputs is None or expected is None:
+            continue
+        ours, model = ours + 1, case.model.SerializeToString()
+        try:
+            assert_passes(case, run_locally(model, inputs), expected)
+        except Exception:
+            continue
+        eligible += 1
+        try:
+            assert (response := upload(gpu, model, "case", device="cpu")).is_success, response.text
+            arrays = {f"x{position}": each for position, each in enumerate(inputs)}
+            assert_passes(case, read_multipart(gpu.send(step("case", *arrays, device="cpu"), **arrays))[1], expected)
+        except AssertionError as error:
+            failures[case.name] = str(error)[:300]
+    print(f"{len(chosen)} cases, {ours} of our dtypes, {eligible} pass locally, {len(failures)} of those fail here")
+    assert not failures
+    assert eligible > len(chosen) // 2

@@ -1,0 +1,201 @@
+"""The Open Inference Protocol, with Triton's own client."""
+
+import gzip
+import json
+
+import numpy as np
+import pytest
+
+from tests.support.harness import DTYPES, HAS_NVIDIA_GPU, assert_same, sample, succeeded
+from tests.support.models import AFFINE, LOOK_UP, POSITIVES, store
+
+if HAS_NVIDIA_GPU:
+    pytest.importorskip("tritonclient")
+
+import tritonclient.http as triton
+from tritonclient.utils import InferenceServerException, np_to_triton_dtype
+
+X, SHIFT = np.array([[1, 2], [3, 4], [5, 6]], "f4"), np.full((3, 2), 0.1, "f4")
+ONE = {"name": "x", "datatype": "FP32", "shape": [2], "data": [1, -2]}
+
+
+@pytest.fixture(scope="module")
+def client(gpu):
+    store(gpu, AFFINE, "affine")
+    store(gpu, POSITIVES, "positives")
+    with triton.InferenceServerClient(gpu.url.removeprefix("http://"), concurrency=4) as client:
+        yield client
+
+
+def tensor(name, array, is_binary=True):
+    sent = triton.InferInput(name, array.shape, np_to_triton_dtype(array.dtype))
+    return sent.set_data_from_numpy(array, binary_data=is_binary)
+
+
+def refused(response, status, phrase):
+    assert (response.status_code, response.headers["content-type"]) == (status, "application/json"), response.text
+    assert phrase in response.json()["error"]
+
+
+def test_health_and_metadata(client):
+    assert client.is_server_live()
+    assert client.is_server_ready()
+    assert "binary_tensor_data" in client.get_server_metadata()["extensions"]
+    assert [client.is_model_ready(*each) for each in (["affine"], ["affine", "1"], ["affine", "2"], ["absent"])] == [
+        *(True, True, False, False)
+    ]
+    rows = {"datatype": "FP32", "shape": [-1, 2]}
+    assert client.get_model_metadata("affine") == client.get_model_metadata("affine", "1")
+    assert client.get_model_metadata("affine") == {
+        "name": "affine",
+        "versions": ["1"],
+        "platform": "onnxruntime_onnx",
+        "inputs": [{"name": "x", **rows}, {"name": "shift", **rows}],
+        "outputs": [{"name": "y", **rows}, {"name": "total", "datatype": "FP32", "shape": [-1]}],
+    }
+    assert {"name": "affine", "version": "1", "state": "READY"} in client.get_model_repository_index()
+
+
+def test_the_configuration_leaves_out_the_batch_axis_as_tritons_does(gpu, client):
+    config = client.get_model_config("affine")
+    assert (config["max_batch_size"], "dynamic_batching" in config) == (0, False)
+    assert config["output"][0] == {"name": "y", "data_type": "TYPE_FP32", "dims": [-1, 2]}
+    config = client.get_model_config(store(gpu, AFFINE, max_batch=8, max_wait_ms=1.5), "1")
+    assert (config["max_batch_size"], config["dynamic_batching"]) == (8, {"max_queue_delay_microseconds": 1500})
+    assert [each["dims"] for each in config["input"] + config["output"]] == [[2], [2], [2], []]
+
+
+@pytest.mark.parametrize("compression", [None, "gzip", "deflate"])
+@pytest.mark.parametrize("binary", [(True, True), (False, False), (True, False), (False, True)], ids=str)
+def test_binary_and_json_tensors_mix_in_both_directions(client, binary, compression):
+    result = client.infer(
+        "affine",
+        [tensor("shift", SHIFT, binary[0]), tensor("x", X, binary[1])],
+        outputs=[triton.InferRequestedOutput("total", binary[0]), triton.InferRequestedOutput("y", binary[1])],
+        request_id="é-1",
+        request_compression_algorithm=compression,
+        response_compression_algorithm=compression,
+    )
+    assert_same(result.as_numpy("y"), 2 * X + SHIFT)
+    assert_same(result.as_numpy("total"), (2 * X + SHIFT).sum(1))
+    answer = result.get_response()
+    assert (answer["id"], answer["model_name"], answer["model_version"]) == ("é-1", "affine", "1")
+    assert [(each["name"], "data" not in each) for each in answer["outputs"]] == [
+        ("total", binary[0]),
+        ("y", binary[1]),
+    ]
+
+
+@pytest.mark.parametrize("dtype", [each for each in DTYPES if each not in ("bfloat16", "complex64", "complex128")])
+def test_every_datatype_is_exact(gpu, client, dtype):
+    name, x = {"float32": "float", "float64": "double"}.get(dtype, dtype), sample((2, 3), dtype)
+    if x.dtype.kind == "f":
+        x[0] = 0.1, np.inf, np.nan
+    model = store(gpu, f"({name}[a, b] x) => ({name}[a, b] y) {{ y = Identity(x) }}")
+    assert_same(client.infer(model, [tensor("x", x)]).as_numpy("y"), x)
+    as_json = [triton.InferRequestedOutput("y", binary_data=False)]
+    assert_same(client.infer(model, [tensor("x", x, False)], outputs=as_json).as_numpy("y"), x)
+
+
+def test_bfloat16_and_bytes_that_look_like_a_npy_file_are_raw(gpu):
+    for name, datatype, count in (("bfloat16", "BF16", 4), ("uint8", "UINT8", 8)):
+        model = store(gpu, f"({name}[n] x) => ({name}[n] y) {{ y = Identity(x) }}")
+        sent = {"name": "x", "datatype": datatype, "shape": [count], "parameters": {"binary_data_size": 8}}
+        head = json.dumps({"inputs": [sent], "parameters": {"binary_data_output": True}}).encode()
+        headers = {"Inference-Header-Content-Length": str(len(head))}
+        response = gpu.http.post(f"/v2/models/{model}/infer", content=head + b"\x93NUMPY\1\0", headers=headers)
+        assert response.content[int(response.headers["Inference-Header-Content-Length"]) :] == b"\x93NUMPY\1\0"
+
+
+@pytest.mark.parametrize("is_binary", [True, False])
+@pytest.mark.parametrize(("size", "compression"), [(0, None), (200_000, None), (1_500_000, "gzip")])
+def test_empty_and_large_tensors(client, size, compression, is_binary):
+    x = sample(size, "i2").astype("f4")  # gzip is very slow on few distinct values.
+    outputs = [triton.InferRequestedOutput("y", is_binary)]
+    result = client.infer(
+        "positives", [tensor("x", x, is_binary)], "1", outputs, request_compression_algorithm=compression
+    )
+    np.testing.assert_array_equal(result.as_numpy("y"), x[x > 0])
+
+
+def test_concurrent_requests_are_jobs_with_their_own_answers(gpu, client):
+    pending = [client.async_infer("affine", [tensor("x", X + n), tensor("shift", X)]) for n in range(8)]
+    for n, each in enumerate(pending):
+        assert_same(each.get_result().as_numpy("y"), 3 * X + 2 * n)
+    body = {"id": "mine", "inputs": [ONE], "parameters": {"device": "onnx", "priority": 1}, "model_name": "positives"}
+    response = gpu.http.post("/v2/models/positives/infer", json=body)
+    assert succeeded(response)["outputs"] == [{"name": "y", "datatype": "FP32", "shape": [1], "data": [1]}]
+    record = gpu.record(f"/jobs/{response.headers['gpujobs-job']}")
+    assert (record["label"], record["device"], record["status"]) == ("mine", "onnx:0", "succeeded")
+
+
+def test_errors_reach_the_client_with_their_reason(gpu, client):
+    def error(*arguments, **keywords):
+        with pytest.raises(InferenceServerException) as caught:
+            client.infer(*arguments, **keywords)
+        return f"{caught.value.status()} {caught.value.message()}"
+
+    good = [tensor("x", X[0])]
+    assert error("absent", good).startswith("404 no model has the id 'absent'")
+    assert error("positives", good, "2").startswith("404 the model has no version '2'")
+    assert error("positives", [tensor("x", X[0].astype("f8"))]).startswith("400 inputs.x: got float64")
+    assert "did you mean 'y'" in error("positives", good, outputs=[triton.InferRequestedOutput("Y")])
+    assert "top_k" in error("positives", good, outputs=[triton.InferRequestedOutput("y", class_count=2)])
+    assert "shared memory" in error("positives", [tensor("x", X[0]).set_shared_memory("region", 8)])
+    assert "'BYTES' is not offered" in error("positives", [tensor("x", np.array([b"text"], object))])
+    assert error(store(gpu, LOOK_UP), [tensor("i", np.array([9]))], parameters={"device": "cpu"}).startswith("400 the")
+    assert_same(client.infer("positives", good).as_numpy("y"), X[0])
+
+
+@pytest.mark.parametrize(
+    ("body", "phrase"),
+    [
+        ([], "need an object"),
+        ({}, "inputs: this field is required"),
+        ({"inputs": []}, "the model needs 'x'"),
+        ({"inputs": [ONE, ONE]}, "given twice"),
+        ({"inputs": [ONE | {"shape": [3]}]}, "got 2 values"),
+        ({"inputs": [ONE | {"shape": [-1]}]}, "inputs[0].shape[0]"),
+        ({"inputs": [ONE | {"data": [1, None]}]}, "null is not a number"),
+        ({"inputs": [ONE | {"datatype": "fp32"}]}, "did you mean 'FP32'"),
+        ({"inputs": [ONE | {"data": None}]}, "either data or"),
+        ({"inputs": [ONE | {"data": None, "parameters": {"binary_data_size": 7}}]}, "takes 8"),
+        ({"inputs": [ONE | {"data": None, "parameters": {"binary_data_size": 8}}]}, "but 0 follow"),
+        ({"inputs": [ONE], "parameters": {"device": "tpu"}}, "tpu"),
+    ],
+)
+def test_a_wrong_request_is_a_400_that_names_the_cause(gpu, client, body, phrase):
+    refused(gpu.http.post("/v2/models/positives/infer", json=body), 400, phrase)
+
+
+def test_wrong_framing_and_wrong_routes_get_the_protocols_errors(gpu, client):
+    def post(content, **headers):
+        headers = {name.replace("_", "-"): value for name, value in headers.items()}
+        return gpu.http.post("/v2/models/positives/infer", content=content, headers=headers)
+
+    body = json.dumps({"inputs": [ONE]}).encode()
+    assert post(b"\xef\xbb\xbf" + body + b"\r\n", Content_Type="text/plain").status_code == 200
+    for length in ("-1", "x", "0", str(len(body) + 1)):
+        refused(post(body, Inference_Header_Content_Length=length), 400, "the size of the JSON")
+    refused(post(body + b"more", Inference_Header_Content_Length=str(len(body))), 400, "but 4 follow")
+    refused(post(b""), 400, "not JSON")
+    refused(post(body, Content_Encoding="gzip"), 400, "not gzip")
+    refused(post(gzip.compress(body)[:-9], Content_Encoding="gzip"), 400, "cut short")
+    refused(post(gzip.compress(body) + b"xx", Content_Encoding="gzip"), 400, "2 bytes follow")
+    refused(post(body, Content_Encoding="br"), 415, "gzip, deflate or none")
+    refused(post(gzip.compress(b" " * (40 << 20), 1), Content_Encoding="gzip"), 413, "max_json_bytes")
+    refused(post(body, Origin="http://elsewhere.example"), 403, "another origin")
+    refused(gpu.http.get("/v2/models/positives/infer"), 405, "takes POST")
+    refused(gpu.http.post("/v2/nothing"), 404, "nothing is at")
+
+
+def test_a_stored_model_counts_as_loaded_and_other_extensions_say_that_they_are_not_offered(client):
+    client.load_model("affine")
+    for call, phrase in [
+        (lambda: client.load_model("absent"), "no model"),
+        (lambda: client.unload_model("affine"), "not offered"),
+        (lambda: client.get_inference_statistics("affine"), "not offered"),
+        (client.unregister_system_shared_memory, "not offered"),
+    ]:
+        with pytest.raises(triton.InferenceServerException, match=phrase):
+            call()

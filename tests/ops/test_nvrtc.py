@@ -1,0 +1,77 @@
+"""Every CUDA source compiles. NVRTC needs no GPU."""
+
+import contextlib
+import json
+from importlib import resources
+
+import msgspec
+import pytest
+
+from gpujobs.core.check.job import check_job
+from gpujobs.core.check.plan import Known
+from gpujobs.core.elementwise import ELEMENTWISE
+from gpujobs.core.errors import InvalidJob
+from gpujobs.core.graph import Graph
+from gpujobs.core.limits import Limits
+from gpujobs.core.wire.request import read_submission
+from gpujobs_kernels.codegen import read_source
+from gpujobs_kernels.guard import guard_source
+from gpujobs_kernels.instructions import Launch
+from gpujobs_kernels.lowering import lower
+from gpujobs_kernels.schedule import Target
+from gpujobs_kernels.settle import settle
+from gpujobs_workers.backends.cuda.nvrtc import compile_source
+from tests.support.harness import DTYPES
+
+OLDEST, HOPPER = "sm_75", "sm_90"
+CUDA = Target("cuda")
+
+
+def generated(job):
+    submission = read_submission("application/json", "", memoryview(json.dumps(job).encode()), Limits())
+    graph = msgspec.msgpack.decode(check_job(submission, Limits(), Known(), {}).plan.graph, type=Graph)
+    return {stage.instruction.source for stage in lower(graph, CUDA).stages if isinstance(stage.instruction, Launch)}
+
+
+def templates(dtype):
+    """A job for each template."""
+    x = {"data": [[0, 0]] if "complex" in dtype else [0], "dtype": dtype, "shape": [4096, 4096], "strides": [0, 0]}
+    steps = [("transpose", {}), ("max", {"axis": 0}), ("sum", {"axis": 1}), ("matmul", {"inputs": ["x", "x"]})]
+    if "complex" not in dtype:
+        steps += ("softmax", {}), ("layer_norm", {"weight": [1] * 4096, "bias": [0] * 4096}), ("top_k", {"k": 999})
+    stored = {"op": "astype", "inputs": [x], "dtype": dtype, "outputs": ["x"]}
+    made = {"op": "concatenate", "inputs": ["x"], "outputs": ["x"]}
+    return [{"steps": [stored, made, {"op": op, "inputs": ["x"], **params}]} for op, params in steps]
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int16", "uint64", "float16", "bfloat16", "float64", "complex128"])
+def test_every_template_compiles(dtype):
+    for source in set().union(*map(generated, templates(dtype))):
+        assert ".entry run(" in compile_source(source, OLDEST).ptx
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int8", "uint64", "float16", "float64", "complex64"])
+def test_every_formula_compiles(dtype):
+    x = {"data": [[1, 0]] if "complex" in dtype else [1], "dtype": dtype}
+    jobs = [{"op": name, "inputs": [x] * entry.ufunc.nin} for name, entry in ELEMENTWISE.items()]
+    jobs += [{"op": "astype", "inputs": [x], "dtype": other} for other in DTYPES]
+    jobs += [{"op": op, "inputs": [x]} for op in ("gelu", "round", "argmax", "std")]
+    jobs += [{"op": "compare", "inputs": [x, x], "rtol": 0.1}]
+    jobs += [{"op": op, "shape": 1, "dtype": dtype} for op in ("random_uniform", "random_normal")]
+    sources = set()
+    for job in jobs:
+        with contextlib.suppress(InvalidJob):
+            sources |= generated(job)
+    assert len(sources) > 30
+    for source in sources:
+        assert ".entry run(" in compile_source(source, HOPPER).ptx
+
+
+def test_that_covers_every_source_file():
+    [settling] = {launch.source for launch in settle(CUDA, cold_cache=True)}
+    guarding = guard_source(CUDA)
+    for source in (settling, guarding):
+        assert ".entry run(" in compile_source(source, OLDEST).ptx
+    compiled = "".join(set().union(*map(generated, templates("float16")), [settling, guarding]))
+    files = {file.name for file in (resources.files("gpujobs_kernels") / "sources").iterdir()}
+    assert {name for name in files if read_source(name) not in compiled} == {"opencl.cl", "signature.cu", "basics.cu"}

@@ -1,0 +1,89 @@
+"""What the planner makes of a job. This needs no device."""
+
+import json
+
+import msgspec
+import pytest
+
+from gpujobs.core.check.job import check_job
+from gpujobs.core.check.plan import Known
+from gpujobs.core.graph import Graph, Type
+from gpujobs.core.limits import Limits
+from gpujobs.core.wire.request import read_submission
+from gpujobs_kernels.instructions import Gemm, Launch, Loop
+from gpujobs_kernels.lowering import lower
+from gpujobs_kernels.schedule import Target
+
+CHAIN = ["t = multiply a b", "t = add t a", "t = tanh t", "t = multiply t b", "t = add t a"]
+
+
+def step(line, **params):
+    output, _, op, *inputs = line.split()
+    return {"op": op, "inputs": inputs, "outputs": [output], **params}
+
+
+def schedule(steps, shape=(512, 512), dtype="float32", **fields):
+    steps = [step(each) if isinstance(each, str) else each for each in steps]
+    job = {"tensors": {name: {"array": name} for name in "ab"}, "steps": steps, **fields}
+    submission = read_submission("application/json", "", memoryview(json.dumps(job).encode()), Limits())
+    plan = check_job(submission, Limits(), Known(), dict.fromkeys("ab", Type(dtype, shape))).plan
+    return lower(msgspec.msgpack.decode(plan.graph, type=Graph), Target("cuda", has_blas=True))
+
+
+def work(stages):
+    return [stage.instruction for stage in stages if isinstance(stage.instruction, Launch | Gemm | Loop)]
+
+
+@pytest.mark.parametrize(
+    ("steps", "kernels"),
+    [
+        (CHAIN, 1),
+        ([*CHAIN, step("s = sum t", axis=1)], 1),
+        ([*CHAIN, "s = softmax t"], 1),
+        (["t = exp a", "u = sin t", "v = cos t", "w = add u v"], 1),
+        (["t = transpose a", "u = exp t", step("v = slice u", index=[[0, 9]]), "w = negative v"], 1),
+        (["t = exp a", step("s = sum t", axis=1, keepdims=True), "w = divide t s"], 3),
+        (["t = transpose a", "p = matmul t b"], 1),
+        (["unused = exp a", "t = sin a"], 1),
+    ],
+)
+def test_how_many_kernels(steps, kernels):
+    assert len(work(schedule(steps).stages)) == kernels
+
+
+def test_a_value_that_is_sent_back_is_stored():
+    assert len(work(schedule(["t = exp a", "u = sin t"], outputs=["t", "u"]).stages)) == 2
+
+
+@pytest.mark.parametrize("steps", [CHAIN, ["t = softmax a"], [step("t = max a", axis=1)], ["t = transpose a"]])
+def test_a_new_size_makes_no_new_kernel(steps):
+    sources = [{each.source for each in work(schedule(steps, shape).stages)} for shape in [(512, 512), (77, 1001)]]
+    assert sources[0] == sources[1]
+
+
+def test_a_new_parameter_makes_no_new_kernel():
+    jobs = [[step("t = full", shape=9, fill_value=value), step("u = layer_norm t", eps=value)] for value in (0.5, 0.25)]
+    first, second = ([each.source for each in work(schedule(job).stages)] for job in jobs)
+    assert first == second
+
+
+def test_intermediates_are_freed_at_their_last_use():
+    assert schedule(["t = matmul a b", *["t = matmul t b"] * 50]).peak_bytes == 2 * 512 * 512 * 4
+
+
+def test_a_loop_swaps_two_buffers_and_copies_nothing():
+    planned = schedule([{"op": "repeat", "count": 100_000, "steps": [step("a = add a b"), step("a = tanh a")]}])
+    _, loop = work(planned.stages)
+    assert (len(work(loop.stages)), planned.peak_bytes) == (1, 2 * 512 * 512 * 4)
+
+
+def test_a_long_chain_becomes_a_few_kinds_of_kernel():
+    launches = work(schedule(["a = add a b"] * 10_000).stages)
+    assert len(launches) < 200
+    assert len({each.source for each in launches}) <= 2
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "complex128"])
+def test_every_floating_product_goes_to_blas_as_it_is(dtype):
+    [product] = work(schedule(["p = matmul a b"], (4, 64, 64), dtype).stages)
+    assert (type(product), product.dtype, product.batch) == (Gemm, dtype, 4)

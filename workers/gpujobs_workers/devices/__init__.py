@@ -1,0 +1,1 @@
+"""Devices as the front end sees them: their inventory, health and telemetry."""

@@ -1,0 +1,1 @@
+"""What passes between the front end and a worker."""

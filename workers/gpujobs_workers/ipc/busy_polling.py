@@ -1,0 +1,34 @@
+"""Waking a process takes as long as a small job, so around a GPU's or a model's, both sides poll for a moment."""
+
+import asyncio
+import os
+import time
+
+from gpujobs_workers.devices.spec import DeviceSpec
+
+POLL_S = 0.005
+
+_has_cores_to_spare = len(os.sched_getaffinity(0)) >= 4
+_until = 0.0
+
+
+def is_eager(device: DeviceSpec | None, role: str) -> bool:
+    if not _has_cores_to_spare or device is None:
+        return False
+    return device.type != "cpu" or (role == "user" and "onnx" in device.ops)
+
+
+def stay_awake(loop: asyncio.AbstractEventLoop) -> None:
+    """An event loop that has a callback ready does not sleep."""
+    global _until
+    was_awake, _until = _until, time.monotonic() + POLL_S
+    if not was_awake:
+        loop.call_soon(_poll, loop)
+
+
+def _poll(loop: asyncio.AbstractEventLoop) -> None:
+    global _until
+    if time.monotonic() < _until:
+        loop.call_soon(_poll, loop)
+    else:
+        _until = 0.0

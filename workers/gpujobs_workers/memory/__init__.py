@@ -1,0 +1,1 @@
+"""Shared buffers, files in the data directory, and the limit on the memory that requests hold."""

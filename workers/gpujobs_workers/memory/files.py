@@ -1,0 +1,49 @@
+"""Files in the data directory that workers are handed, read-only."""
+
+import contextlib
+import os
+from pathlib import Path
+
+from gpujobs.core.errors import DataLost, StorageFull
+from gpujobs_workers.memory.buffers import Handle
+
+
+class File(Handle):
+    """Closing it deletes it, unless it `is_link`: another name for a file, which belongs to an async job."""
+
+    def __init__(self, path: Path, *, is_link: bool = False) -> None:
+        super().__init__(None)
+        self.path = path
+        self.label = ""
+        """What an error calls its contents, such as "the array 'x'"."""
+        self._is_link = is_link
+
+    def open(self, nbytes: int) -> int:
+        """Open it to read its first `nbytes`. The caller has it pinned, and it stays open for that long."""
+        try:
+            if self.fd is None:
+                self.fd = os.open(self.path, os.O_RDONLY)
+            size = os.lseek(self.fd, 0, os.SEEK_END)
+        except FileNotFoundError:
+            raise self._lost("is missing") from None
+        except OSError as error:
+            raise StorageFull(f"a file in the data directory cannot be opened: {error.strerror}") from None
+        if size < nbytes:
+            raise self._lost(f"is cut short, at {size:,} of {nbytes:,} bytes")
+        return self.fd
+
+    def _lost(self, fault: str) -> DataLost:
+        name = self.label or "what was stored"
+        place = f"{self.path.parent.name}/{self.path.name}"
+        return DataLost(f"{name} is lost: {place} in the data directory {fault}; restore that file, or delete this")
+
+    def _rest(self) -> None:
+        if self.fd is not None:
+            os.close(self.fd)
+            self.fd = None
+
+    def _free(self) -> None:
+        self._rest()
+        if not self._is_link:
+            with contextlib.suppress(OSError):  # What is left over goes at the next start.
+                self.path.unlink()

@@ -1,0 +1,1 @@
+"""Starting, watching and ending worker processes. This runs in the front end."""

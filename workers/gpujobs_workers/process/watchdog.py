@@ -1,0 +1,62 @@
+"""How calls end badly. A compiler or a kernel cannot be asked to stop, so at a limit the front end kills its worker."""
+
+import asyncio
+import contextlib
+from collections.abc import Sequence
+
+import psutil
+
+from gpujobs.core.errors import BuildFailed, Error, KernelFault, Phase, Timeout, WorkerLost
+from gpujobs_workers.ipc.messages import Build, Load, Request, Run
+from gpujobs_workers.memory.buffers import Block
+from gpujobs_workers.process.worker import Exit, Worker
+from gpujobs_workers.scheduling.policy import Budget
+
+_POLL_S = 0.02
+_COPIES_OF_A_MODEL = 4
+"""Its bytes, their parsed form, its tensors, and those rearranged for the processor."""
+
+
+def limit_time(worker: Worker, budget: Budget, phase: Phase | None) -> asyncio.TimerHandle:
+    return asyncio.get_running_loop().call_later(budget.timeout_s - budget.worked_s, _overdue, worker, budget, phase)
+
+
+async def limit_memory(worker: Worker, request: Build | Load, blocks: Sequence[Block], most_bytes: int) -> None:
+    """A resource limit would not do: drivers reserve address space by the terabyte, and crash when refused more."""
+    with contextlib.suppress(psutil.Error):
+        process = psutil.Process(worker.pid)
+        ceiling = _private_bytes(process) + most_bytes + _COPIES_OF_A_MODEL * sum(map(len, blocks))
+        while _private_bytes(process) <= ceiling:
+            await asyncio.sleep(_POLL_S)
+        excess = f"more than {most_bytes:,} bytes, the limit build_memory_bytes"
+        if isinstance(request, Load):
+            reason = f"besides its weights, loading the model took {excess}"
+        else:
+            reason = f"the compiler took {excess}; look for a macro, template or array that grows"
+        worker.kill(BuildFailed(reason, phase="build"))
+
+
+def phase_of(request: Request | None) -> Phase | None:
+    return "build" if isinstance(request, Build | Load) else "run" if isinstance(request, Run) else None
+
+
+def blame(end: Exit, request: Request | None, *, is_users: bool) -> Error:
+    """The error for a worker that ended by itself. Only users' code is ever the job's own fault."""
+    phase, output = phase_of(request), end.transcript or None
+    if not is_users or not end.crashed or phase is None:
+        return WorkerLost(f"{end}; a new one takes its place, so try again", phase=phase)
+    if isinstance(request, Run):
+        culprit = "model" if request.models and not request.builds else "kernel"
+        return KernelFault(f"the {culprit} crashed: {end}{end.last_words}", phase=phase, log=output)
+    what = "ONNX Runtime crashed on this model" if isinstance(request, Load) else "the compiler crashed on this source"
+    return BuildFailed(f"{what}: {end}", phase=phase, log=output)
+
+
+def _private_bytes(process: psutil.Process) -> int:
+    memory = process.memory_info()
+    return memory.rss - memory.shared
+
+
+def _overdue(worker: Worker, budget: Budget, phase: Phase | None) -> None:
+    reason = f"no result after {budget.timeout_s:g} s, so the worker was stopped; a job sets that limit with timeout_s"
+    worker.kill(Timeout(reason, phase=phase))

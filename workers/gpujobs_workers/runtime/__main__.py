@@ -1,0 +1,31 @@
+"""A worker's first moments. Landlock binds only the calling thread and its heirs, and importing NumPy starts threads,
+so nothing heavy may be imported before the files are closed off."""
+
+import json
+import os
+import socket
+import sys
+import traceback
+
+from gpujobs_workers.runtime.confinement import Confinement, end_with_parent
+
+
+def main() -> None:
+    start = json.loads(sys.argv[1])
+    end_with_parent(start["parent"])
+    os.set_inheritable(start["channel"], False)
+    confinement = Confinement(start["readable"]) if start["role"] == "user" else None
+
+    from gpujobs_workers.runtime.loop import serve
+
+    serve(socket.socket(fileno=start["channel"]), start["role"], confinement)
+
+
+if __name__ == "__main__":
+    # No finalisers: a driver in a bad state can hang in them.
+    try:
+        main()
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)

@@ -1,0 +1,40 @@
+"""The converter's calls: the very functions that the front end runs itself on small requests."""
+
+from gpujobs.core.check.array import check_array
+from gpujobs.core.check.inference import check_inference
+from gpujobs.core.check.job import check_job
+from gpujobs.core.check.programs import check_program
+from gpujobs.core.limits import Limits
+from gpujobs.core.wire.answer import write_json
+from gpujobs.core.wire.inference import write_inference
+from gpujobs.core.wire.request import read_submission
+from gpujobs_workers.ipc import messages
+
+
+def convert(request: messages.Request, blocks: list[memoryview]) -> tuple[messages.Result, bytes | bytearray]:
+    match request:
+        case messages.Check():
+            limits = Limits.model_validate(request.limits)
+            submission = read_submission(request.content_type, request.query, blocks[0], limits)
+            if submission.array_ids and request.stored is None:
+                return messages.Checked(None, None, submission.array_ids), b""
+            outline, plan, literals, _ = check_job(submission, limits, request.known, request.stored or {})
+            return messages.Checked(outline, plan), literals
+        case messages.CheckArray():
+            limits = Limits.model_validate(request.limits)
+            stored, sent, source, literals = check_array(
+                request.content_type, request.query, blocks[0], limits, request.extending
+            )
+            return messages.CheckedArray(stored, sent, source), literals
+        case messages.CheckProgram():
+            limits = Limits.model_validate(request.limits)
+            return messages.CheckedProgram(check_program(request.content_type, request.query, blocks[0], limits)), b""
+        case messages.CheckInference():
+            limits = Limits.model_validate(request.limits)
+            asked, literals = check_inference(request.model, blocks[0], request.json_bytes, limits)
+            return messages.CheckedInference(asked), literals
+        case messages.RenderInference():
+            return messages.Rendered(), write_inference(request.answer, blocks[0])
+        case messages.Render():
+            return messages.Rendered(), write_json(request.record, request.encoding, blocks[0])
+    raise TypeError(f"a converter does not take {type(request).__name__}")

@@ -1,0 +1,171 @@
+"""Every buffer that a user's kernel gets lies in a region of its own, between canaries.
+
+A pointer has to stay aligned, so a buffer cannot end where its mapping does: unmapped space catches what goes far,
+and canaries what goes near. Unlike a fault on a GPU, they also say which argument it was.
+"""
+
+import abc
+from collections import defaultdict
+from collections.abc import MutableMapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic
+
+import numpy as np
+
+from gpujobs.core.dtypes import ITEMSIZE
+from gpujobs.core.errors import DeviceUnavailable, KernelFault
+from gpujobs.core.graph import KernelStep, Type
+from gpujobs.core.programs import MOST_PARAMETERS
+from gpujobs_kernels.guard import (
+    TOO_FAR_TO_SAY,
+    UNTOUCHED,
+    Verdict,
+    guard_launches,
+    guard_source,
+    region_bytes,
+    start_in_region,
+)
+from gpujobs_kernels.instructions import Passed
+from gpujobs_workers.runtime.primitives import Memory, Primitives
+
+
+class Regions(abc.ABC, Generic[Memory]):
+    """A backend's memory, as the guards need it."""
+
+    @abc.abstractmethod
+    def allocate(self, nbytes: int) -> Memory:
+        """With unmapped space on both sides, if the device can do that."""
+
+    @abc.abstractmethod
+    def is_read_only(self, memory: Memory) -> bool:
+        """Whether the hardware stops any write to it, or near it."""
+
+
+@dataclass(slots=True)
+class Guarded(Generic[Memory]):
+    passed: Passed
+    memory: Memory
+    operands: tuple[Memory, Memory, Memory] | None
+    """Of the guard's launches, with the region first. None for a stored array that is read in place."""
+
+
+class Guards(Generic[Memory]):
+    def __init__(self, engine: Primitives[Memory, Any], regions: Regions[Memory]) -> None:
+        self._engine = engine
+        self._regions = regions
+        self._leased: dict[int, tuple[int, Memory]] = {}
+        self._idle: defaultdict[int, list[Memory]] = defaultdict(list)
+        self._idle_bytes = 0
+        self._verdicts = engine.allocate(MOST_PARAMETERS * len(Verdict._fields) * 4)
+
+        self._kernel = engine.compile(guard_source(engine.target))
+        self._try_out()
+
+    def lay(self, passed: Passed, slots: MutableMapping[int, Memory]) -> Guarded[Memory]:
+        """Give the argument's slot its memory, with its initial values."""
+        target, nbytes = self._engine.target, passed.type.nbytes
+        source = None if passed.source is None else slots[passed.source]
+        if source is not None and not passed.is_result and self._regions.is_read_only(source):
+            slots[passed.guarded] = source
+            return Guarded(passed, source, None)
+        region = self._lease(passed.guarded, region_bytes(target, nbytes))
+        operands = region, region if source is None else source, self._verdicts
+        self._engine.launch(self._kernel, guard_launches(target, passed)[0], operands)
+        memory = slots[passed.guarded] = self._engine.part(region, start_in_region(target, nbytes), max(nbytes, 1))
+        return Guarded(passed, memory, operands)
+
+    def inspect(self, step: KernelStep, buffers: Sequence[Guarded[Memory]]) -> None:
+        """Wait for the kernel, and raise `KernelFault` if it changed what is not its own."""
+        engine = self._engine
+        verdicts = np.empty((len(step.arguments), len(Verdict._fields)), np.uint32)
+        guarded = [(each.passed, each.operands) for each in buffers if each.operands]
+        for passed, operands in guarded:
+            engine.launch(self._kernel, guard_launches(engine.target, passed)[1], operands)
+        if guarded:
+            engine.download(self._verdicts, verdicts)
+        engine.wait()
+        for passed, _ in guarded:
+            if min(verdict := Verdict(*verdicts[passed.position].tolist())) != UNTOUCHED:
+                raise trespass(step, passed, _offset(verdict, passed.type.nbytes))
+
+    def release(self, slot: int) -> None:
+        if lease := self._leased.pop(slot, None):
+            self._idle[lease[0]].append(lease[1])
+            self._idle_bytes += lease[0]
+
+    def release_all(self) -> None:
+        for slot in list(self._leased):
+            self.release(slot)
+
+    def trim(self) -> None:
+        self._engine.wait()
+        self._idle.clear()
+        self._idle_bytes = 0
+
+    def bound(self) -> None:
+        if self._idle_bytes > self._engine.most_idle_bytes:
+            self.trim()
+
+    def _try_out(self) -> None:
+        """A new worker's check of its device. Some drivers only finish compiling now."""
+        engine = self._engine
+        sent, received = np.random.default_rng().integers(1 << 30, size=(2, 64))
+        with engine.working():
+            slots = {0: engine.allocate(sent.nbytes)}
+            engine.upload(slots[0], sent)
+            engine.download(
+                self.lay(Passed(0, Type("int64", sent.shape), 0, 1, is_result=True), slots).memory, received
+            )
+        self.release_all()
+        if (sent != received).any():
+            raise DeviceUnavailable("the device got a copy wrong")
+
+    def _lease(self, slot: int, nbytes: int) -> Memory:
+        self.release(slot)  # From a loop's last pass.
+        if idle := self._idle.get(nbytes):
+            region = idle.pop()
+            self._idle_bytes -= nbytes
+        else:
+            self.bound()
+            try:
+                region = self._regions.allocate(nbytes)
+            except MemoryError:
+                self.trim()
+                self._engine.trim()
+                region = self._regions.allocate(nbytes)
+        self._leased[slot] = nbytes, region
+        return region
+
+
+def _offset(verdict: Verdict, nbytes: int) -> int | None:
+    if verdict.past != UNTOUCHED:
+        return nbytes + verdict.past
+    if verdict.before != UNTOUCHED:
+        return -1 - verdict.before
+    return None if verdict.inside == TOO_FAR_TO_SAY else verdict.inside
+
+
+def trespass(step: KernelStep, passed: Passed, offset: int | None, verb: str = "wrote") -> KernelFault:
+    """`offset` is in bytes from the buffer's start. None is somewhere inside."""
+    tensor, declaration = passed.type, step.arguments[passed.position].declaration
+    element = "an element" if offset is None else f"element {offset // ITEMSIZE[tensor.dtype]}"
+    if offset is None or 0 <= offset < tensor.nbytes:
+        complaint = 'which is read-only; to change it, pass it as "inout"'
+    else:
+        complaint = f"{'before the start' if offset < 0 else 'past the end'} of its {tensor.size} {tensor.dtype} values"
+    return KernelFault(f"the kernel {verb} {element} of {declaration}, {complaint}", field=f"args[{passed.position}]")
+
+
+def suspects(step: KernelStep, buffers: Sequence[Guarded[Any]]) -> str:
+    """For a bad address that the device will not tell."""
+    given = {each.passed.position for each in buffers}
+    causes = [
+        f"used args[{position}] ({each.declaration}), which is null"
+        for position, each in enumerate(step.arguments)
+        if position not in given and not each.by_value and not each.local_bytes
+    ]
+    causes += [
+        f"wrote to args[{position}] ({step.arguments[position].declaration}), which is a stored array"
+        for position in (each.passed.position for each in buffers if not each.operands)
+    ]
+    return f"it may have {', or '.join([*causes[:8], 'gone far outside a buffer'])}"

@@ -1,0 +1,116 @@
+"""Users' kernels: building them, launching them between guards, and reporting what they did."""
+
+import abc
+import contextlib
+import math
+from collections.abc import Callable, MutableMapping, Sequence
+from typing import Any, Generic, TypeVar
+
+from cachetools import LRUCache
+
+from gpujobs.core.dtypes import Shape
+from gpujobs.core.errors import BuildFailed, Error, InvalidLaunch, KernelFault
+from gpujobs.core.graph import KernelStep
+from gpujobs.core.programs import Program
+from gpujobs_kernels.instructions import UserLaunch
+from gpujobs_workers.ipc.messages import LONGEST_BINARY, Built, Printed
+from gpujobs_workers.ipc.transcript import LONGEST, note_step, take_own_transcript
+from gpujobs_workers.runtime.context import Job
+from gpujobs_workers.runtime.guards import Guarded, Guards, Regions
+from gpujobs_workers.runtime.primitives import Memory, Primitives
+
+Module = TypeVar("Module")
+Clock = Callable[[], contextlib.AbstractContextManager[None]]
+
+
+class Launcher(abc.ABC, Generic[Memory, Module]):
+    def __init__(self, engine: Primitives[Memory, Any], regions: Regions[Memory]) -> None:
+        self.guards = Guards(engine, regions)
+        self._modules: LRUCache[str, Module] = LRUCache(64)
+        self._built: LRUCache[tuple[Program, Sequence[str]], Built] = LRUCache(4)
+        """For the jobs that asked for a build while it was under way."""
+
+    @abc.abstractmethod
+    def compile(self, program: Program, names: Sequence[str]) -> Built: ...
+
+    @abc.abstractmethod
+    def load(self, binary: memoryview) -> Module: ...
+
+    @abc.abstractmethod
+    def watching(self, step: KernelStep, buffers: Sequence[Guarded[Memory]]) -> contextlib.AbstractContextManager[None]:
+        """Surrounds a launch and the wait for it, and raises `KernelFault` if the kernel crashed."""
+
+    @abc.abstractmethod
+    def launch(
+        self, module: Module, step: KernelStep, buffers: dict[int, Memory], constants: Sequence[Memory], clock: Clock
+    ) -> None:
+        """`buffers` are by position among the arguments. The clock is to cover the kernel alone."""
+
+    def build(self, program: Program, names: Sequence[str]) -> Built:
+        if (program, names) not in self._built:
+            built = self.compile(program, names)
+            if len(built.binary) > LONGEST_BINARY:
+                reason = f"the program builds to {len(built.binary):,} bytes, and the most is {LONGEST_BINARY:,}"
+                raise BuildFailed(f"{reason}; pass large tables as arguments", phase="build")
+            self._built[program, names] = built
+        return self._built[program, names]
+
+    def begin(self, job: Job) -> None:
+        """A program's variables start every job with their initial values."""
+        for build in job.run.builds:
+            if build.has_variables:
+                self._modules.pop(build.key, None)
+
+    def run(self, launch: UserLaunch, slots: MutableMapping[int, Memory], job: Job, clock: Clock) -> None:
+        step = launch.step
+        note_step(step.index)
+        try:
+            module = self._module(step.build, job)
+            buffers = [self.guards.lay(passed, slots) for passed in launch.buffers]
+            take_own_transcript()  # Drivers print too.
+            with self.watching(step, buffers):
+                memories = {each.passed.position: each.memory for each in buffers}
+                self.launch(module, step, memories, [slots[slot] for slot in launch.constants], clock)
+                self.guards.inspect(step, buffers)
+        except Error as error:
+            raise attributed(error, step) from None
+        finally:
+            note_step(None)
+        _report_output(launch, job.ran.printed)
+
+    def _module(self, key: str, job: Job) -> Module:
+        if key not in self._modules:
+            self._modules[key] = self.load(job.binary(key))
+        return self._modules[key]
+
+
+def check_sizes(field: str, sizes: Shape, limits: Sequence[int], total: int | None = None) -> None:
+    for axis, (size, limit) in enumerate(zip(sizes, limits, strict=False)):
+        if size > limit:
+            raise InvalidLaunch(f"got {size:,} on axis {axis}, but this device allows {limit:,}", field=field)
+    if total is not None and math.prod(sizes) > total:
+        raise InvalidLaunch(
+            f"got {math.prod(sizes):,} threads in a group, but this kernel on this device allows {total:,}", field=field
+        )
+
+
+def in_three(sizes: Shape) -> Shape:
+    return (*sizes, 1, 1, 1)[:3]
+
+
+def attributed(error: Error, step: KernelStep) -> Error:
+    """With its step, and with what a kernel printed before its fault."""
+    error.step, error.phase = step.index, error.phase or "run"
+    if isinstance(error, KernelFault) and (output := take_own_transcript()).strip():
+        error.log = output
+        error.reason += f"; it printed: {output.strip().splitlines()[-1][:1000]}"
+    return error
+
+
+def _report_output(launch: UserLaunch, printed: list[Printed]) -> None:
+    if text := take_own_transcript():
+        if printed and printed[-1].step == launch.step.index:  # A timed kernel reports one run, and a repeated one all.
+            text = ("" if launch.is_timed else printed[-1].text) + text
+            printed.pop()
+        if text := text[: LONGEST - sum(len(each.text) for each in printed)]:
+            printed.append(Printed(launch.step.index, text))

@@ -1,0 +1,104 @@
+"""A worker's life: take a call, do it, reply."""
+
+import functools
+import gc
+import socket
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from gpujobs.core.errors import DeviceUnavailable, Error, KernelFault, RunFailed, WorkerLost
+from gpujobs_workers.backends import discover, open_engine
+from gpujobs_workers.devices.spec import DeviceSpec
+from gpujobs_workers.ipc import messages, selftest
+from gpujobs_workers.ipc.busy_polling import is_eager
+from gpujobs_workers.ipc.messages import Failed, Request
+from gpujobs_workers.paths import without_paths
+from gpujobs_workers.runtime.channel import Channel
+from gpujobs_workers.runtime.confinement import Confinement, available_protections
+from gpujobs_workers.runtime.engine import Engine
+from gpujobs_workers.runtime.models import Models
+
+Handler = Callable[[Request, list[memoryview]], tuple[Any, ...]]
+"""Returns the arguments of `Channel.reply`."""
+
+
+def serve(connection: socket.socket, role: str, confinement: Confinement | None) -> None:
+    channel = Channel(connection)
+    handle: Handler
+    engine = None
+    if (call := channel.receive()) and isinstance(call[0], messages.Discover):
+        protections = available_protections()
+        channel.reply(msgspec.structs.replace(discover(call[0].backend), protections=protections))
+        call = channel.receive()
+    match call:
+        case messages.Open(DeviceSpec() as device, model_cache_bytes), _:
+            engine = _start_engine(device, model_cache_bytes, channel, confinement)
+            channel.is_eager = is_eager(device, role)
+            handle = functools.partial(_compute, engine)
+        case messages.Open(), _ if role == "monitor":
+            from gpujobs_workers.runtime.monitor import Monitor
+
+            handle = Monitor()
+        case messages.Open(), _:
+            from gpujobs_workers.runtime.converter import convert
+
+            handle = convert
+        case _:
+            return
+
+    gc.freeze()  # What was imported stays for good, so collections need not look at it.
+    channel.reply(messages.Opened(confinement.protections if confinement else []))
+    while call := channel.receive():
+        try:
+            channel.reply(*handle(*call))
+        except Error as error:
+            is_fatal = isinstance(error, KernelFault | WorkerLost)
+            channel.reply(Failed.from_error(error, fatal=is_fatal, ran=engine.ran if engine else None))
+        except Exception as error:
+            # Whatever this was, the state that it left behind cannot be trusted.
+            channel.reply(
+                Failed.from_error(RunFailed(without_paths(f"{type(error).__name__}: {error}")[:2000]), fatal=True)
+            )
+        del call  # Its views would keep buffers mapped.
+
+
+def _start_engine(
+    device: DeviceSpec, model_cache_bytes: int, channel: Channel, confinement: Confinement | None
+) -> Engine:
+    def hold_card(wanted: bool) -> messages.Proceed:
+        channel.reply(messages.HoldCard(wanted))
+        match channel.receive():
+            case messages.Proceed() as proceed, _:
+                return proceed
+        raise WorkerLost("the front end did not say to go on")
+
+    engine = open_engine(device)
+    engine.models = Models(engine.gpu, model_cache_bytes)
+    engine.descriptor, engine.hold_card = channel.descriptors.__getitem__, hold_card
+    engine.give_up = lambda error: channel.reply(Failed.from_error(error, fatal=True, ran=engine.ran))
+    channel.pin, channel.on_forget = engine.pin, engine.forget
+    if confinement:
+        confinement.restrict_calls()
+        channel.is_exposed = device.type == "cpu"
+        engine.admit_users_code()
+    else:
+        body, expected = selftest.draw_sum()
+        if engine.run(selftest.SUM, [memoryview(body)], None)[1] != expected:
+            raise DeviceUnavailable("the device got a sum wrong")
+    return engine
+
+
+def _compute(engine: Engine, request: Request, blocks: list[memoryview]) -> tuple[Any, ...]:
+    engine.ran = None
+    match request:
+        case messages.Run():
+            return engine.run(request, blocks[1:], blocks[0] if len(blocks[0]) else None)
+        case messages.Build(program, names):
+            return (engine.build(program, names),)
+        case messages.Load(model):
+            return (messages.Loaded(engine.models.load(model, blocks[0])),)
+        case messages.Measure():
+            return (messages.Measured(engine.free_bytes()),)
+    raise TypeError(f"a device's worker does not take {type(request).__name__}")

@@ -1,0 +1,140 @@
+"""One loaded model. Tensors go in and out by address, through an IOBinding, on the CPU and on CUDA alike."""
+
+import contextlib
+import ctypes
+import functools
+import os
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnxruntime
+import psutil
+from onnx import TensorProto, helper
+
+from gpujobs.core.dtypes import NUMPY, Array
+from gpujobs.core.errors import BuildFailed, Error, OutOfMemory, Phase, RunFailed, TooLarge, Unsupported
+from gpujobs.core.graph import Type
+from gpujobs.core.models import MOST_AXES
+from gpujobs_workers.paths import without_paths
+
+_CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+_FATAL_ONLY = 4
+_ELEMENT_TYPES = {name: helper.np_dtype_to_tensor_dtype(dtype) for name, dtype in NUMPY.items()}
+_DTYPES = {number: name for name, number in _ELEMENT_TYPES.items()}
+_PREFIX = re.compile(r"(?:Error in execution: )?(?:\[ONNXRuntimeError\] : \d+ : \w+ : )?")
+_SOURCE_LINE = re.compile(
+    r"/onnxruntime_src/\S+:\d+ (?:[^()\n]*(?:::|\w)\((?:[^()]|\([^()]*\))*\)(?: const)?(?: \[with [^\]]*\])? )?"
+)
+
+
+@functools.lru_cache(256)
+def _bytes_type(nbytes: int) -> Any:
+    return ctypes.c_char * nbytes  # A new class, which is slow to make.
+
+
+class Result(NamedTuple):
+    type: Type
+    address: int
+    is_borrowed: bool
+    """Whether it is one of the inputs, handed straight back."""
+    owner: object
+
+    def on_host(self, inputs: object) -> Array:
+        """A view, which keeps its memory alive, whether that is ONNX Runtime's or the `inputs`'."""
+        if not self.type.size:
+            return np.empty(self.type.shape, NUMPY[self.type.dtype])
+        memory: Any = _bytes_type(self.type.nbytes).from_address(self.address)
+        memory.owner = inputs if self.is_borrowed else self.owner
+        return self.type.array_at(memoryview(memory), 0)
+
+
+class Session:
+    def __init__(self, model: bytes, gpu: int | None) -> None:
+        self.nbytes = len(model)
+        self._device = ("cpu", 0) if gpu is None else ("cuda", gpu)
+        with _translating(BuildFailed, "ONNX Runtime cannot load the model", "build"):
+            self.runtime = _open_on_cpu(model) if gpu is None else _open_on_cuda(model, gpu)
+            self._outputs = list(dict.fromkeys(each.name for each in self.runtime.get_outputs()))
+        self.runtime._model_bytes = None  # Which it would keep, in order to fall back.
+        self._options = onnxruntime.RunOptions()
+        self._options.log_severity_level = _FATAL_ONLY
+        self._options.add_run_config_entry("gpu_graph_id", "-1")  # No graphs. Unset, it costs each run a C++ exception.
+        if gpu is not None:  # Other workers on the card may need what this run took.
+            self._options.add_run_config_entry("memory.enable_memory_arena_shrinkage", f"gpu:{gpu}")
+
+    def run(self, inputs: Mapping[str, tuple[Type, int]]) -> list[Result]:
+        binding = self.runtime.io_binding()
+        with _translating(RunFailed, "the model failed", "run"):
+            for name, (tensor, address) in inputs.items():
+                binding.bind_input(name, *self._device, _ELEMENT_TYPES[tensor.dtype], tensor.shape, address)
+            for name in self._outputs:
+                binding.bind_output(name, *self._device)
+            self.runtime.run_with_iobinding(binding, self._options)
+            binding.synchronize_outputs()
+        results, lent = [], {address for _, address in inputs.values()}
+        for value in binding.get_outputs():
+            tensor = Type(_DTYPES[value.element_type()], tuple(value.shape()))
+            if len(tensor.shape) > MOST_AXES:
+                raise TooLarge(f"the model gave {len(tensor.shape)} dimensions, past the limit max_dimensions")
+            address = value.data_ptr() if tensor.size else 0
+            results.append(Result(tensor, address, address in lent, (value, binding)))
+        return results
+
+
+def try_out(gpu: int) -> None:
+    """Raise unless a product, which takes cuBLAS, runs there."""
+    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [1, 1]) for name in "xy")
+    graph = helper.make_graph([helper.make_node("MatMul", ["x", "x"], ["y"])], "square", [x], [y])
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+    with _translating(Unsupported, "ONNX Runtime's CUDA provider does not work", "run"):
+        Session(model.SerializeToString(), gpu).runtime.run(None, {"x": np.ones((1, 1), np.float32)})
+
+
+def _options() -> Any:
+    options = onnxruntime.SessionOptions()
+    # Left to choose for itself, it also pins its threads, and ignores which cores this process may use.
+    options.intra_op_num_threads = min(len(os.sched_getaffinity(0)), psutil.cpu_count(logical=False) or 1)
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # Between runs, the front end needs a core.
+    options.enable_cpu_mem_arena = False  # An arena would keep the largest job's memory for good.
+    options.log_severity_level = _FATAL_ONLY
+    return options
+
+
+def _open_on_cpu(model: bytes) -> Any:
+    return onnxruntime.InferenceSession(model, _options(), providers=[_CPU], enable_fallback=False)
+
+
+def _open_on_cuda(model: bytes, gpu: int) -> Any:
+    """ONNX Runtime turns to the CPU, with no error, if a library is missing or if it has no kernels for the GPU."""
+    _find_libraries()
+    options = _options()
+    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    settings = {"device_id": gpu, "use_tf32": 0, "arena_extend_strategy": "kSameAsRequested"}
+    session = onnxruntime.InferenceSession(model, options, providers=[(_CUDA, settings)], enable_fallback=False)
+    if _CUDA not in session.get_providers():
+        raise Unsupported("ONNX Runtime's CUDA provider did not start")
+    if {part.ep_name for part in session.get_provider_graph_assignment_info()} == {_CPU}:
+        raise Unsupported("ONNX Runtime would run every node of this model on the CPU; choose a CPU device")
+    return session
+
+
+@functools.cache
+def _find_libraries() -> None:
+    onnxruntime.preload_dlls()  # Those that pip installed are not on the loader's path.
+
+
+@contextlib.contextmanager
+def _translating(refusal: type[Error], what: str, phase: Phase) -> Iterator[None]:
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:  # Its exceptions have no common base, and none of them is for memory alone.
+        is_memory = isinstance(error, MemoryError) or re.search(r"bad_alloc|Failed to allocate", str(error))
+        raise (OutOfMemory if is_memory else refusal)(f"{what}: {_tidy(str(error))}", phase=phase) from None
+
+
+def _tidy(text: str) -> str:
+    return " ".join(without_paths(_SOURCE_LINE.sub("", _PREFIX.sub("", text[:4000]))).split())[:2000]

@@ -1,0 +1,105 @@
+"""What a backend has to provide to run generated kernels. Users' kernels also need a `Launcher`."""
+
+import abc
+import contextlib
+import time
+from collections.abc import Callable, Sequence
+from typing import Generic, TypeVar
+
+import numpy as np
+from cachetools import LRUCache
+
+from gpujobs.core.dtypes import Array
+from gpujobs_kernels import instructions as do
+from gpujobs_kernels.schedule import Target
+from gpujobs_workers.devices.spec import DeviceSpec
+from gpujobs_workers.ipc.messages import ArrayRef, Ran
+from gpujobs_workers.runtime.context import Job
+from gpujobs_workers.runtime.engine import Engine
+
+Memory = TypeVar("Memory")
+Kernel = TypeVar("Kernel")
+
+
+class Primitives(Engine, Generic[Memory, Kernel]):
+    def __init__(self, device: DeviceSpec, target: Target, largest_buffer_bytes: int) -> None:
+        super().__init__(device)
+        self.target = target
+        self._generated: LRUCache[str, Kernel] = LRUCache(1024)
+        self.copies: dict[int, Memory] = {}
+        """Of stored arrays. The front end decides which there are."""
+        self.largest_buffer_bytes = largest_buffer_bytes
+        self.most_idle_bytes = device.total_bytes // 32
+        """That a pool keeps between jobs. Other workers on the card may need the rest."""
+
+    @abc.abstractmethod
+    def working(self) -> contextlib.AbstractContextManager[None]:
+        """Surrounds a job. It waits for the device at the end, and raises `MemoryError` if that ran out."""
+
+    @abc.abstractmethod
+    def wait(self) -> None: ...
+
+    @abc.abstractmethod
+    def allocate(self, nbytes: int) -> Memory:
+        """The memory is free again once nothing refers to it."""
+
+    @abc.abstractmethod
+    def part(self, memory: Memory, start: int, nbytes: int) -> Memory:
+        """Good while `memory` is held. `start` is a multiple of `PART_ALIGNMENT`."""
+
+    @abc.abstractmethod
+    def trim(self) -> None:
+        """Give free memory back to the driver."""
+
+    @abc.abstractmethod
+    def upload(self, memory: Memory, host: Array) -> None: ...
+
+    @abc.abstractmethod
+    def download(self, memory: Memory, host: Array) -> None: ...
+
+    @abc.abstractmethod
+    def compile(self, source: str) -> Kernel: ...
+
+    @abc.abstractmethod
+    def launch(self, kernel: Kernel, launch: do.Launch, buffers: Sequence[Memory]) -> None: ...
+
+    @abc.abstractmethod
+    def start_clock(self) -> None: ...
+
+    @abc.abstractmethod
+    def stop_clock(self) -> Callable[[], float]:
+        """Returns what reads it, in milliseconds, once the device has caught up."""
+
+    def kernel(self, source: str, ran: Ran) -> Kernel:
+        if (kernel := self._generated.get(source)) is None:
+            since = time.perf_counter()
+            kernel = self._generated[source] = self.compile(source)
+            ran.build_s += time.perf_counter() - since
+        return kernel
+
+    def attach(self, array: ArrayRef, host: memoryview) -> Memory:
+        memory = self.allocate(array.nbytes)
+        self.upload(memory, np.frombuffer(host, np.uint8, array.nbytes))
+        return memory
+
+    # The rest are only for devices whose spec or target says that they have them.
+
+    def allocate_shared(self, nbytes: int) -> Memory:
+        raise NotImplementedError
+
+    def export(self, memory: Memory) -> int:
+        raise NotImplementedError
+
+    def gemm(self, gemm: do.Gemm, buffers: Sequence[Memory]) -> None:
+        raise NotImplementedError
+
+    def infer(self, infer: do.Infer, buffers: Sequence[Memory], job: Job) -> None:
+        raise NotImplementedError
+
+    def call_library(self, call: do.LibraryCall, buffers: Sequence[Memory]) -> None:
+        raise NotImplementedError
+
+    def forget(self, handles: Sequence[int]) -> None:
+        super().forget(handles)
+        if sum(self.copies.pop(handle, None) is not None for handle in handles):
+            self.trim()

@@ -1,0 +1,75 @@
+"""What CUDA and OpenCL have in common about building users' programs."""
+
+import contextlib
+import re
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from gpujobs.core.dtypes import ITEMSIZE, DType
+from gpujobs.core.errors import BuildFailed
+from gpujobs.core.programs import LONGEST_LOG, Program
+from gpujobs_workers.paths import without_paths
+
+_C_TYPES: dict[str, DType] = {
+    "bool": "bool",
+    "char": "int8", "signed char": "int8", "short": "int16", "int": "int32", "long": "int64",
+    "long long": "int64", "longlong": "int64",
+    "unsigned char": "uint8", "unsigned short": "uint16", "unsigned int": "uint32", "unsigned long": "uint64",
+    "unsigned long long": "uint64",
+    "uchar": "uint8", "ushort": "uint16", "uint": "uint32", "ulong": "uint64", "ulonglong": "uint64",
+    "half": "float16", "__half": "float16", "float": "float32", "double": "float64",
+}  # fmt: skip
+_NAMED_TYPES: dict[str, tuple[DType, int]] = {
+    "__nv_bfloat16": ("bfloat16", 1),
+    "__nv_bfloat162": ("bfloat16", 2),
+    "complex<float>": ("complex64", 1),
+    "complex<double>": ("complex128", 1),
+}
+_HOST_CODE = re.compile(r"\b(?:int|void)\s+main\s*\(|<<<.*>>>")
+_COMMENT = re.compile(r"//[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
+
+
+def element_type(c_type: str) -> tuple[DType | None, int]:
+    """The dtype and the number of lanes of a C type such as `const float4`. Qualifiers and namespaces are ignored."""
+    bare = re.sub(r"\b(const|volatile)\b|\w+::", "", c_type).strip()
+    if bare in _NAMED_TYPES:
+        return _NAMED_TYPES[bare]
+    found = re.fullmatch(r"(\D+)(\d{0,2})", bare)
+    if found and found[1] in _C_TYPES:
+        return _C_TYPES[found[1]], int(found[2] or 1)
+    return None, 1
+
+
+def value_bytes(dtype: DType | None, lanes: int) -> int | None:
+    """In OpenCL, where a vector of three takes the room of four."""
+    return ITEMSIZE[dtype] * (4 if lanes == 3 else lanes) if dtype else None
+
+
+def without_comments(source: str) -> str:
+    return _COMMENT.sub(" ", source)
+
+
+@contextlib.contextmanager
+def compiling(program: Program) -> Iterator[None]:
+    """Inside, the working directory holds the program's headers."""
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        for name, text in program.headers:
+            Path(name).parent.mkdir(parents=True, exist_ok=True)
+            Path(name).write_text(f"{text}\n")
+        try:
+            yield
+        except BuildFailed as error:
+            if _HOST_CODE.search(without_comments(program.source)):
+                error.reason += ". The source has to be device code only: take out main and any other host code"
+            raise
+
+
+def tidy(log: str, *folders: str) -> str:
+    return re.sub(r"(?<![\w./\"<])\./", "", without_paths(log, *folders)).strip()[:LONGEST_LOG]
+
+
+def build_failed(log: str) -> BuildFailed:
+    lines = log.splitlines() or ["the compiler gave no reason"]
+    errors = [line.strip()[:300] for line in lines if re.search(r"\b(error|fatal) *:", line)] or lines
+    return BuildFailed(f"the source did not compile: {'; '.join(errors[:5])[:1000]}", phase="build", log=log)
