@@ -6,7 +6,7 @@ import timeit
 import msgspec
 
 from gpujobs.core.check.job import check_job
-from gpujobs.core.check.plan import Known
+from gpujobs.core.check.plan import Resolved
 from gpujobs.core.graph import Graph
 from gpujobs.core.limits import Limits
 from gpujobs.core.wire.request import read_submission
@@ -27,7 +27,7 @@ def seconds_to_plan(steps: int) -> float:
     body, limits = memoryview(json.dumps(job).encode()), Limits()
 
     def plan() -> None:
-        checked = check_job(read_submission("application/json", "", body, limits), limits, Known(), {})
+        checked = check_job(read_submission("application/json", "", body, limits), limits, Resolved(), {})
         lower(msgspec.msgpack.decode(checked.plan.graph, type=Graph), Target("cuda", has_blas=True))
 
     return min(timeit.repeat(plan, setup="gc.enable()", number=1, repeat=5))

@@ -10,7 +10,7 @@ from urllib.parse import quote_plus
 
 import numpy as np
 
-from gpujobs._client.session import Answer, Call
+from gpujobs._client.session import Answer, ApiCall
 from gpujobs._client.tensors import as_array, as_file, dtype_name, is_raw
 from gpujobs.core.dtypes import Array
 from gpujobs.core.ops import OPS
@@ -67,7 +67,7 @@ def tensors_in(job: Fields) -> list[Any]:
     return found
 
 
-def job_call(job: Fields, headers: Mapping[str, str]) -> Call:
+def job_call(job: Fields, headers: Mapping[str, str]) -> ApiCall:
     arrays: dict[int, tuple[str, Array, object]] = {}
 
     def refer(tensor: object) -> object:
@@ -88,11 +88,11 @@ def job_call(job: Fields, headers: Mapping[str, str]) -> Call:
         content_type, body, query = Media.NPY, [chunk for file in files.values() for chunk in file], {"job": text}
     else:
         content_type, body = _form(text, files)
-    return Call("POST", "/jobs", query, {"Content-Type": content_type, "Accept": Media.MULTIPART, **headers}, body)
+    return ApiCall("POST", "/jobs", query, {"Content-Type": content_type, "Accept": Media.MULTIPART, **headers}, body)
 
 
-def json_call(method: str, path: str, document: object) -> Call:
-    return Call(method, path, {}, {"Content-Type": Media.JSON}, [to_json(document).encode()])
+def json_call(method: str, path: str, document: object) -> ApiCall:
+    return ApiCall(method, path, {}, {"Content-Type": Media.JSON}, [to_json(document).encode()])
 
 
 def read_result(answer: Answer) -> Result:

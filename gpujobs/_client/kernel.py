@@ -10,7 +10,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from gpujobs._client.graph import Value
+from gpujobs._client.graph import LazyValue
 from gpujobs._client.jobs import Fields, Result, json_call
 from gpujobs._client.remote import RemoteArray, with_values
 from gpujobs._client.runner import Runner
@@ -75,7 +75,7 @@ class Kernel:
         result = await self._runner.run(with_values(self._runner, job))
         for name, target in results.items():
             if name in remote:
-                target._become(Value(target._value.type, remote[name]))
+                target._become(LazyValue(target._value.type, remote[name]))
             elif not isinstance(target, Mapping):
                 np.copyto(as_array(target), result[name])
         sys.stdout.write("".join(report.get("stdout", "") for report in result.record["reports"]))

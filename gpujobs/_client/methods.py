@@ -8,17 +8,17 @@ from urllib.parse import quote
 
 from numpy.typing import ArrayLike
 
-from gpujobs._client.graph import Value
+from gpujobs._client.graph import LazyValue
 from gpujobs._client.jobs import Fields, Result, json_call, read_result, tensors_in
 from gpujobs._client.kernel import Kernel, Source, build_kernel, post_program, program_fields
 from gpujobs._client.operation import operation
 from gpujobs._client.remote import RemoteArray, apply_on, as_local, value_of, with_values
 from gpujobs._client.runner import Runner
-from gpujobs._client.session import Call, Session, as_error, path
+from gpujobs._client.session import ApiCall, Session, as_error, path
 from gpujobs._client.tensors import as_torch, is_torch, type_of
 from gpujobs.core.dtypes import Array
 from gpujobs.core.errors import NotFound
-from gpujobs.core.graph import Type
+from gpujobs.core.graph import TensorType
 from gpujobs.core.records import (
     Appended,
     ArrayRecord,
@@ -67,7 +67,7 @@ class Methods:
     @operation
     async def result(self, job_id: str) -> Result:
         """Wait for a submitted job, and raise its error if it has one."""
-        call = Call("GET", path("/jobs/{}", job_id), {"wait": _POLL_S}, {"Accept": Media.MULTIPART})
+        call = ApiCall("GET", path("/jobs/{}", job_id), {"wait": _POLL_S}, {"Accept": Media.MULTIPART})
         while not (answer := await self._session.call(call)).content_type.startswith(Media.MULTIPART):
             if (record := answer.json())["error"]:
                 raise as_error(record["error"])
@@ -79,7 +79,7 @@ class Methods:
     async def output(self, job_id: str, name: str) -> Array:
         """One output of a submitted job that has succeeded."""
 
-        async def find_type() -> Type:
+        async def find_type() -> TensorType:
             outputs = (await self._record(job_id, 0))["outputs"]
             return output_types([each for each in outputs if each["name"] == name])[0]
 
@@ -101,11 +101,11 @@ class Methods:
 
     @operation
     async def cancel_job(self, job_id: str) -> JobRecord:
-        return cast(JobRecord, await self._session.json(Call("POST", path("/jobs/{}/cancel", job_id))))
+        return cast(JobRecord, await self._session.json(ApiCall("POST", path("/jobs/{}/cancel", job_id))))
 
     @operation
     async def delete_job(self, job_id: str) -> None:
-        await self._session.call(Call("DELETE", path("/jobs/{}", job_id)))
+        await self._session.call(ApiCall("DELETE", path("/jobs/{}", job_id)))
 
     # Remote arrays
 
@@ -116,14 +116,14 @@ class Methods:
             return RemoteArray(self._runner, value_of(self._runner, values))
         array, stored = as_local(values), self._runner.scratch.new()
         query = {"durable": False, "device": self._runner.device}
-        await self._runner.put(Call("PUT", f"/arrays/{stored.id}", query), array)
-        return RemoteArray(self._runner, Value(type_of(array), stored))
+        await self._runner.put(ApiCall("PUT", f"/arrays/{stored.id}", query), array)
+        return RemoteArray(self._runner, LazyValue(type_of(array), stored))
 
     @operation
     async def remote(self, array_id: str) -> RemoteArray:
         """An array that is stored already, and stays so."""
         tensor = await self._runner.stored_type(array_id)
-        return RemoteArray(self._runner, Value(tensor, self._runner.refer(array_id)))
+        return RemoteArray(self._runner, LazyValue(tensor, self._runner.refer(array_id)))
 
     def lazy(self, op: str, /, *inputs: Any, **params: Any) -> Any:
         """Any op, with remote results, for which nothing is sent yet: `lazy("random_normal", shape=(9, 9))`."""
@@ -145,7 +145,7 @@ class Methods:
         """The values of a remote array do not leave the service."""
         route = path("/arrays/{}", array_id)
         if not isinstance(values, RemoteArray):
-            call = Call("PUT", route, {"durable": durable, "device": device})
+            call = ApiCall("PUT", route, {"durable": durable, "device": device})
             record: ArrayRecord = await self._runner.put(call, as_local(values))
             self._runner.outdate(array_id)
             return record
@@ -160,7 +160,7 @@ class Methods:
         if isinstance(rows, list | tuple):
             record: Appended = await self._session.json(json_call("POST", route, rows))
         else:
-            record = await self._runner.put(Call("POST", route), as_local(rows))
+            record = await self._runner.put(ApiCall("POST", route), as_local(rows))
         self._runner.outdate(array_id)
         return record
 
@@ -183,7 +183,7 @@ class Methods:
 
     @operation
     async def delete_array(self, array_id: str) -> None:
-        await self._session.call(Call("DELETE", path("/arrays/{}", array_id)))
+        await self._session.call(ApiCall("DELETE", path("/arrays/{}", array_id)))
         self._runner.outdate(array_id)
 
     # Kernels and programs
@@ -221,7 +221,7 @@ class Methods:
 
     @operation
     async def delete_program(self, program_id: str) -> None:
-        await self._session.call(Call("DELETE", path("/programs/{}", program_id)))
+        await self._session.call(ApiCall("DELETE", path("/programs/{}", program_id)))
 
     # Models
 
@@ -229,7 +229,7 @@ class Methods:
     async def put_model(self, /, model_id: str, model: bytes | str | os.PathLike[str], **query: Any) -> ModelRecord:
         """An .onnx file, or its bytes. `query` can have `max_batch`, `max_wait_ms`, `device` and `timeout_s`."""
         content = model if isinstance(model, bytes) else Path(model).read_bytes()
-        call = Call("PUT", path("/models/{}", model_id), query, {"Content-Type": Media.RAW}, [content])
+        call = ApiCall("PUT", path("/models/{}", model_id), query, {"Content-Type": Media.RAW}, [content])
         return cast(ModelRecord, await self._session.json(call))
 
     @operation
@@ -248,7 +248,7 @@ class Methods:
 
     @operation
     async def delete_model(self, model_id: str) -> None:
-        await self._session.call(Call("DELETE", path("/models/{}", model_id)))
+        await self._session.call(ApiCall("DELETE", path("/models/{}", model_id)))
 
     # The service
 
@@ -268,11 +268,11 @@ class Methods:
     async def check_health(self, device_id: str | None = None, *, live: bool = False) -> None:
         """Raise unless a job can run; or unless that device computes; or, with `live`, unless the service answers."""
         route = path("/devices/{}/health", device_id) if device_id else "/health/live" if live else "/health"
-        (await self._session.call(Call("GET", route, timeout_s=_HEALTH_S), may_retry=False)).json()
+        (await self._session.call(ApiCall("GET", route, timeout_s=_HEALTH_S), may_retry=False)).json()
 
     @operation
     async def metrics(self) -> str:
-        return str((await self._session.call(Call("GET", "/metrics"))).body, "utf-8")
+        return str((await self._session.call(ApiCall("GET", "/metrics"))).body, "utf-8")
 
     async def _like_inputs(self, job: Fields) -> dict[str, Any]:
         """The outputs, which are PyTorch's tensors if any input is."""

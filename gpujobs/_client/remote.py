@@ -30,7 +30,7 @@ _UNLIKE_NUMPY = {"concatenate", "einsum", "matmul"}
 class RemoteArray(NDArrayOperatorsMixin):
     """Use it as a NumPy array. Every op is also a method, as in `x.softmax(axis=0)`; `np.asarray(x)` downloads it."""
 
-    def __init__(self, runner: Runner, value: graph.Value) -> None:
+    def __init__(self, runner: Runner, value: graph.LazyValue) -> None:
         self._runner = runner
         self._base: Callable[[], RemoteArray | None] = lambda: None
         """The array whose memory it would share in NumPy, while the caller has that."""
@@ -156,7 +156,7 @@ class RemoteArray(NDArrayOperatorsMixin):
         if self._base() is not None:
             raise ValueError("in NumPy this would change the array that it is a view of; write to its copy() instead")
 
-    def _become(self, value: graph.Value) -> None:
+    def _become(self, value: graph.LazyValue) -> None:
         self._value, self._held = value, value.hold()
 
 
@@ -197,7 +197,7 @@ def apply_on(runner: Runner, op: str, inputs: Sequence[Any], params: Mapping[str
     return results[0] if len(results) == 1 else tuple(results)
 
 
-def value_of(runner: Runner, array: RemoteArray) -> graph.Value:
+def value_of(runner: Runner, array: RemoteArray) -> graph.LazyValue:
     if array._runner is not runner:
         raise ValueError("this array belongs to another client; download it with np.asarray first")
     return array._value
@@ -233,4 +233,4 @@ def _operand(runner: Runner, each: Any, beside: Sequence[Any]) -> graph.Operand:
     if type(each) is complex:  # A job has no bare complex numbers, so it gets here the dtype that NumPy would give it.
         each = np.array(each, np.result_type(each, *[other.dtype for other in beside if hasattr(other, "dtype")]))
     array = as_local(each).copy()  # The caller may change it before it is sent.
-    return graph.Value(type_of(array), array)
+    return graph.LazyValue(type_of(array), array)

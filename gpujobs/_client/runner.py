@@ -6,14 +6,14 @@ import weakref
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from gpujobs._client.graph import Output, Stage, Value, as_tensor, next_stage
+from gpujobs._client.graph import LazyValue, PlannedJob, StepOutput, as_tensor, next_stage
 from gpujobs._client.jobs import Fields, Result, job_call, map_tensors, read_result, tensors_in
-from gpujobs._client.scratch import SCRATCH_PREFIX, Scratch, Stored
-from gpujobs._client.session import Answer, Call, Session, path
+from gpujobs._client.scratch import SCRATCH_PREFIX, Scratch, ScratchArray
+from gpujobs._client.session import Answer, ApiCall, Session, path
 from gpujobs._client.tensors import as_file, type_of
 from gpujobs.core.dtypes import Array
 from gpujobs.core.errors import ArrayNotFound, Conflict, NotAcceptable, NotFound
-from gpujobs.core.graph import Type
+from gpujobs.core.graph import TensorType
 from gpujobs.core.wire.answer import Media, output_types
 from gpujobs.core.wire.npy import read_npy
 
@@ -25,10 +25,10 @@ class Runner:
         self.session = session
         self.scratch = scratch
         self.device = device
-        self._named: weakref.WeakValueDictionary[str, Stored] = weakref.WeakValueDictionary()
+        self._named: weakref.WeakValueDictionary[str, ScratchArray] = weakref.WeakValueDictionary()
 
-    def refer(self, array_id: str) -> Stored:
-        return self._named.setdefault(array_id, Stored(array_id))
+    def refer(self, array_id: str) -> ScratchArray:
+        return self._named.setdefault(array_id, ScratchArray(array_id))
 
     def outdate(self, array_id: str) -> None:
         """Remote arrays that were to be computed from its old value fail, rather than use the new one."""
@@ -37,8 +37,8 @@ class Runner:
 
     async def send(self, job: Fields, headers: Mapping[str, str] = {}) -> Answer:
         """A job whose tensors can be local arrays, or values, which are computed first."""
-        await self._compute([each for each in tensors_in(job) if isinstance(each, Value)], are_kept=True)
-        job = map_tensors(job, lambda each: as_tensor(each.type, each.source) if isinstance(each, Value) else each)
+        await self._compute([each for each in tensors_in(job) if isinstance(each, LazyValue)], are_kept=True)
+        job = map_tensors(job, lambda each: as_tensor(each.type, each.source) if isinstance(each, LazyValue) else each)
         if job.get("device") is None and self.device:
             job["device"] = self.device
         with _explaining_loss():
@@ -51,7 +51,7 @@ class Runner:
     async def run(self, job: Fields) -> Result:
         return read_result(await self.send(job))
 
-    async def fetch(self, values: Sequence[Value]) -> list[Array]:
+    async def fetch(self, values: Sequence[LazyValue]) -> list[Array]:
         fetched = await self._compute(values, are_kept=False)
         for value, array in fetched.items():
             value.was_fetched = True
@@ -59,47 +59,47 @@ class Runner:
                 value.source = array.copy()
         return [fetched[each] if each in fetched else await self._fetch_computed(each) for each in values]
 
-    async def put(self, call: Call, array: Array) -> Any:
+    async def put(self, call: ApiCall, array: Array) -> Any:
         """With the array as its body."""
         query = {**call.query, "dtype": array.dtype.name, "shape": json.dumps(array.shape)}
         headers = {"Content-Type": Media.RAW}
         return await self.session.json(call._replace(query=query, headers=headers, body=as_file(array)))
 
-    async def stored_type(self, array_id: str) -> Type:
+    async def stored_type(self, array_id: str) -> TensorType:
         return output_types([await self.session.get(path("/arrays/{}", array_id))])[0]
 
     async def read_array(self, array_id: str) -> Array:
         return await self.read(path("/arrays/{}/data", array_id), lambda: self.stored_type(array_id))
 
-    async def read(self, route: str, find_type: Callable[[], Awaitable[Type]]) -> Array:
+    async def read(self, route: str, find_type: Callable[[], Awaitable[TensorType]]) -> Array:
         """As .npy; or, where that lacks the dtype, as bare bytes, whose type takes another request."""
         with contextlib.suppress(NotAcceptable):
-            body = (await self.session.call(Call("GET", route, headers={"Accept": Media.NPY}))).body
+            body = (await self.session.call(ApiCall("GET", route, headers={"Accept": Media.NPY}))).body
             file = read_npy(body, 0, len(body))
-            return Type(file.dtype, file.shape).array_at(body, file.start)
+            return TensorType(file.dtype, file.shape).array_at(body, file.start)
         tensor = await find_type()
-        body = (await self.session.call(Call("GET", route, headers={"Accept": Media.RAW}))).body
+        body = (await self.session.call(ApiCall("GET", route, headers={"Accept": Media.RAW}))).body
         if len(body) != tensor.nbytes:
             raise Conflict("the array changed while it was being read")
         return tensor.array_at(body, 0)
 
-    async def _compute(self, values: Sequence[Value], *, are_kept: bool) -> dict[Value, Array]:
+    async def _compute(self, values: Sequence[LazyValue], *, are_kept: bool) -> dict[LazyValue, Array]:
         while stage := next_stage(values, are_kept=are_kept):
             if fetched := await self._run_stage(stage):
                 return fetched
         return {}
 
-    async def _run_stage(self, stage: Stage) -> dict[Value, Array]:
+    async def _run_stage(self, stage: PlannedJob) -> dict[LazyValue, Array]:
         places = {name: self.scratch.new() for name in stage.kept}
         result = await self.run({**stage.job, "keep": {name: stored.id for name, stored in places.items()}})
         for name, value in stage.kept.items():
             value.source = places[name]
         return dict(zip(stage.outputs, result, strict=True))
 
-    async def _fetch_computed(self, value: Value) -> Array:
+    async def _fetch_computed(self, value: LazyValue) -> Array:
         source = value.source
-        assert not isinstance(source, Output)
-        if not isinstance(source, Stored):
+        assert not isinstance(source, StepOutput)
+        if not isinstance(source, ScratchArray):
             return source.copy()
         with _explaining_loss():
             array = await self.read_array(source.id)

@@ -20,7 +20,7 @@ SCRATCH_PREFIX = "scratch-"
 _REQUEST_S, _CLOSING_S = 5, 30
 
 
-class Stored:
+class ScratchArray:
     """An array's id. If `Scratch` made it, the array goes when this does."""
 
     def __init__(self, array_id: str) -> None:
@@ -43,12 +43,12 @@ class Scratch:
         self._sweepers: dict[int, _Sweeper] = {}
         """By process: a forked child has no threads, and must leave its parent's arrays alone."""
 
-    def new(self) -> Stored:
+    def new(self) -> ScratchArray:
         if (sweeper := self._sweepers.get(os.getpid())) is None:
             made = _Sweeper(self._options, self._transport)
             if (sweeper := self._sweepers.setdefault(os.getpid(), made)) is made:
                 made.start()
-        stored = Stored(f"{SCRATCH_PREFIX}{secrets.token_hex(8)}")
+        stored = ScratchArray(f"{SCRATCH_PREFIX}{secrets.token_hex(8)}")
         sweeper.alive[stored] = weakref.finalize(stored, sweeper.garbage.put, stored.id)
         return stored
 
@@ -67,7 +67,7 @@ class _Sweeper(threading.Thread):
     def __init__(self, options: Options, transport: httpx.BaseTransport | None) -> None:
         super().__init__(name="gpujobs-scratch", daemon=True)
         self.garbage: queue.SimpleQueue[str | None] = queue.SimpleQueue()
-        self.alive: weakref.WeakKeyDictionary[Stored, Callable[[], object]] = weakref.WeakKeyDictionary()
+        self.alive: weakref.WeakKeyDictionary[ScratchArray, Callable[[], object]] = weakref.WeakKeyDictionary()
         self.is_closing = False
         self._owns_transport = transport is None
         self._http = httpx.Client(**options.for_httpx(), transport=transport or DirectTransport())

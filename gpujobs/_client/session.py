@@ -17,7 +17,7 @@ from urllib.parse import quote
 
 import httpx
 
-from gpujobs._client.transfers import Landing, Upload, download
+from gpujobs._client.transfers import Landing, UploadBody, download
 from gpujobs._client.transport import DirectTransport
 from gpujobs.core.errors import (
     ERRORS,
@@ -38,7 +38,7 @@ _CONNECT_S = 10
 _LONGEST_PAUSE_S = 60
 
 
-class Call(NamedTuple):
+class ApiCall(NamedTuple):
     method: str
     path: str
     query: Mapping[str, Any] = {}
@@ -98,7 +98,7 @@ class Session(abc.ABC):
         self.options = options
         self._landing = Landing()
 
-    async def call(self, call: Call, *, may_retry: bool = True) -> Answer:
+    async def call(self, call: ApiCall, *, may_retry: bool = True) -> Answer:
         """A job that was told to retry has changed nothing, so that is always safe."""
         if self.http.is_closed:
             raise Unreachable("the client has been closed, and its remote arrays have ended with it")
@@ -119,14 +119,14 @@ class Session(abc.ABC):
             await self._sleep(min(int(after_s) * 2**attempt * random.uniform(1, 1.25), _LONGEST_PAUSE_S))
         return answer
 
-    async def json(self, call: Call) -> Any:
+    async def json(self, call: ApiCall) -> Any:
         return (await self.call(call)).json()
 
     async def get(self, route: str, **query: object) -> Any:
-        return await self.json(Call("GET", route, query))
+        return await self.json(ApiCall("GET", route, query))
 
-    def _request(self, call: Call) -> httpx.Request:
-        upload = Upload(call.body, progress=self.options.progress)
+    def _request(self, call: ApiCall) -> httpx.Request:
+        upload = UploadBody(call.body, progress=self.options.progress)
         query = {name: value for name, value in call.query.items() if value is not None}
         headers = {**call.headers, "Content-Length": str(upload.nbytes)} if call.body else call.headers
         timeout = httpx.Timeout(call.timeout_s, connect=_CONNECT_S)

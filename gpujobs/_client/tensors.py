@@ -7,7 +7,7 @@ import numpy as np
 
 from gpujobs.core.dtypes import NUMPY, Array
 from gpujobs.core.errors import InvalidTensor
-from gpujobs.core.graph import Type
+from gpujobs.core.graph import TensorType
 from gpujobs.core.wire.answer import Chunk
 from gpujobs.core.wire.npy import npy_header
 
@@ -41,8 +41,8 @@ def dtype_name(dtype: Any) -> str:
     return str(name)
 
 
-def type_of(array: Array) -> Type:
-    return Type(array.dtype.name, array.shape)
+def type_of(array: Array) -> TensorType:
+    return TensorType(array.dtype.name, array.shape)
 
 
 def raw_bytes(array: Array) -> memoryview:

@@ -20,7 +20,7 @@ _WORTH_A_BAR_BYTES = 4 << 20
 _BAR_AFTER_S = 1
 
 
-class Upload(httpx.SyncByteStream, httpx.AsyncByteStream):
+class UploadBody(httpx.SyncByteStream, httpx.AsyncByteStream):
     def __init__(self, chunks: Sequence[Chunk], *, progress: bool | None) -> None:
         self.nbytes = sum(map(len, chunks))
         self._chunks = [b"".join(chunks)] if self.nbytes <= 64 * 1024 else chunks

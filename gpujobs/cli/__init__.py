@@ -10,7 +10,7 @@ import sys
 from collections.abc import Sequence
 
 import gpujobs
-from gpujobs.cli.exits import Exit
+from gpujobs.cli.exits import ExitCode
 
 _COMMANDS = {
     "serve": "start the service",
@@ -37,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             return execute(name, importlib.import_module(f"{__name__}.{name}").configure, words)
         return _serve_or_explain(words, is_serving=is_chosen)
     except KeyboardInterrupt:
-        return Exit.INTERRUPTED
+        return ExitCode.INTERRUPTED
 
 
 def _serve_or_explain(words: list[str], *, is_serving: bool) -> int:

@@ -10,12 +10,12 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from gpujobs import Client, Error, Unauthorized, Unreachable
-from gpujobs.cli.exits import Exit, Interrupted, Usage, exit_for
+from gpujobs.cli.exits import ExitCode, Interrupted, Usage, exit_for
 from gpujobs.cli.output import as_problem, say, say_json, warn
 from gpujobs.cli.source import beside_its_log
 
 Options = argparse.Namespace
-Handler = Callable[[Client, Options], Exit | None]
+Handler = Callable[[Client, Options], ExitCode | None]
 
 _HINTS: dict[type[Error], str] = {
     Unreachable: "see --url or GPUJOBS_URL, or run gpujobs doctor",
@@ -63,16 +63,16 @@ def execute(name: str, configure: Callable[[Parser], None], words: list[str]) ->
         with contextlib.suppress(OSError):
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or Python would try again at exit.
         if isinstance(error, BrokenPipeError):
-            return Exit.BROKEN_PIPE
+            return ExitCode.BROKEN_PIPE
         warn(f"gpujobs: cannot print: {error.strerror}")
-        return Exit.USAGE
+        return ExitCode.USAGE
 
 
-def _answer(parser: Parser, words: list[str]) -> Exit:
+def _answer(parser: Parser, words: list[str]) -> ExitCode:
     try:
         options = parser.read(words)
         with Client(options.url, device=options.device) as client:
-            return options.handler(client, options) or Exit.OK
+            return options.handler(client, options) or ExitCode.OK
     except KeyboardInterrupt:
         failure: Error = Interrupted("interrupted")
     except UnicodeEncodeError as error:

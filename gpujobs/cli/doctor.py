@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from gpujobs import Client, Error, Unauthorized
 from gpujobs._client.session import Options as Connection
 from gpujobs.cli.command import Options, Parser, report
-from gpujobs.cli.exits import Exit, exit_for
+from gpujobs.cli.exits import ExitCode, exit_for
 from gpujobs.cli.output import one_line
 from gpujobs.core.records import DeviceRecord
 
@@ -35,24 +35,24 @@ def configure(parser: Parser) -> None:
     parser.set_defaults(handler=_doctor)
 
 
-def _doctor(client: Client, options: Options) -> Exit:
+def _doctor(client: Client, options: Options) -> ExitCode:
     findings: list[Finding] = []
     code = _examine(client, options, findings)
     lines = []
     for each in findings:
         lines.append(f"{each.status:<9}{each.subject:<9} {one_line(each.detail)}")
         lines += [f"{'':<19}{one_line(each.hint)}"] if each.hint else []
-    report(options, {"ok": code is Exit.OK, "findings": [each._asdict() for each in findings]}, "\n".join(lines))
+    report(options, {"ok": code is ExitCode.OK, "findings": [each._asdict() for each in findings]}, "\n".join(lines))
     return code
 
 
-def _examine(client: Client, options: Options, findings: list[Finding]) -> Exit:
+def _examine(client: Client, options: Options, findings: list[Finding]) -> ExitCode:
     connection = Connection.read(options.url, key=None, retries=0, progress=None)
     try:
         client.check_health(live=True)
     except Error as error:
         findings.append(Finding("failed", "service", str(error), None if error.status else _START))
-        return Exit.SERVICE
+        return ExitCode.SERVICE
     findings.append(Finding("ok", "service", f"{connection.shown_url} answers"))
 
     try:
@@ -60,7 +60,7 @@ def _examine(client: Client, options: Options, findings: list[Finding]) -> Exit:
     except Unauthorized:
         detail = "the service does not know the one in GPUJOBS_API_KEY" if connection.key else "the service needs one"
         findings.append(Finding("failed", "key", detail, "set GPUJOBS_API_KEY to a secret from its --api-keys"))
-        return Exit.SERVICE
+        return ExitCode.SERVICE
     except Error as error:
         findings.append(Finding("failed", "devices", str(error)))
         return exit_for(error)
@@ -70,10 +70,10 @@ def _examine(client: Client, options: Options, findings: list[Finding]) -> Exit:
     findings += [*checks, *_gaps(listing["devices"])]
     findings += [Finding("warning", each["backend"], each["reason"], each["hint"]) for each in listing["unavailable"]]
     if any(each.status == "ok" for each in checks):
-        return Exit.OK
+        return ExitCode.OK
     detail = f"none that matches {options.device} works" if options.device else "none works"
     findings.append(Finding("failed", "devices", detail))
-    return Exit.WRONG
+    return ExitCode.WRONG
 
 
 def _check(client: Client, device: DeviceRecord) -> Finding:

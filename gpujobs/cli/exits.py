@@ -5,7 +5,7 @@ import enum
 from gpujobs import Error
 
 
-class Exit(enum.IntEnum):
+class ExitCode(enum.IntEnum):
     OK = 0
     WRONG = 1
     USAGE = 2
@@ -27,9 +27,9 @@ class Interrupted(Error):
     """The command was interrupted"""
 
 
-def exit_for(error: Error) -> Exit:
+def exit_for(error: Error) -> ExitCode:
     if isinstance(error, Interrupted):
-        return Exit.INTERRUPTED
+        return ExitCode.INTERRUPTED
     if isinstance(error, Usage | BadFile):
-        return Exit.USAGE
-    return Exit.SERVICE if error.status in (0, 401, 403, 408, 429, 503, 507) else Exit.JOB
+        return ExitCode.USAGE
+    return ExitCode.SERVICE if error.status in (0, 401, 403, 408, 429, 503, 507) else ExitCode.JOB

@@ -6,9 +6,9 @@ from typing import Any, get_args
 from gpujobs import Client, Error
 from gpujobs._client.kernel import program_fields
 from gpujobs.cli.command import Options, Parser, positive, report, seconds
-from gpujobs.cli.exits import Exit, Usage, exit_for
+from gpujobs.cli.exits import ExitCode, Usage, exit_for
 from gpujobs.cli.files import check_writable
-from gpujobs.cli.launch import Launch, check_text, load, read_argument, split_name
+from gpujobs.cli.launch import KernelLaunch, check_text, load, read_argument, split_name
 from gpujobs.cli.output import as_problem, table, warn
 from gpujobs.cli.results import place, timings_text
 from gpujobs.cli.source import Source
@@ -70,7 +70,7 @@ def configure(parser: Parser) -> None:
     add("--sweep", metavar="NAME=A,B,...", **many, help="try each value of a macro, and rank the variants by time")
 
 
-def _kernel(client: Client, options: Options) -> Exit:
+def _kernel(client: Client, options: Options) -> ExitCode:
     source = Source(options.file, options.language, options.folders)
     variants = read_variants(options, is_cuda=RUNTIME[source.language] == "cuda")
     if (options.size, options.grid, options.global_size) == (None, None, None):
@@ -81,7 +81,7 @@ def _kernel(client: Client, options: Options) -> Exit:
         if not (rows := list(map(_row, program["kernels"]))):
             warn(f"gpujobs: {source.path} has no kernel, unless as a template: name one, as in --name 'k<float>'")
         report(options, program, table(("kernel", "parameters", "registers", "shared bytes", "max block"), rows))
-        return Exit.OK
+        return ExitCode.OK
     if (options.rtol, options.atol) != (None, None) and not options.expect:
         raise Usage("--rtol and --atol need --expect")
     is_sweep = bool(options.sweep) or len(variants) > 1
@@ -122,7 +122,7 @@ class _Bench:
         """What happened, and the lines that tell of its results."""
         options, kernels = self._options, self.build(variant)["kernels"]
         found = records_named(variant.name, kernels) or kernels
-        launch = Launch(self._arguments, found[0]["params"] if len(found) == 1 else [], variant.macros)
+        launch = KernelLaunch(self._arguments, found[0]["params"] if len(found) == 1 else [], variant.macros)
         # With the wrong name or number of arguments there is no telling the results, and the service says that best.
         fits = [len(each["params"]) for each in found] == [len(self._arguments)]
         expected = launch.assign("--expect", self._expected) if fits else {}
@@ -160,15 +160,15 @@ class _Bench:
         return {"device": self.device, "timeout_s": self._options.timeout_s}
 
 
-def _once(bench: _Bench, options: Options, variant: Variant) -> Exit:
+def _once(bench: _Bench, options: Options, variant: Variant) -> ExitCode:
     trial, lines = bench.run(variant, is_timed=options.benchmark or bool(options.repeat), delivers=True)
     printed = [trial["stdout"].removesuffix("\n")] if trial["stdout"] else []
     timed = [f"{trial['device']}: {timings_text(trial['benchmark'])}"] if trial["benchmark"] else []
     report(options, trial, "\n".join([*printed, *lines, *map(check_text, trial["checks"]), *timed]))
-    return Exit.OK if trial["ok"] else Exit.WRONG
+    return ExitCode.OK if trial["ok"] else ExitCode.WRONG
 
 
-def _sweep(bench: _Bench, options: Options, variants: list[Variant]) -> Exit:
+def _sweep(bench: _Bench, options: Options, variants: list[Variant]) -> ExitCode:
     tried = [(variant, _try(bench, variant)) for variant in variants]
     ranked = sorted((each for each in tried if each[1]["ok"]), key=lambda each: each[1]["benchmark"]["median_ms"])
     rejected = [trial for _, trial in tried if not trial["ok"]]
@@ -192,7 +192,7 @@ def _sweep(bench: _Bench, options: Options, variants: list[Variant]) -> Exit:
         document["outputs"] = best["outputs"]
         lines += written
     report(options, document, "\n".join(lines))
-    return Exit.OK if ranked else Exit.JOB if all("error" in each for each in rejected) else Exit.WRONG
+    return ExitCode.OK if ranked else ExitCode.JOB if all("error" in each for each in rejected) else ExitCode.WRONG
 
 
 def _try(bench: _Bench, variant: Variant) -> Trial:
@@ -200,7 +200,7 @@ def _try(bench: _Bench, variant: Variant) -> Trial:
     try:
         trial, _ = bench.run(variant, is_timed=True, delivers=False)
     except Error as error:
-        if exit_for(error) is not Exit.JOB:
+        if exit_for(error) is not ExitCode.JOB:
             raise
         bench.warn_once(error.log or "")
         return about | {"ok": False, "error": as_problem(error)}

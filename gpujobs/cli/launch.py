@@ -20,7 +20,7 @@ _KINDS = ("in", "inout", "out", "local", "bytes", *NUMPY)
 _VERDICT = ("ok", "mismatches", "max_abs_error", "first_mismatch")
 
 
-class Argument(NamedTuple):
+class ParsedArgument(NamedTuple):
     kind: str | None
     """None leaves it to the parameter."""
     value: Any
@@ -43,13 +43,13 @@ class Argument(NamedTuple):
         return self.value
 
 
-def read_argument(client: Client, word: str, *, is_reused: bool) -> Argument:
+def read_argument(client: Client, word: str, *, is_reused: bool) -> ParsedArgument:
     kind, colon, rest = word.partition(":")
     if not (colon and kind in _KINDS):
-        return Argument(None, load(client, word, is_reused=is_reused))
+        return ParsedArgument(None, load(client, word, is_reused=is_reused))
     if kind in ("out", "local", "bytes"):
-        return Argument(kind, rest)
-    return Argument(kind, load(client, rest, is_reused=is_reused and kind not in NUMPY))
+        return ParsedArgument(kind, rest)
+    return ParsedArgument(kind, load(client, rest, is_reused=is_reused and kind not in NUMPY))
 
 
 def load(client: Client, word: str, *, is_reused: bool) -> Any:
@@ -66,9 +66,9 @@ def split_name(word: str) -> tuple[str | None, str]:
     return (name, rest) if equals and name.isidentifier() and not exists(word) else (None, word)
 
 
-class Launch:
+class KernelLaunch:
     def __init__(
-        self, arguments: Sequence[Argument], parameters: Sequence[ParameterRecord], macros: Mapping[str, str]
+        self, arguments: Sequence[ParsedArgument], parameters: Sequence[ParameterRecord], macros: Mapping[str, str]
     ) -> None:
         self.args: list[Any] = []
         self.results: dict[str, Any] = {}

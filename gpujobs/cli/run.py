@@ -12,7 +12,7 @@ from gpujobs.cli.command import Options, Parser, report
 from gpujobs.cli.exits import BadFile, Usage
 from gpujobs.cli.files import check_writable, exists, read_bytes, read_tensor
 from gpujobs.cli.results import add_output_option, deliver
-from gpujobs.core.schema import Job, JobFields, Onnx
+from gpujobs.core.schema import JobFields, JobSchema, OnnxSchema
 from gpujobs.core.wire.request import read_fields
 
 _NAMED = re.compile(r"([A-Za-z_][\w.:/-]*)=(.*)", re.DOTALL)
@@ -74,9 +74,9 @@ def _is_tensor(job: dict[str, Any], name: str, value: str) -> bool:
     if name in JobFields.model_fields:
         return False
     if "steps" in job:
-        return name not in Job.model_fields
+        return name not in JobSchema.model_fields
     if job.get("op") == "onnx":
-        return name not in Onnx.model_fields
+        return name not in OnnxSchema.model_fields
     return value.startswith("@") or value.lower().endswith(".npy")
 
 

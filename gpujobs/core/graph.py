@@ -19,7 +19,7 @@ and then each stored array that the job reads."""
 ALIGNMENT = 64
 
 
-class Type(Struct, frozen=True, array_like=True, gc=False):
+class TensorType(Struct, frozen=True, array_like=True, gc=False):
     dtype: str
     shape: Shape
 
@@ -50,7 +50,7 @@ class Input(Struct, frozen=True, array_like=True, gc=False):
         flat = np.frombuffer(block, NUMPY[dtype], self.count, self.start)
         return flat.byteswap() if self.big_endian else flat
 
-    def array(self, block: memoryview, tensor: Type) -> Array:
+    def array(self, block: memoryview, tensor: TensorType) -> Array:
         flat = self.elements(block, tensor.dtype)
         return np.ndarray(tensor.shape, flat.dtype, flat.view("u1"), strides=[n * flat.itemsize for n in self.strides])
 
@@ -180,7 +180,7 @@ def writes(step: Step) -> set[int]:
 
 
 class Graph(Struct, frozen=True, array_like=True):
-    types: list[Type]
+    types: list[TensorType]
     """Indexed by value."""
     inputs: list[Input]
     steps: list[Step]
@@ -192,7 +192,7 @@ def aligned(nbytes: int, alignment: int = ALIGNMENT) -> int:
     return nbytes + -nbytes % alignment
 
 
-def pack(types: Sequence[Type]) -> tuple[list[int], int]:
+def pack(types: Sequence[TensorType]) -> tuple[list[int], int]:
     """Where each tensor starts when all are laid out in one block, and that block's size."""
     starts, end = [], 0
     for each in types:

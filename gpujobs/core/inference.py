@@ -2,13 +2,13 @@
 
 from msgspec import Struct
 
-from gpujobs.core.graph import Type
+from gpujobs.core.graph import TensorType
 
 
-class Laid(Struct, frozen=True, array_like=True):
+class TensorAt(Struct, frozen=True, array_like=True):
     """A tensor in C order, at byte `start` of the body or the literals."""
 
-    type: Type
+    type: TensorType
     block: int
     start: int
 
@@ -17,7 +17,7 @@ class Inference(Struct, frozen=True, array_like=True):
     """A job that the service writes itself: one model, on tensors that it has laid out."""
 
     model: str
-    inputs: tuple[tuple[str, Laid], ...]
+    inputs: tuple[tuple[str, TensorAt], ...]
     device: str | None
     timeout_s: float | None
 
@@ -26,7 +26,7 @@ class Inference(Struct, frozen=True, array_like=True):
         return {"op": "onnx", "model": self.model, "inputs": dict(self.inputs), **fields}
 
 
-class Asked(Struct, frozen=True, array_like=True):
+class InferenceCall(Struct, frozen=True, array_like=True):
     """A request to `/v2`."""
 
     inference: Inference
@@ -36,9 +36,9 @@ class Asked(Struct, frozen=True, array_like=True):
     is_binary: bool
 
 
-class Answered(Struct, frozen=True, array_like=True):
+class InferenceResult(Struct, frozen=True, array_like=True):
     """Its answer: each output's name, type and start in the job's outputs, and whether it goes in binary."""
 
     model: str
     id: str | None
-    outputs: list[tuple[str, Type, int, bool]]
+    outputs: list[tuple[str, TensorType, int, bool]]

@@ -70,7 +70,7 @@ class Parameter(Struct, frozen=True, array_like=True):
         return f"{self.type} {self.name}" if self.name else self.type
 
 
-class Kernel(Struct, frozen=True, array_like=True):
+class KernelInfo(Struct, frozen=True, array_like=True):
     name: str
     symbol: str
     parameters: Annotated[tuple[Parameter, ...], Meta(max_length=MOST_PARAMETERS)]
@@ -90,14 +90,14 @@ class Constant(Struct, frozen=True, array_like=True):
 
 
 class Contents(Struct, frozen=True, array_like=True):
-    kernels: tuple[Kernel, ...]
+    kernels: tuple[KernelInfo, ...]
     log: Log
     constants: tuple[Constant, ...] = ()
     has_variables: bool = False
     """Whether one job could leave something in it for the next."""
 
 
-class Wanted(Struct, frozen=True, array_like=True):
+class KernelRef(Struct, frozen=True, array_like=True):
     """A kernel, as a step asks for it."""
 
     program_id: str
@@ -109,11 +109,11 @@ class Signature(Struct, frozen=True, array_like=True):
 
     build: str
     language: Language
-    kernel: Kernel
+    kernel: KernelInfo
     constants: tuple[Constant, ...]
 
 
-def kernels_named(name: str | None, kernels: Sequence[Kernel]) -> list[Kernel]:
+def kernels_named(name: str | None, kernels: Sequence[KernelInfo]) -> list[KernelInfo]:
     return [each for each in kernels if _answers_to(name, each.name, each.symbol)]
 
 
@@ -121,7 +121,7 @@ def records_named(name: str | None, kernels: Sequence[KernelRecord]) -> list[Ker
     return [each for each in kernels if _answers_to(name, each["name"], each.get("symbol"))]
 
 
-def kernel_not_found(name: str | None, kernels: Sequence[Kernel], log: str | None = None) -> KernelNotFound:
+def kernel_not_found(name: str | None, kernels: Sequence[KernelInfo], log: str | None = None) -> KernelNotFound:
     if name is not None and (overloads := kernels_named(name, kernels)):
         symbols = ", ".join(each.symbol for each in overloads)
         reason = f"{len(overloads)} kernels are called {brief(name)}; name one by its symbol: {symbols}"

@@ -34,12 +34,12 @@ Number = bool | int | float | Literal["NaN", "Infinity", "-Infinity"]
 Values = TypeAliasType("Values", "Number | list[Values]")
 
 
-class Model(BaseModel):
+class Schema(BaseModel):
     # With a length constraint, pydantic also refuses text that is not Unicode, such as a lone surrogate.
     model_config = ConfigDict(extra="forbid", str_min_length=0, use_attribute_docstrings=True, defer_build=True)
 
 
-class TensorObject(Model):
+class TensorObject(Schema):
     """A tensor with exactly one of `data`, `base64`, `part` and `array`."""
 
     data: SkipValidation[Values] = Field(default_factory=list)
@@ -62,7 +62,7 @@ class TensorObject(Model):
 Tensor = TypeAliasType("Tensor", SkipValidation[Values | Name | TensorObject])
 
 
-class Benchmark(Model):
+class Benchmark(Schema):
     """Time the step on the device, after a warm-up, with the card to itself. It stops early after 2 s."""
 
     repeat: int = Field(20, ge=1, le=10_000)
@@ -70,13 +70,13 @@ class Benchmark(Model):
     """Whether the device's cache is flushed before each run."""
 
 
-class Step(Model):
+class StepSchema(Schema):
     outputs: list[Name] = Field(default_factory=list)
     """Names for the results, by position."""
     benchmark: Benchmark | None = None
 
 
-class Repeat(Step):
+class RepeatSchema(StepSchema):
     """Run steps `count` times. Names that they rebind carry state, and keep their shape and dtype."""
 
     op: Literal["repeat"]
@@ -84,44 +84,44 @@ class Repeat(Step):
     steps: list[Any] = Field(min_length=1)
 
 
-class In(Model):
+class In(Schema):
     """A buffer that the kernel only reads."""
 
     tensor: Tensor = Field(alias="in")
 
 
-class InOut(Model):
+class InOut(Schema):
     """A private copy of a tensor, which becomes an output."""
 
     tensor: Tensor = Field(alias="inout")
 
 
-class Allocation(Model):
+class Allocation(Schema):
     shape: Sizes
     dtype: DType | None = None
     """By default, the type that the parameter points to."""
 
 
-class Out(Model):
+class Out(Schema):
     """A zero-filled buffer, which becomes an output."""
 
     out: Allocation
 
 
-class Scalar(Model):
+class Scalar(Schema):
     """A value of a stated dtype."""
 
     scalar: SkipValidation[Values]
     dtype: DType | None = None
 
 
-class Bytes(Model):
+class Bytes(Schema):
     """A struct by value, in base64."""
 
     bytes: str
 
 
-class Local(Model):
+class Local(Schema):
     """So many bytes of OpenCL local memory."""
 
     local: int = Field(gt=0, lt=2**31)
@@ -139,7 +139,7 @@ KernelName = Annotated[str, Field(min_length=1, max_length=1024, pattern=r"^[^\x
 MOST_NAMES = 256
 
 
-class ProgramFields(Model):
+class ProgramFields(Schema):
     language: Language | None = None
     source: str | None = None
     """Device code only."""
@@ -168,7 +168,7 @@ class NewProgram(ProgramFields):
     """`false` only builds and describes it."""
 
 
-class Kernel(Step, ProgramFields):
+class KernelSchema(StepSchema, ProgramFields):
     """Launch a kernel, from CUDA C++, PTX, OpenCL C, SPIR-V or a stored program."""
 
     op: Literal["kernel"]
@@ -196,7 +196,7 @@ class Kernel(Step, ProgramFields):
     """OpenCL: the first work-item's id."""
 
 
-class Onnx(Step):
+class OnnxSchema(StepSchema):
     """Run a stored ONNX model. Its results have the model's own names, unless `outputs` gives others."""
 
     op: Literal["onnx"]
@@ -205,7 +205,7 @@ class Onnx(Step):
     """In the model's order, or by its names."""
 
 
-class JobFields(Model):
+class JobFields(Schema):
     """What a job of one step may carry beside that step's own fields."""
 
     device: str | None = None
@@ -226,7 +226,7 @@ class JobFields(Model):
     """Limit on waiting for the device. By default none."""
 
 
-class Job(JobFields):
+class JobSchema(JobFields):
     """A list of steps."""
 
     steps: list[Any] = Field(min_length=1)
@@ -234,16 +234,16 @@ class Job(JobFields):
     """The names to send back. By default, the last step's results, less those kept."""
 
 
-class ArrayPatch(Model):
+class ArrayPatch(Schema):
     durable: bool | None = None
 
 
-_NESTED: dict[int | str, type[Model]] = {"out": Allocation, "benchmark": Benchmark}
+_NESTED: dict[int | str, type[Schema]] = {"out": Allocation, "benchmark": Benchmark}
 
-M = TypeVar("M", bound=Model)
+M = TypeVar("M", bound=Schema)
 
 
-def validate(model: type[M], raw: object, refusal: type[Error], *, also: type[Model] = Model) -> M:
+def validate(model: type[M], raw: object, refusal: type[Error], *, also: type[Schema] = Schema) -> M:
     """Parse `raw`, or raise `refusal` about its first fault. A misspelt field may also belong to `also`."""
     try:
         return model.model_validate(raw)

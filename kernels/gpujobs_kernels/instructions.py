@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from gpujobs.core.graph import Input, KernelStep, ModelStep, Type
+from gpujobs.core.graph import Input, KernelStep, ModelStep, TensorType
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,7 +70,7 @@ class Gemm(Instruction):
 class LibraryCall(Instruction):
     """An op that the device's array library computes, into the first slot. All the tensors are in C order."""
 
-    types: tuple[Type, ...]
+    types: tuple[TensorType, ...]
     op: str
     params: Mapping[str, Any]
     step: int
@@ -88,7 +88,7 @@ class Passed(NamedTuple):
     """An argument that is a buffer. The launch itself fills the `guarded` slot, from the `source` or with zeros."""
 
     position: int
-    type: Type
+    type: TensorType
     source: int | None
     guarded: int
     is_result: bool
@@ -107,8 +107,8 @@ class Infer(Instruction):
     """Run a model. The slots are its inputs and then its outputs, all in C order."""
 
     step: ModelStep
-    inputs: tuple[Type, ...]
-    outputs: tuple[Type, ...]
+    inputs: tuple[TensorType, ...]
+    outputs: tuple[TensorType, ...]
 
 
 @dataclass(frozen=True, slots=True)

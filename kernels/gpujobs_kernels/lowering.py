@@ -11,8 +11,8 @@ from gpujobs.core.graph import (
     OpStep,
     RepeatStep,
     Step,
+    TensorType,
     TimedStep,
-    Type,
     c_strides,
 )
 from gpujobs_kernels.arithmetic import convert
@@ -159,7 +159,7 @@ class _Lowering:
         for value in values:
             tensor = self._tensors[value]
             slot = as_buffer(builder, tensor) if is_dense(tensor) else -1
-            if slot < first or slot in taken or builder.sizes[slot] != Type(tensor.dtype, tensor.shape).nbytes:
+            if slot < first or slot in taken or builder.sizes[slot] != TensorType(tensor.dtype, tensor.shape).nbytes:
                 slot = as_buffer(builder, copy(builder, tensor))
             taken.add(slot)
             slots.append(slot)

@@ -3,7 +3,7 @@
 import math
 
 from gpujobs.core.dtypes import ITEMSIZE, Shape
-from gpujobs.core.graph import Type, c_strides
+from gpujobs.core.graph import TensorType, c_strides
 from gpujobs_kernels.codegen import Evaluator, read_source
 from gpujobs_kernels.ir import Tensor, View, collapse
 from gpujobs_kernels.schedule import Builder, ceil_div
@@ -14,7 +14,7 @@ _WORTH_TILING = 16
 
 def allocate(builder: Builder, dtype: str, shape: Shape) -> tuple[Tensor, int]:
     """A new tensor in C order, and its slot."""
-    slot = builder.new_slot(Type(dtype, shape).nbytes)
+    slot = builder.new_slot(TensorType(dtype, shape).nbytes)
     return Tensor(shape, View(dtype, slot, c_strides(shape))), slot
 
 

@@ -13,7 +13,7 @@ from prometheus_client.utils import floatToGoString
 
 from gpujobs_service.jobs.job import Ticket
 from gpujobs_workers.devices.device import Device
-from gpujobs_workers.devices.manager import Fleet
+from gpujobs_workers.devices.manager import DeviceManager
 from gpujobs_workers.memory.admission import Admission
 
 log = logging.getLogger("gpujobs")
@@ -43,9 +43,9 @@ class _Histogram:
 
 
 class Metrics(Collector):
-    def __init__(self, fleet: Fleet[Device], admission: Admission) -> None:
+    def __init__(self, manager: DeviceManager[Device], admission: Admission) -> None:
         self.shortcut_jobs = 0
-        self._fleet = fleet
+        self._manager = manager
         self._admission = admission
         self._jobs: defaultdict[tuple[str, str, str], int] = defaultdict(int)
         self._queue: defaultdict[str, _Histogram] = defaultdict(_Histogram)
@@ -92,8 +92,8 @@ class Metrics(Collector):
             yield family
 
     def _of_devices(self) -> Iterator[Metric]:
-        devices = self._fleet.devices
-        conditions = list(map(self._fleet.condition, devices))
+        devices = self._manager.devices
+        conditions = list(map(self._manager.condition, devices))
         gauges: dict[str, tuple[str, Sequence[float | None]]] = {
             "ready": ("Whether it has a worker.", [each.state == "ready" for each in devices]),
             "queued_jobs": ("Jobs waiting.", [each.queued for each in devices]),

@@ -13,15 +13,15 @@ from gpujobs_service.http.keys import load_keys
 from gpujobs_service.jobs.checker import Checker
 from gpujobs_service.jobs.job import Tickets
 from gpujobs_service.metrics import Metrics
-from gpujobs_service.registry.arrays import Catalog
-from gpujobs_service.registry.models import Models
-from gpujobs_service.registry.programs import Programs
+from gpujobs_service.registry.arrays import ArrayRegistry
+from gpujobs_service.registry.models import ModelRegistry
+from gpujobs_service.registry.programs import ProgramRegistry
 from gpujobs_service.registry.quota import Quota
 from gpujobs_service.settings import Settings
 from gpujobs_workers.arrays.residency import Residency
 from gpujobs_workers.devices.builds import Builds
 from gpujobs_workers.devices.device import Device
-from gpujobs_workers.devices.manager import Fleet
+from gpujobs_workers.devices.manager import DeviceManager
 from gpujobs_workers.devices.supervisor import Supervisor
 from gpujobs_workers.memory.buffers import BufferPool
 from gpujobs_workers.scheduling.converters import Converters
@@ -45,16 +45,16 @@ class Service:
         self.pool, policy = machine.new_pool(settings), machine.policy(settings, store.scratch)
         self.converters = Converters(policy)
         self.checker = Checker(settings, self.converters)
-        self.fleet = _new_fleet(settings, policy, self.pool, store.arrays.folder)
-        self.residency = self.fleet.residency
-        self.catalog = Catalog(settings, store.arrays, self.residency, self.quota)
-        self.programs = Programs(
+        self.manager = _new_manager(settings, policy, self.pool, store.arrays.folder)
+        self.residency = self.manager.residency
+        self.array_registry = ArrayRegistry(settings, store.arrays, self.residency, self.quota)
+        self.programs = ProgramRegistry(
             store.programs, Builds(store.builds, settings.build_cache_bytes), settings.max_programs, self.quota
         )
-        self.models = Models(store.models, settings.max_models, self.quota)
-        self.metrics = Metrics(self.fleet, self.pool.admission)
+        self.models = ModelRegistry(store.models, settings.max_models, self.quota)
+        self.metrics = Metrics(self.manager, self.pool.admission)
         self.tickets = Tickets(self.metrics.note)
-        self._expiry = asyncio.create_task(self.catalog.expire())
+        self._expiry = asyncio.create_task(self.array_registry.expire())
         self._discovery = asyncio.create_task(self._discover())
 
     @property
@@ -64,24 +64,24 @@ class Service:
     def selector(self, text: str | None) -> Selector:
         return self.default_selector if text is None else parse_selector(text, "device")
 
-    async def discovered(self) -> Fleet[Device]:
+    async def discovered(self) -> DeviceManager[Device]:
         if self.is_discovering:
             await asyncio.wait([self._discovery])
-        return self.fleet
+        return self.manager
 
     async def close(self) -> None:
         self._discovery.cancel()
         self._expiry.cancel()
-        await asyncio.gather(self.fleet.close(), self.converters.close())
+        await asyncio.gather(self.manager.close(), self.converters.close())
 
     async def _discover(self) -> None:
         try:
-            await self.fleet.start(lambda node, spec: self.store.device_number(node, spec.backend, spec.identity))
+            await self.manager.start(lambda node, spec: self.store.device_number(node, spec.backend, spec.identity))
         except Exception:
             log.exception("the search for devices failed")
 
 
-def _new_fleet(settings: Settings, policy: Policy, pool: BufferPool, arrays: Path) -> Fleet[Any]:
+def _new_manager(settings: Settings, policy: Policy, pool: BufferPool, arrays: Path) -> DeviceManager[Any]:
     if settings.ray:
         from gpujobs_service.cluster.manager import Cluster
         from gpujobs_service.cluster.residency import ClusterResidency

@@ -8,7 +8,7 @@ import pynvml
 import pytest
 
 from gpujobs.core.selector import parse_selector
-from gpujobs_workers.ipc.messages import Sense
+from gpujobs_workers.ipc.messages import ReadTelemetry
 from gpujobs_workers.runtime.monitor import Monitor
 from tests.support.harness import HAS_NVIDIA_GPU, Server, eventually, refused, succeeded
 from tests.support.kernels import Dialect
@@ -144,7 +144,7 @@ def test_nvml_is_asked_by_uuid_and_what_it_refuses_is_null(monkeypatch):
     monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByUUID", lambda uuid: temperatures.get(uuid) or refuse())
     monkeypatch.setattr(pynvml, "nvmlDeviceGetTemperature", lambda card, _: card)
     monkeypatch.setattr(pynvml, "nvmlDeviceGetCurrentClocksThrottleReasons", lambda _: 0x45)
-    [sensed] = Monitor()(Sense(["b", "a", "absent"]), [])
+    [sensed] = Monitor()(ReadTelemetry(["b", "a", "absent"]), [])
     assert [each["temperature_c"] for each in sensed.cards.values()] == [70, 40, None]
     assert (sensed.cards["a"]["throttling"], sensed.cards["a"]["power_w"]) == (["power_cap", "hardware_thermal"], None)
 

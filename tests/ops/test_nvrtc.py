@@ -8,7 +8,7 @@ import msgspec
 import pytest
 
 from gpujobs.core.check.job import check_job
-from gpujobs.core.check.plan import Known
+from gpujobs.core.check.plan import Resolved
 from gpujobs.core.elementwise import ELEMENTWISE
 from gpujobs.core.errors import InvalidJob
 from gpujobs.core.graph import Graph
@@ -29,7 +29,7 @@ CUDA = Target("cuda")
 
 def generated(job):
     submission = read_submission("application/json", "", memoryview(json.dumps(job).encode()), Limits())
-    graph = msgspec.msgpack.decode(check_job(submission, Limits(), Known(), {}).plan.graph, type=Graph)
+    graph = msgspec.msgpack.decode(check_job(submission, Limits(), Resolved(), {}).plan.graph, type=Graph)
     return {stage.instruction.source for stage in lower(graph, CUDA).stages if isinstance(stage.instruction, Launch)}
 
 

@@ -6,8 +6,8 @@ import msgspec
 import pytest
 
 from gpujobs.core.check.job import check_job
-from gpujobs.core.check.plan import Known
-from gpujobs.core.graph import Graph, Type
+from gpujobs.core.check.plan import Resolved
+from gpujobs.core.graph import Graph, TensorType
 from gpujobs.core.limits import Limits
 from gpujobs.core.wire.request import read_submission
 from gpujobs_kernels.instructions import Gemm, Launch, Loop
@@ -26,7 +26,7 @@ def schedule(steps, shape=(512, 512), dtype="float32", **fields):
     steps = [step(each) if isinstance(each, str) else each for each in steps]
     job = {"tensors": {name: {"array": name} for name in "ab"}, "steps": steps, **fields}
     submission = read_submission("application/json", "", memoryview(json.dumps(job).encode()), Limits())
-    plan = check_job(submission, Limits(), Known(), dict.fromkeys("ab", Type(dtype, shape))).plan
+    plan = check_job(submission, Limits(), Resolved(), dict.fromkeys("ab", TensorType(dtype, shape))).plan
     return lower(msgspec.msgpack.decode(plan.graph, type=Graph), Target("cuda", has_blas=True))
 
 

@@ -14,10 +14,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from gpujobs.core.graph import Type
+from gpujobs.core.graph import TensorType
 from gpujobs_service.db import Store
 from gpujobs_service.db.database import Database
-from gpujobs_service.registry.arrays import Catalog
+from gpujobs_service.registry.arrays import ArrayRegistry
 from gpujobs_service.registry.quota import Quota
 from gpujobs_service.settings import Settings
 from gpujobs_workers.arrays.residency import Residency
@@ -123,7 +123,7 @@ def test_a_database_restored_without_its_log_deletes_nothing(tmp_path):
 
 def test_a_write_that_is_cancelled_during_its_commit_keeps_the_new_value(tmp_path, monkeypatch):
     syncing, synced = threading.Event(), threading.Event()
-    commit, key, tensor = Database._commit, ("default", "x"), Type("int64", (3,))
+    commit, key, tensor = Database._commit, ("default", "x"), TensorType("int64", (3,))
 
     def slow_commit(*arguments):
         syncing.set()
@@ -132,7 +132,7 @@ def test_a_write_that_is_cancelled_during_its_commit_keeps_the_new_value(tmp_pat
 
     async def replace_and_cancel(store):
         residency = Residency(BufferPool(0, Admission(0, 1)), store.arrays.folder, None, 0)
-        catalog = Catalog(Settings(), store.arrays, residency, Quota(None))
+        catalog = ArrayRegistry(Settings(), store.arrays, residency, Quota(None))
 
         async def put(values):
             storage = await residency.create(tensor, values, on_disk=True)

@@ -9,7 +9,7 @@ import numpy as np
 import psutil
 import pytest
 
-from gpujobs.core.graph import Type
+from gpujobs.core.graph import TensorType
 from gpujobs_workers.arrays.host import InMemory
 from gpujobs_workers.arrays.residency import Residency
 from gpujobs_workers.memory.admission import Admission
@@ -139,7 +139,7 @@ def test_more_arrays_than_descriptors(tmp_path):
 def test_a_spill_that_queued_behind_a_sync_leaves_the_synced_file_alone(tmp_path):
     async def race():
         residency = Residency(BufferPool(0, Admission(0, 1)), tmp_path, None, host_bytes=100)
-        tensor, values = Type("uint8", (80,)), np.arange(80, dtype="u1")
+        tensor, values = TensorType("uint8", (80,)), np.arange(80, dtype="u1")
         storage = await residency.create(tensor, values, on_disk=False)
         async with storage.moving:
             syncing = asyncio.create_task(residency.persist(storage))

@@ -7,10 +7,10 @@ from typing import Any
 from gpujobs.core.check.tensors import Scope
 from gpujobs.core.check.values import Values
 from gpujobs.core.errors import InvalidJob, InvalidTensor, UnsupportedMediaType, brief
-from gpujobs.core.graph import Input, Type
+from gpujobs.core.graph import Input, TensorType
 from gpujobs.core.limits import Limits
 from gpujobs.core.wire.npy import MAGIC
-from gpujobs.core.wire.request import File, Format, Submission, body_format, read_fields, read_json
+from gpujobs.core.wire.request import FilePart, Format, Submission, body_format, read_fields, read_json
 
 _DESCRIPTORS = ("dtype", "shape", "strides", "offset")
 _OPENS_JSON = re.compile(rb"(\xef\xbb\xbf)?\s*([\[{][\s -~]*|-?\d[-+.\deE]*\s*|true|false)")
@@ -27,8 +27,8 @@ def is_json(content_type: str, query: str, body: memoryview, *, is_extending: bo
 
 
 def check_array(
-    content_type: str, query: str, body: memoryview, limits: Limits, extending: Type | None
-) -> tuple[Type, Type, Input, bytearray]:
+    content_type: str, query: str, body: memoryview, limits: Limits, extending: TensorType | None
+) -> tuple[TensorType, TensorType, Input, bytearray]:
     """The type to store, the type as sent, where the values lie, and the literals.
 
     Rows for the array `extending` take its dtype if they have none.
@@ -52,7 +52,7 @@ def check_array(
         raw.setdefault("dtype", extending.dtype)
 
     values = Values(limits)
-    tensor = Scope(Submission({}, [File("the body", 0, len(body))], body, frozenset()), values, {}).read(raw)
+    tensor = Scope(Submission({}, [FilePart("the body", 0, len(body))], body, frozenset()), values, {}).read(raw)
     found = values.types[values.place(tensor, tensor.dtype)]
     limits.check("max_body_bytes", found.nbytes, "bytes in the array")
     stored = _as_rows(found, extending, any_flat=is_bytes and "shape" not in raw) if extending else found
@@ -61,7 +61,7 @@ def check_array(
     return stored, found, values.inputs[0], values.literals
 
 
-def _as_rows(found: Type, array: Type, *, any_flat: bool) -> Type:
+def _as_rows(found: TensorType, array: TensorType, *, any_flat: bool) -> TensorType:
     """Several rows, or one without its leading axis. Bytes that came with no shape are as many rows as they fill."""
     if not array.shape:
         raise InvalidTensor("the array has no dimensions, so it has no rows to add to")
@@ -69,10 +69,10 @@ def _as_rows(found: Type, array: Type, *, any_flat: bool) -> Type:
         raise InvalidTensor(f"got {found.dtype}, but the array is {array.dtype}", field="dtype")
     row = array.shape[1:]
     if found.shape == row:
-        return Type(found.dtype, (1, *row))
+        return TensorType(found.dtype, (1, *row))
     width = math.prod(row)
     if (any_flat or found.shape == (0,)) and width and found.size % width == 0:
-        return Type(found.dtype, (found.size // width, *row))
+        return TensorType(found.dtype, (found.size // width, *row))
     if not found.shape or found.shape[1:] != row:
         raise InvalidTensor(f"got shape {brief(found.shape)}, but the array's rows have the shape {row}", field="shape")
     return found

@@ -2,8 +2,8 @@
 
 from gpujobs.core.check.values import Values
 from gpujobs.core.errors import Error, InvalidJob, InvalidTensor, MalformedRequest, Unsupported, brief, suggest
-from gpujobs.core.graph import BODY, Type
-from gpujobs.core.inference import Asked, Inference, Laid
+from gpujobs.core.graph import BODY, TensorType
+from gpujobs.core.inference import Inference, InferenceCall, TensorAt
 from gpujobs.core.limits import Limits
 from gpujobs.core.literals import parse_literal
 from gpujobs.core.schema import validate
@@ -13,11 +13,11 @@ from gpujobs.core.wire.request import read_json
 _NONE = TensorParameters.model_construct()
 
 
-def check_inference(model: str, body: memoryview, json_bytes: int, limits: Limits) -> tuple[Asked, bytearray]:
+def check_inference(model: str, body: memoryview, json_bytes: int, limits: Limits) -> tuple[InferenceCall, bytearray]:
     """Binary tensors stay where they are. The others are in the literals, which come second."""
     raw = read_json(body[:json_bytes], limits, advice="send large tensors in binary")
     request = validate(InferenceRequest, raw, InvalidJob)
-    values, inputs, end = Values(limits), dict[str, Laid](), json_bytes
+    values, inputs, end = Values(limits), dict[str, TensorAt](), json_bytes
     for position, each in enumerate(request.inputs):
         try:
             if each.name in inputs:
@@ -35,26 +35,26 @@ def check_inference(model: str, body: memoryview, json_bytes: int, limits: Limit
     wishes = {each.name: _offered(each.parameters).binary_data for each in request.outputs or ()}
     outputs = {name: is_binary if wish is None else wish for name, wish in wishes.items()}
     inference = Inference(model, tuple(inputs.items()), settings.device, settings.timeout_s)
-    return Asked(inference, request.id, outputs, is_binary), values.literals
+    return InferenceCall(inference, request.id, outputs, is_binary), values.literals
 
 
-def _read_input(sent: InferenceInput, start: int, values: Values) -> Laid:
+def _read_input(sent: InferenceInput, start: int, values: Values) -> TensorAt:
     if sent.datatype not in DTYPES:
         raise InvalidTensor(
             f"{brief(sent.datatype)} is not offered; {suggest(sent.datatype, DTYPES)}", field="datatype"
         )
     values.check_shape(tuple(sent.shape))
-    tensor, nbytes = Type(DTYPES[sent.datatype], tuple(sent.shape)), _offered(sent.parameters).binary_data_size
+    tensor, nbytes = TensorType(DTYPES[sent.datatype], tuple(sent.shape)), _offered(sent.parameters).binary_data_size
     if (nbytes is None) == (sent.data is None):
         raise InvalidTensor("an input needs either data or the parameter binary_data_size")
     if nbytes is None:
         literal = parse_literal(sent.data)
         if len(literal.values) != tensor.size:
             raise InvalidTensor(f"got {len(literal.values):,} values, but the shape {sent.shape} holds {tensor.size:,}")
-        return Laid(tensor, *values.store(literal.to_array(tensor.dtype)))
+        return TensorAt(tensor, *values.store(literal.to_array(tensor.dtype)))
     if nbytes != tensor.nbytes:
         raise InvalidTensor(f"got {nbytes:,} bytes, but {sent.datatype} of shape {sent.shape} takes {tensor.nbytes:,}")
-    return Laid(tensor, BODY, start)
+    return TensorAt(tensor, BODY, start)
 
 
 def _offered(parameters: TensorParameters | None) -> TensorParameters:

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import msgspec
 
 from gpujobs.core import schema
-from gpujobs.core.check.parse import Written, read_outline
-from gpujobs.core.check.plan import Known, Lone, Outline, Plan
+from gpujobs.core.check.parse import ParsedStep, parse_job
+from gpujobs.core.check.plan import Batchable, JobSpec, Plan, Resolved
 from gpujobs.core.check.steps import StepChecker, Unshaped
 from gpujobs.core.check.tensors import Scope, StoredTypes
 from gpujobs.core.check.values import AnyTensor, Values
@@ -18,7 +18,7 @@ from gpujobs.core.wire.request import Submission
 
 
 class Checked(NamedTuple):
-    outline: Outline
+    spec: JobSpec
     plan: Plan | None
     """None until the outline's kernels and models are known: what is given to them takes its types from them."""
     literals: bytes | bytearray
@@ -26,15 +26,15 @@ class Checked(NamedTuple):
     """Where in the literals each piece of base64 went."""
 
 
-def check_job(submission: Submission, limits: Limits, known: Known, stored: StoredTypes) -> Checked:
-    job, written, outline = read_outline(submission, limits)
-    if (outline.kernels and not known.signatures) or (outline.models and not known.interfaces):
-        return Checked(outline, None, b"")
-    if outline.models:
-        _name_models_outputs(written, outline, known)
+def check_job(submission: Submission, limits: Limits, resolved: Resolved, stored: StoredTypes) -> Checked:
+    job, written, spec = parse_job(submission, limits)
+    if (spec.kernels and not resolved.signatures) or (spec.models and not resolved.interfaces):
+        return Checked(spec, None, b"")
+    if spec.models:
+        _name_models_outputs(written, spec, resolved)
 
     scope = Scope(submission, Values(limits), stored)
-    checker = StepChecker(scope, outline, known, trusts_models=True)
+    checker = StepChecker(scope, spec, resolved, trusts_models=True)
     try:
         plan = _plan(job, written, scope, checker)
     except (InvalidJob, InvalidTensor, TooLarge):
@@ -42,17 +42,17 @@ def check_job(submission: Submission, limits: Limits, known: Known, stored: Stor
             raise
         # Exporters often declare wrong shapes, so a job is only refused for those that have been seen.
         scope = Scope(submission, Values(limits), stored)
-        plan = _plan(job, written, scope, StepChecker(scope, outline, known, trusts_models=False))
-    return Checked(outline, plan, scope.values.literals, scope.decoded)
+        plan = _plan(job, written, scope, StepChecker(scope, spec, resolved, trusts_models=False))
+    return Checked(spec, plan, scope.values.literals, scope.decoded)
 
 
-def _name_models_outputs(written: list[Written], outline: Outline, known: Known) -> None:
-    interfaces = dict(zip(outline.models, known.interfaces, strict=True))
+def _name_models_outputs(written: list[ParsedStep], spec: JobSpec, resolved: Resolved) -> None:
+    interfaces = dict(zip(spec.models, resolved.interfaces, strict=True))
     for fields in (each.fields for step in written for each in step.walk() if each.fields.op == "onnx"):
         fields.outputs += [port.name for port in interfaces[fields.model].outputs[len(fields.outputs) :]]
 
 
-def _plan(job: schema.Job, written: list[Written], scope: Scope, checker: StepChecker) -> Plan:
+def _plan(job: schema.JobSchema, written: list[ParsedStep], scope: Scope, checker: StepChecker) -> Plan:
     for name, raw in job.tensors.items():
         try:
             tensor = scope.read(raw)
@@ -79,12 +79,12 @@ def _plan(job: schema.Job, written: list[Written], scope: Scope, checker: StepCh
         kept_names=kept_names,
         kept_types=[values.types[value] for value in kept],
         dtypes=frozenset(values.dtypes),
-        lone=_lone(job, written, steps[0], scope) if steps else None,
+        batchable=_batchable(job, written, steps[0], scope) if steps else None,
         is_partial=is_partial,
     )
 
 
-def _name_results(last: Written, results: list[AnyTensor], checker: StepChecker) -> list[str]:
+def _name_results(last: ParsedStep, results: list[AnyTensor], checker: StepChecker) -> list[str]:
     inherited = last.body[-1].fields.outputs if last.body else []
     names = [*last.fields.outputs, *inherited[len(last.fields.outputs) :]]
     names += [f"out{position}" for position in range(len(names), len(results))]
@@ -95,7 +95,7 @@ def _name_results(last: Written, results: list[AnyTensor], checker: StepChecker)
     return names
 
 
-def _choose(job: schema.Job, last_names: list[str]) -> tuple[list[str], list[str]]:
+def _choose(job: schema.JobSchema, last_names: list[str]) -> tuple[list[str], list[str]]:
     """The names to send back, and those to keep."""
     if isinstance(job.keep, str) and not last_names:
         raise InvalidJob("the last step has no result to keep", field="keep")
@@ -103,7 +103,7 @@ def _choose(job: schema.Job, last_names: list[str]) -> tuple[list[str], list[str
     return [name for name in last_names if name not in kept] if job.outputs is None else job.outputs, kept
 
 
-def _lone(job: schema.Job, written: list[Written], step: Step, scope: Scope) -> Lone | None:
+def _batchable(job: schema.JobSchema, written: list[ParsedStep], step: Step, scope: Scope) -> Batchable | None:
     fields, values = written[0].fields, scope.values
     if not isinstance(step, ModelStep) or len(written) > 1 or fields.op != "onnx" or fields.benchmark:
         return None
@@ -111,7 +111,7 @@ def _lone(job: schema.Job, written: list[Written], step: Step, scope: Scope) -> 
         return None
     sources = {each.value: each for each in values.inputs}
     inputs = [(name, values.types[each], sources[each]) for name, each in zip(step.names, step.inputs, strict=True)]
-    return Lone(inputs, fields.outputs)
+    return Batchable(inputs, fields.outputs)
 
 
 def _value_of(name: str, scope: Scope, field: str) -> int:

@@ -10,12 +10,12 @@ from gpujobs.core.check.tensors import Scope, decode_base64
 from gpujobs.core.check.values import Value
 from gpujobs.core.dtypes import ITEMSIZE, KIND
 from gpujobs.core.errors import Error, InvalidJob, InvalidLaunch, InvalidTensor, brief, suggest
-from gpujobs.core.graph import Argument, Filling, Geometry, KernelStep, Type
+from gpujobs.core.graph import Argument, Filling, Geometry, KernelStep, TensorType
 from gpujobs.core.literals import NON_FINITE, parse_literal
 from gpujobs.core.ops.kinds import fits
 from gpujobs.core.programs import RUNTIME, Constant, Language, Parameter, Signature
 
-_FORMS: dict[str, type[schema.Model]] = {
+_FORMS: dict[str, type[schema.Schema]] = {
     "in": schema.In,
     "inout": schema.InOut,
     "out": schema.Out,
@@ -35,7 +35,7 @@ _WANTED = {
 }
 
 
-def read_geometry(step: schema.Kernel, language: Language, *, syncs_grid: bool = False) -> Geometry:
+def read_geometry(step: schema.KernelSchema, language: Language, *, syncs_grid: bool = False) -> Geometry:
     ours = _LAUNCH_FIELDS[RUNTIME[language]]
     for fields in _LAUNCH_FIELDS.values():
         for field in fields:
@@ -54,7 +54,9 @@ def read_geometry(step: schema.Kernel, language: Language, *, syncs_grid: bool =
     return Geometry(step.global_size, step.local_size, step.global_offset)
 
 
-def check_kernel(step: schema.Kernel, index: int, signature: Signature, scope: Scope) -> tuple[KernelStep, list[Value]]:
+def check_kernel(
+    step: schema.KernelSchema, index: int, signature: Signature, scope: Scope
+) -> tuple[KernelStep, list[Value]]:
     kernel = signature.kernel
     geometry = read_geometry(step, signature.language, syncs_grid=kernel.syncs_grid)
     if len(step.args) != len(kernel.parameters):
@@ -74,7 +76,7 @@ def check_kernel(step: schema.Kernel, index: int, signature: Signature, scope: S
     return checked, [scope.values.get(value) for value in checked.outputs]
 
 
-def _parse_form(raw: Any) -> schema.Model | None:
+def _parse_form(raw: Any) -> schema.Schema | None:
     if raw is None:
         return None
     if isinstance(raw, int | float) or (isinstance(raw, str) and raw in NON_FINITE):
@@ -88,7 +90,7 @@ def _parse_form(raw: Any) -> schema.Model | None:
     raise InvalidJob(f"{brief(key)} is not a kind of argument; {suggest(key, _FORMS)}")
 
 
-def _argument(form: schema.Model | None, parameter: Parameter, scope: Scope, check_types: bool) -> Argument:
+def _argument(form: schema.Schema | None, parameter: Parameter, scope: Scope, check_types: bool) -> Argument:
     values, declaration = scope.values, str(parameter)
     # What 64 bits of PTX point to is anybody's guess.
     pointer = replace(parameter, dtype=None) if parameter.kind == "either" else parameter
@@ -101,7 +103,7 @@ def _argument(form: schema.Model | None, parameter: Parameter, scope: Scope, che
             source = _place(raw, pointer, scope, check_types)
             return Argument(declaration, source, values.new(values.types[source]).id)
         case "pointer" | "either", schema.Out(out=out):
-            result = Type(_buffer_dtype(out.dtype, pointer, check_types), out.shape)
+            result = TensorType(_buffer_dtype(out.dtype, pointer, check_types), out.shape)
             return Argument(declaration, result=values.new(result).id)
         case "local", schema.Local(local=nbytes):
             return Argument(declaration, local_bytes=nbytes)

@@ -7,7 +7,7 @@ from gpujobs.core.check.tensors import Scope
 from gpujobs.core.dtypes import Shape
 from gpujobs.core.errors import Error, InvalidJob, InvalidTensor, brief, suggest
 from gpujobs.core.models import Interface, Port, Shapes
-from gpujobs.core.wire.request import File
+from gpujobs.core.wire.request import FilePart
 
 
 def read_inputs(written: list[Any] | dict[str, Any], interface: Interface, scope: Scope) -> dict[str, int]:
@@ -44,7 +44,7 @@ def declared_shapes(interface: Interface, inputs: Mapping[str, Shape]) -> Shapes
 def _by_name(written: list[Any] | dict[str, Any], interface: Interface) -> dict[str, tuple[str, Any]]:
     """Each input as written, with the field that it is in."""
     names = [port.name for port in interface.inputs]
-    parts = [each.name for each in written if isinstance(each, File) and each.is_named]
+    parts = [each.name for each in written if isinstance(each, FilePart) and each.is_named]
     if set(parts) & set(names):
         written = {name: name for name in parts}  # The parts of a form, which is in no special order.
     if isinstance(written, dict):

@@ -5,29 +5,33 @@ from typing import Any, NamedTuple
 
 from gpujobs.core import schema
 from gpujobs.core.check.kernels import read_geometry
-from gpujobs.core.check.plan import Outline
+from gpujobs.core.check.plan import JobSpec
 from gpujobs.core.check.programs import read_program
 from gpujobs.core.errors import Error, InvalidJob, brief
 from gpujobs.core.limits import Limits
 from gpujobs.core.ops import OPS, find_op
-from gpujobs.core.programs import Program, Wanted
+from gpujobs.core.programs import KernelRef, Program
 from gpujobs.core.wire.request import Submission
 
 _JOB_FIELDS = frozenset(schema.JobFields.model_fields)
 _DEEPEST_REPEAT = 4
-SPECIAL_STEPS: dict[str, type[schema.Step]] = {"kernel": schema.Kernel, "onnx": schema.Onnx, "repeat": schema.Repeat}
+SPECIAL_STEPS: dict[str, type[schema.StepSchema]] = {
+    "kernel": schema.KernelSchema,
+    "onnx": schema.OnnxSchema,
+    "repeat": schema.RepeatSchema,
+}
 
 
-class Written(NamedTuple):
+class ParsedStep(NamedTuple):
     """A step that fits its schema."""
 
     fields: Any
     index: int  # type: ignore[assignment]
     """Its position among the job's steps; inside a `repeat`, that of the outermost one."""
     path: str
-    kernel: Wanted | None = None
+    kernel: KernelRef | None = None
     program: Program | None = None
-    body: tuple["Written", ...] = ()
+    body: tuple["ParsedStep", ...] = ()
 
     def locate(self, error: Error) -> Error:
         """Say that an error is this step's, unless a step inside it has already claimed it."""
@@ -36,13 +40,13 @@ class Written(NamedTuple):
             error.within(self.path)
         return error
 
-    def walk(self) -> Iterator["Written"]:
+    def walk(self) -> Iterator["ParsedStep"]:
         yield self
         for step in self.body:
             yield from step.walk()
 
 
-def read_outline(submission: Submission, limits: Limits) -> tuple[schema.Job, list[Written], Outline]:
+def parse_job(submission: Submission, limits: Limits) -> tuple[schema.JobSchema, list[ParsedStep], JobSpec]:
     job, one_step = _read_job(submission)
     limits.check("max_steps", len(job.steps), "steps", field="steps")
     steps = [_read_step(raw, i, "" if one_step else f"steps[{i}]", limits, 0) for i, raw in enumerate(job.steps)]
@@ -53,7 +57,7 @@ def read_outline(submission: Submission, limits: Limits) -> tuple[schema.Job, li
     if len(set(kept)) < len(kept):
         raise InvalidJob("two values would be kept under the same id", field="keep")
     inferring = [step for step in every if step.fields.op == "onnx"]
-    outline = Outline(
+    spec = JobSpec(
         device=job.device,
         label=job.label,
         encoding=job.encoding,
@@ -67,10 +71,10 @@ def read_outline(submission: Submission, limits: Limits) -> tuple[schema.Job, li
         kept_ids=kept,
         durable=job.durable,
     )
-    return job, steps, outline
+    return job, steps, spec
 
 
-def _read_job(submission: Submission) -> tuple[schema.Job, bool]:
+def _read_job(submission: Submission) -> tuple[schema.JobSchema, bool]:
     """The job as a list of steps, and whether it was written as a single one."""
     raw = submission.job
     if one_step := "op" in raw:
@@ -79,7 +83,7 @@ def _read_job(submission: Submission) -> tuple[schema.Job, bool]:
     elif "steps" not in raw:
         files = f", and its files {brief([each.name for each in submission.files])}" if submission.files else ""
         raise InvalidJob(f'a job needs "op" or "steps", or a part named job; its fields are {brief(list(raw))}{files}')
-    job = schema.validate(schema.Job, raw, InvalidJob)
+    job = schema.validate(schema.JobSchema, raw, InvalidJob)
 
     first = job.steps[0]
     if submission.files and isinstance(first, dict) and "inputs" not in first:
@@ -89,35 +93,35 @@ def _read_job(submission: Submission) -> tuple[schema.Job, bool]:
     return job, one_step
 
 
-def _read_step(raw: object, index: int, path: str, limits: Limits, depth: int) -> Written:
+def _read_step(raw: object, index: int, path: str, limits: Limits, depth: int) -> ParsedStep:
     try:
         if not isinstance(raw, dict) or "op" not in raw:
             raise InvalidJob(f'got {brief(raw)}, but a step is an object with "op"')
         model = SPECIAL_STEPS.get(str(raw["op"])) or find_op(raw["op"]).schema
-        fields = schema.validate(model, raw, InvalidJob, also=schema.Model if path else schema.JobFields)
+        fields = schema.validate(model, raw, InvalidJob, also=schema.Schema if path else schema.JobFields)
         if fields.benchmark and depth:
             raise InvalidJob("a step inside repeat cannot be timed; put benchmark on the repeat", field="benchmark")
-        if isinstance(fields, schema.Kernel):
-            return Written(fields, index, path, *_read_kernel(fields, limits))
-        if isinstance(fields, schema.Repeat):
+        if isinstance(fields, schema.KernelSchema):
+            return ParsedStep(fields, index, path, *_read_kernel(fields, limits))
+        if isinstance(fields, schema.RepeatSchema):
             if depth == _DEEPEST_REPEAT:
                 raise InvalidJob(f"repeat can be nested {_DEEPEST_REPEAT} deep at most", field="op")
             paths = (f"{path}.steps[{position}]".removeprefix(".") for position in range(len(fields.steps)))
             body = [
                 _read_step(each, index, at, limits, depth + 1) for each, at in zip(fields.steps, paths, strict=True)
             ]
-            return Written(fields, index, path, body=tuple(body))
-        return Written(fields, index, path)
+            return ParsedStep(fields, index, path, body=tuple(body))
+        return ParsedStep(fields, index, path)
     except Error as error:
-        raise Written(None, index, path).locate(error) from None
+        raise ParsedStep(None, index, path).locate(error) from None
 
 
-def _read_kernel(step: schema.Kernel, limits: Limits) -> tuple[Wanted, Program | None]:
+def _read_kernel(step: schema.KernelSchema, limits: Limits) -> tuple[KernelRef, Program | None]:
     if step.program is not None:
         for field in schema.ProgramFields.model_fields:
             if getattr(step, field):
                 raise InvalidJob("a stored program has its own; send either this or program", field=field)
-        return Wanted(step.program, step.name), None
+        return KernelRef(step.program, step.name), None
     program = read_program(step, limits)
     read_geometry(step, program.language)  # So that a mistake there is not only found after the build.
-    return Wanted(program.identify(), step.name), program
+    return KernelRef(program.identify(), step.name), program

@@ -2,13 +2,13 @@
 
 from msgspec import Struct
 
-from gpujobs.core.graph import Input, Type
+from gpujobs.core.graph import Input, TensorType
 from gpujobs.core.models import Interface, Shapes
-from gpujobs.core.programs import Program, Signature, Wanted
+from gpujobs.core.programs import KernelRef, Program, Signature
 from gpujobs.core.records import Encoding
 
 
-class Outline(Struct, frozen=True, array_like=True):
+class JobSpec(Struct, frozen=True, array_like=True):
     """What is known of a job before its kernels are built and its models looked up."""
 
     device: str | None
@@ -17,7 +17,7 @@ class Outline(Struct, frozen=True, array_like=True):
     timeout_s: float
     queue_timeout_s: float | None
     ops: frozenset[str]
-    kernels: dict[Wanted, int]
+    kernels: dict[KernelRef, int]
     """With the first step that launches each."""
     programs: dict[str, Program]
     """By id, those that came with the job. Any other has to be a stored one."""
@@ -28,20 +28,20 @@ class Outline(Struct, frozen=True, array_like=True):
     durable: bool | None
 
 
-class Known(Struct, frozen=True, array_like=True):
+class Resolved(Struct, frozen=True, array_like=True):
     """What a job's types depend on, besides its request and its arrays."""
 
-    signatures: tuple[tuple[Wanted, Signature], ...] = ()
+    signatures: tuple[tuple[KernelRef, Signature], ...] = ()
     interfaces: tuple[Interface, ...] = ()
     """Of the outline's models."""
     shapes: tuple[tuple[str, Shapes], ...] = ()
     """Those that models' outputs have been seen to have, by the step's path."""
 
 
-class Lone(Struct, frozen=True, array_like=True):
+class Batchable(Struct, frozen=True, array_like=True):
     """A job that only runs one model on what it sent, and wants every output back. Such jobs can be joined."""
 
-    inputs: list[tuple[str, Type, Input]]
+    inputs: list[tuple[str, TensorType, Input]]
     output_names: list[str]
 
 
@@ -51,18 +51,18 @@ class Plan(Struct, frozen=True, array_like=True):
     array_ids: list[str]
     """The stored arrays that it reads, in the order of their blocks."""
     output_names: list[str]
-    output_types: list[Type]
+    output_types: list[TensorType]
     kept_names: list[str]
-    kept_types: list[Type]
+    kept_types: list[TensorType]
     dtypes: frozenset[str]
-    lone: Lone | None = None
+    batchable: Batchable | None = None
     is_partial: bool = False
     """Whether it only goes as far as a model whose outputs' shapes have to be seen."""
     count: int = 1
     """Of jobs that differ only in their bodies' values. Their bodies, and their outputs, follow one another."""
 
 
-class Posted(Struct, frozen=True, array_like=True):
+class ProgramRequest(Struct, frozen=True, array_like=True):
     """The body of `POST /programs`."""
 
     program: Program

@@ -4,7 +4,7 @@ import re
 import shlex
 
 from gpujobs.core import schema
-from gpujobs.core.check.plan import Posted
+from gpujobs.core.check.plan import ProgramRequest
 from gpujobs.core.check.tensors import decode_base64
 from gpujobs.core.errors import Error, InvalidJob, brief
 from gpujobs.core.limits import Limits
@@ -15,13 +15,13 @@ _HEADER_NAME = re.compile(r"(?!/)(?!(?:.*/)?\.{0,2}(?:/|$))[^\0\n\\]+")
 _COMPILED = ("ptx", "spirv")
 
 
-def check_program(content_type: str, query: str, body: memoryview, limits: Limits) -> Posted:
+def check_program(content_type: str, query: str, body: memoryview, limits: Limits) -> ProgramRequest:
     submission = read_submission(content_type, query, body, limits)
     for file in submission.files:
         raise InvalidJob("a program's file goes in the part named source", field=file.name[:128])
     fields = schema.validate(schema.NewProgram, submission.job, InvalidJob)
     timeout_s = limits.timeout(fields.timeout_s)
-    return Posted(read_program(fields, limits), tuple(fields.names), fields.device, timeout_s, fields.store)
+    return ProgramRequest(read_program(fields, limits), tuple(fields.names), fields.device, timeout_s, fields.store)
 
 
 def read_program(fields: schema.ProgramFields, limits: Limits) -> Program:

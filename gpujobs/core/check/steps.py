@@ -6,12 +6,12 @@ from typing import Any
 
 from gpujobs.core.check.kernels import check_kernel
 from gpujobs.core.check.models import declared_shapes, read_inputs
-from gpujobs.core.check.parse import Written
-from gpujobs.core.check.plan import Known, Outline
+from gpujobs.core.check.parse import ParsedStep
+from gpujobs.core.check.plan import JobSpec, Resolved
 from gpujobs.core.check.tensors import Scope
 from gpujobs.core.check.values import AnyTensor, Value
 from gpujobs.core.errors import Error, InvalidJob, brief
-from gpujobs.core.graph import Carried, ModelStep, OpStep, RepeatStep, Step, TimedStep, Type
+from gpujobs.core.graph import Carried, ModelStep, OpStep, RepeatStep, Step, TensorType, TimedStep
 from gpujobs.core.ops import OPS
 
 
@@ -23,18 +23,18 @@ class Unshaped(Exception):
 
 
 class StepChecker:
-    def __init__(self, scope: Scope, outline: Outline, known: Known, *, trusts_models: bool) -> None:
+    def __init__(self, scope: Scope, spec: JobSpec, resolved: Resolved, *, trusts_models: bool) -> None:
         self.has_trusted = False
         """Whether the shapes that a model declares have been taken on trust."""
         self._scope = scope
         self._values = scope.values
-        self._signatures = dict(known.signatures)
-        self._models = dict(zip(outline.models, enumerate(known.interfaces), strict=True))
-        self._shapes = dict(known.shapes)
+        self._signatures = dict(resolved.signatures)
+        self._models = dict(zip(spec.models, enumerate(resolved.interfaces), strict=True))
+        self._shapes = dict(resolved.shapes)
         self._trusts_models = trusts_models
         self._is_repeatable = True
 
-    def check(self, steps: Sequence[Written]) -> tuple[list[Step], list[AnyTensor]]:
+    def check(self, steps: Sequence[ParsedStep]) -> tuple[list[Step], list[AnyTensor]]:
         """The checked steps, and the last one's results."""
         checked: list[Step] = []
         results: Sequence[AnyTensor] = []
@@ -61,7 +61,7 @@ class StepChecker:
     def _ids(self, tensors: Sequence[AnyTensor]) -> tuple[int, ...]:
         return tuple(self._values.place(tensor, tensor.dtype) for tensor in tensors)
 
-    def _step(self, step: Written) -> tuple[list[Step], Sequence[AnyTensor]]:
+    def _step(self, step: ParsedStep) -> tuple[list[Step], Sequence[AnyTensor]]:
         if step.body:
             return self._repeat(step)
         if step.fields.op == "onnx":
@@ -73,7 +73,7 @@ class StepChecker:
             return [node], results
         return self._op(step.fields, step.index)
 
-    def _model(self, step: Written) -> tuple[list[Step], list[Value]]:
+    def _model(self, step: ParsedStep) -> tuple[list[Step], list[Value]]:
         position, interface = self._models[step.fields.model]
         inputs = read_inputs(step.fields.inputs, interface, self._scope)
         shapes = self._shapes.get(step.path)
@@ -81,7 +81,7 @@ class StepChecker:
             shapes = declared_shapes(interface, {name: self._values.types[each].shape for name, each in inputs.items()})
             self.has_trusted |= shapes is not None
         pairs = zip(interface.outputs, shapes or (), strict=False)
-        results = [self._values.new(Type(port.dtype, shape)) for port, shape in pairs]
+        results = [self._values.new(TensorType(port.dtype, shape)) for port, shape in pairs]
         given, made = tuple(inputs.values()), self._ids(results)
         node = ModelStep(step.index, step.path, position, tuple(inputs), given, made, self._is_repeatable)
         if len(results) < len(interface.outputs):
@@ -114,7 +114,7 @@ class StepChecker:
         outputs = tuple([result.id for result in results])
         return [OpStep(index, op.name, tuple(inputs), tuple(dtypes), outputs, dict(typing.params))], results
 
-    def _repeat(self, step: Written) -> tuple[list[Step], Sequence[AnyTensor]]:
+    def _repeat(self, step: ParsedStep) -> tuple[list[Step], Sequence[AnyTensor]]:
         scope = self._scope
         rebound = dict.fromkeys(name for inner in step.body for each in inner.walk() for name in each.fields.outputs)
         initial = {name: scope.look_up(name) for name in rebound if scope.has(name)}
@@ -169,5 +169,5 @@ def _check_names(names: list[str], results: int) -> None:
         raise InvalidJob(f"{brief(names)} gives two results the same name", field="outputs")
 
 
-def _describe(tensor: Type) -> str:
+def _describe(tensor: TensorType) -> str:
     return f"{tensor.dtype} of shape {tensor.shape}"

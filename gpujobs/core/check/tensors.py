@@ -6,19 +6,19 @@ from collections import ChainMap, Counter
 from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
 
-from gpujobs.core.check.values import AnyTensor, Sent, Values
+from gpujobs.core.check.values import AnyTensor, InputTensor, Values
 from gpujobs.core.dtypes import ITEMSIZE, KIND, Shape, component
 from gpujobs.core.errors import ArrayNotFound, Conflict, InvalidJob, InvalidTensor, brief, suggest
-from gpujobs.core.graph import BODY, FIRST_ARRAY, Type, c_strides
-from gpujobs.core.inference import Laid
+from gpujobs.core.graph import BODY, FIRST_ARRAY, TensorType, c_strides
+from gpujobs.core.inference import TensorAt
 from gpujobs.core.literals import NON_FINITE, Literal, parse_literal
 from gpujobs.core.schema import TensorObject, validate
 from gpujobs.core.wire.npy import MAGIC, read_npy
-from gpujobs.core.wire.request import File, Submission
+from gpujobs.core.wire.request import FilePart, Submission
 
 _SOURCES = ("data", "base64", "part", "array")
 
-StoredTypes = Mapping[str, Type | None]
+StoredTypes = Mapping[str, TensorType | None]
 """By id, the stored arrays that a job mentions. None stands for one that an unfinished job will keep."""
 
 
@@ -27,7 +27,7 @@ class Scope:
         self.values = values
         self.decoded: dict[str, list[slice]] = {}
         self._stored = stored
-        self._arrays: dict[str, Sent] = {}
+        self._arrays: dict[str, InputTensor] = {}
         self._body = submission.body
         self._uploads = submission.files
         self._files = {file.name: file for file in submission.files}
@@ -62,18 +62,18 @@ class Scope:
 
     def read(self, raw: object) -> AnyTensor:
         match raw:
-            case File():
+            case FilePart():
                 return self._npy(raw)
             case str() if raw not in NON_FINITE:
                 return self.look_up(raw)
             case dict():
                 return self._object(raw)
-            case Laid():
+            case TensorAt():
                 return self._dense(raw.type.dtype, raw.type.shape, (raw.block, raw.start))
             case _:
                 return self._bare(parse_literal(raw))
 
-    def _object(self, raw: dict[str, Any]) -> Sent:
+    def _object(self, raw: dict[str, Any]) -> InputTensor:
         spec = validate(TensorObject, raw, InvalidTensor)
         if len(sources := [name for name in _SOURCES if raw.get(name) is not None]) != 1:
             raise InvalidTensor(f"a tensor needs one of {', '.join(_SOURCES)}; got {' and '.join(sources) or 'none'}")
@@ -94,7 +94,7 @@ class Scope:
             whole = self._typed(parse_literal(spec.data), spec.dtype)
         return whole.view(spec.shape, spec.strides, spec.offset)
 
-    def _array(self, array_id: str, dtype: str | None) -> Sent:
+    def _array(self, array_id: str, dtype: str | None) -> InputTensor:
         if array_id not in self._stored:
             raise ArrayNotFound(
                 f"no array has the id {array_id!r}; store one with PUT /arrays/{array_id}, or with keep"
@@ -107,10 +107,10 @@ class Scope:
             self._arrays[array_id] = self._dense(stored.dtype, stored.shape, (FIRST_ARRAY + len(self._arrays), 0))
         return self._arrays[array_id]
 
-    def _bare(self, literal: Literal) -> Sent:
+    def _bare(self, literal: Literal) -> InputTensor:
         return self._dense(literal.dtype, literal.shape, literal)
 
-    def _typed(self, literal: Literal, dtype: str) -> Sent:
+    def _typed(self, literal: Literal, dtype: str) -> InputTensor:
         shape = literal.shape
         if KIND[dtype] == "c" and literal.values:
             if shape[-1:] != (2,):
@@ -118,7 +118,7 @@ class Scope:
             shape = shape[:-1]
         return self._dense(dtype, shape, self.values.store(literal.to_array(component(dtype))))
 
-    def _raw(self, source: tuple[int, int], nbytes: int, dtype: str | None) -> Sent:
+    def _raw(self, source: tuple[int, int], nbytes: int, dtype: str | None) -> InputTensor:
         if dtype is None:
             raise InvalidTensor("raw bytes need a dtype", field="dtype")
         count, spare = divmod(nbytes, ITEMSIZE[dtype])
@@ -126,7 +126,7 @@ class Scope:
             raise InvalidTensor(f"got {nbytes} bytes, but each {dtype} takes {ITEMSIZE[dtype]}")
         return self._dense(dtype, (count,), source)
 
-    def _part(self, file: File, dtype: str | None) -> Sent:
+    def _part(self, file: FilePart, dtype: str | None) -> InputTensor:
         if self._body[file.start : min(file.start + len(MAGIC), file.end)] != MAGIC:
             return self._raw((BODY, file.start), file.end - file.start, dtype)
         tensor = self._npy(file)
@@ -134,7 +134,7 @@ class Scope:
             raise InvalidTensor(f"got {dtype}, but the part is a .npy file of {tensor.dtype}", field="dtype")
         return tensor
 
-    def _npy(self, file: File) -> Sent:
+    def _npy(self, file: FilePart) -> InputTensor:
         npy = read_npy(self._body, file.start, file.end)
         if npy.end != file.end:
             raise InvalidTensor(
@@ -142,13 +142,13 @@ class Scope:
             )
         self.values.check_shape(npy.shape)
         strides = c_strides(npy.shape[::-1])[::-1] if npy.fortran_order else c_strides(npy.shape)
-        return Sent(npy.dtype, npy.shape, strides, (BODY, npy.start), big_endian=npy.big_endian)
+        return InputTensor(npy.dtype, npy.shape, strides, (BODY, npy.start), big_endian=npy.big_endian)
 
-    def _dense(self, dtype: str, shape: Shape, source: Literal | tuple[int, int]) -> Sent:
+    def _dense(self, dtype: str, shape: Shape, source: Literal | tuple[int, int]) -> InputTensor:
         self.values.check_shape(shape)
-        return Sent(dtype, shape, c_strides(shape), source)
+        return InputTensor(dtype, shape, c_strides(shape), source)
 
-    def _file(self, name: str) -> File:
+    def _file(self, name: str) -> FilePart:
         if name not in self._files:
             raise InvalidTensor(f"no part is named {brief(name)}; {suggest(name, self._files)}", field="part")
         if len(self._files) < len(self._uploads) and Counter(file.name for file in self._uploads)[name] > 1:

@@ -8,7 +8,7 @@ from typing import ClassVar
 
 from gpujobs.core.dtypes import ITEMSIZE, Array, Shape
 from gpujobs.core.errors import InvalidTensor, TooLarge, brief
-from gpujobs.core.graph import ALIGNMENT, LITERALS, Input, Type, c_strides
+from gpujobs.core.graph import ALIGNMENT, LITERALS, Input, TensorType, c_strides
 from gpujobs.core.limits import Limits
 from gpujobs.core.literals import Literal
 from gpujobs.core.schema import LARGEST_INDEX
@@ -26,7 +26,7 @@ class Value:
 
 
 @dataclass(slots=True, eq=False)
-class Sent:
+class InputTensor:
     """A tensor in the request: a strided view of bytes in a block, or of bare values that await a dtype."""
 
     dtype: str
@@ -55,7 +55,7 @@ class Sent:
             return 0
         return 1 + sum([(size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)])
 
-    def view(self, shape: Shape | None, strides: Shape | None, offset: int | None) -> "Sent":
+    def view(self, shape: Shape | None, strides: Shape | None, offset: int | None) -> "InputTensor":
         """Apply a tensor object's `shape`, `strides` and `offset` to these values, taken in C order."""
         count = math.prod(self.shape)
         if strides is None and offset is None:
@@ -77,19 +77,19 @@ class Sent:
         return view
 
 
-AnyTensor = Value | Sent
+AnyTensor = Value | InputTensor
 
 
 class Values:
     def __init__(self, limits: Limits) -> None:
-        self.types: list[Type] = []
+        self.types: list[TensorType] = []
         self.inputs: list[Input] = []
         self.literals = bytearray()
         self.dtypes: set[str] = set()
         self._limits = limits
-        self._placed: dict[tuple[Sent, str], int] = {}
+        self._placed: dict[tuple[InputTensor, str], int] = {}
 
-    def new(self, tensor: Type) -> Value:
+    def new(self, tensor: TensorType) -> Value:
         self.check_shape(tensor.shape)
         self.types.append(tensor)
         self.dtypes.add(tensor.dtype)
@@ -128,7 +128,7 @@ class Values:
         if not isinstance(source, Literal):
             dtype = tensor.dtype
         if (tensor, dtype) not in self._placed:
-            value = self._placed[tensor, dtype] = self.new(Type(dtype, tensor.shape)).id
+            value = self._placed[tensor, dtype] = self.new(TensorType(dtype, tensor.shape)).id
             if isinstance(source, Literal):
                 source = self.store(source.to_array(dtype, as_operand=as_operand))
             block, start = source

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from gpujobs.core.dtypes import KIND, Operand, component, promote, widened
 from gpujobs.core.errors import InvalidJob
-from gpujobs.core.graph import Type
+from gpujobs.core.graph import TensorType
 from gpujobs.core.ops.table import Typing, op
 from gpujobs.core.schema import Finite
 
@@ -29,5 +29,5 @@ def compare(
     if rtol is None:  # The coarser dtype decides, since the reference may well be in a finer one.
         rtol = max(_DEFAULT_RTOL.get(component(dtype if each.weak else each.dtype), 0) for each in operands)
     real = component(widened(dtype)) if KIND[dtype] in "fc" else "float64"
-    results = tuple(Type(each, ()) for each in ("bool", "int64", real, "int64"))
+    results = tuple(TensorType(each, ()) for each in ("bool", "int64", real, "int64"))
     return Typing(results, (dtype, dtype), {"real": real, "rtol": rtol, "atol": atol if rtol else atol or 0})

@@ -8,7 +8,7 @@ from pydantic import Field, SkipValidation
 
 from gpujobs.core.dtypes import KIND, NUMPY, DType, Float, component
 from gpujobs.core.errors import InvalidJob, InvalidTensor, brief
-from gpujobs.core.graph import Type
+from gpujobs.core.graph import TensorType
 from gpujobs.core.literals import parse_literal
 from gpujobs.core.ops.table import Typing, op
 from gpujobs.core.schema import Finite, Sizes, Values
@@ -20,13 +20,13 @@ Bound = Annotated[int, Field(ge=-(2**64), le=2**64)] | Finite
 @op
 def zeros(*, shape: Sizes, dtype: DType = "float64") -> Typing:
     """A tensor of zeros."""
-    return Typing((Type(dtype, shape),), (), {"value": np.zeros(1, NUMPY[dtype]).tobytes()})
+    return Typing((TensorType(dtype, shape),), (), {"value": np.zeros(1, NUMPY[dtype]).tobytes()})
 
 
 @op
 def ones(*, shape: Sizes, dtype: DType = "float64") -> Typing:
     """A tensor of ones."""
-    return Typing((Type(dtype, shape),), (), {"value": np.ones(1, NUMPY[dtype]).tobytes()})
+    return Typing((TensorType(dtype, shape),), (), {"value": np.ones(1, NUMPY[dtype]).tobytes()})
 
 
 @op
@@ -41,7 +41,7 @@ def full(*, shape: Sizes, fill_value: SkipValidation[Values], dtype: DType | Non
         value = literal.to_array(component(result) if is_pair else result)
     except InvalidTensor as error:
         raise error.within("fill_value") from None
-    return Typing((Type(result, shape),), (), {"value": value.tobytes()})
+    return Typing((TensorType(result, shape),), (), {"value": value.tobytes()})
 
 
 @op
@@ -64,7 +64,7 @@ def arange(
     # As in NumPy, the first two values are converted, and their difference is the step.
     first_two = [start, start + step if count > 1 else start] if count else [0, 0]
     values = parse_literal(first_two if KIND[result] in "fc" else [int(each) for each in first_two]).to_array(result)
-    return Typing((Type(result, (count,)),), (), {"first_two": values.tobytes()})
+    return Typing((TensorType(result, (count,)),), (), {"first_two": values.tobytes()})
 
 
 @op
@@ -80,7 +80,7 @@ def random_uniform(
     least = np.nextafter(least, infinity) if float(least) < low < high else least
     most = np.nextafter(most, -infinity) if low < high <= float(most) else most
     params = {"low": low, "high": high, "least": float(least), "most": float(most), "seed": seed}
-    return Typing((Type(dtype, shape),), (), params)
+    return Typing((TensorType(dtype, shape),), (), params)
 
 
 @op
@@ -93,4 +93,4 @@ def random_normal(
     seed: Seed = None,
 ) -> Typing:
     """Normally distributed. A seed repeats on the same backend; inside `repeat`, each pass draws anew."""
-    return Typing((Type(dtype, shape),), (), {"loc": loc, "scale": scale, "seed": seed})
+    return Typing((TensorType(dtype, shape),), (), {"loc": loc, "scale": scale, "seed": seed})

@@ -5,7 +5,7 @@ from collections import Counter
 
 from gpujobs.core.dtypes import Operand, promote
 from gpujobs.core.errors import InvalidJob, brief
-from gpujobs.core.graph import Type
+from gpujobs.core.graph import TensorType
 from gpujobs.core.ops.table import Typing, op
 
 Label = str | int
@@ -47,7 +47,7 @@ def einsum(*operands: Operand, subscripts: str) -> Typing:
     number = {label: position for position, label in enumerate(sizes)}
     params = {"terms": [[number[label] for label in term] for term in terms], "output": [number[x] for x in output]}
     dtype = promote(operands)
-    return Typing((Type(dtype, tuple(sizes[label] for label in output)),), (dtype,) * len(operands), params)
+    return Typing((TensorType(dtype, tuple(sizes[label] for label in output)),), (dtype,) * len(operands), params)
 
 
 def _labels(text: str, rank: int) -> list[Label]:

@@ -8,7 +8,7 @@ from pydantic import Field
 from gpujobs.core.dtypes import KIND, DType, Operand, integer_range, promote
 from gpujobs.core.elementwise import COMPARISONS, ELEMENTWISE
 from gpujobs.core.errors import InvalidJob
-from gpujobs.core.graph import Type
+from gpujobs.core.graph import TensorType
 from gpujobs.core.ops.kinds import fits, floating, ufunc_dtypes
 from gpujobs.core.ops.shapes import broadcast
 from gpujobs.core.ops.table import Rule, Typing, declare, op
@@ -18,7 +18,7 @@ def _typing(name: str, *operands: Operand) -> Typing:
     entry, shape = ELEMENTWISE[name], broadcast(*[operand.shape for operand in operands])
     common = "bool" if name.startswith("logical_") else promote(operands)
     if name in COMPARISONS and (exact := _exact_comparison(operands, common)):
-        return Typing((Type("bool", shape),), exact)
+        return Typing((TensorType("bool", shape),), exact)
     resolved = ufunc_dtypes(entry.ufunc, common)
     if resolved is None or not entry.takes(KIND[resolved[0]]):
         raise InvalidJob(f"{name} does not take {common}; convert it with astype", field="inputs")
@@ -31,7 +31,7 @@ def _typing(name: str, *operands: Operand) -> Typing:
         params["may_be_negative"] = exponent.extremes is None and KIND[exponent.dtype] == "i"
     elif name == "power" and dtype in ("float32", "float64"):
         params["is_scalar"] = math.prod(operands[1].shape) == 1
-    return Typing((Type(result, shape),), (dtype,) * len(operands), params)
+    return Typing((TensorType(result, shape),), (dtype,) * len(operands), params)
 
 
 def _exact_comparison(operands: tuple[Operand, ...], common: str) -> tuple[str, ...] | None:
@@ -61,13 +61,13 @@ for _name, _entry in ELEMENTWISE.items():
 def where(condition: Operand, x: Operand, y: Operand, /) -> Typing:
     """`x` where the condition is nonzero, and `y` elsewhere."""
     dtype = promote((x, y))
-    return Typing((Type(dtype, broadcast(condition.shape, x.shape, y.shape)),), ("bool", dtype, dtype))
+    return Typing((TensorType(dtype, broadcast(condition.shape, x.shape, y.shape)),), ("bool", dtype, dtype))
 
 
 @op
 def astype(x: Operand, /, *, dtype: DType) -> Typing:
     """Converted to another dtype. Floats are truncated to integers, and imaginary parts are dropped."""
-    return Typing((Type(dtype, x.shape),), (x.dtype,))
+    return Typing((TensorType(dtype, x.shape),), (x.dtype,))
 
 
 @op
@@ -76,7 +76,7 @@ def round_(a: Operand, /, *, decimals: Annotated[int, Field(ge=-308, le=308)] = 
     if a.dtype == "bool" and decimals:
         raise InvalidJob("bool has no decimals to round to; convert it with astype", field="decimals")
     dtype = "float16" if a.dtype == "bool" else a.dtype
-    return Typing((Type(dtype, a.shape),), (dtype,), {"decimals": decimals})
+    return Typing((TensorType(dtype, a.shape),), (dtype,), {"decimals": decimals})
 
 
 @op
@@ -89,11 +89,13 @@ def clip(a: Operand, /, min: Operand | None = None, max: Operand | None = None) 
         min = None if min and not min.shape and min.extremes and min.extremes[0] <= least else min
         max = None if max and not max.shape and max.extremes and max.extremes[0] >= most else max
     limits = [name for name, bound in (("maximum", min), ("minimum", max)) if bound]
-    return Typing((Type(dtype, shape),), (dtype, dtype if min else None, dtype if max else None), {"limits": limits})
+    return Typing(
+        (TensorType(dtype, shape),), (dtype, dtype if min else None, dtype if max else None), {"limits": limits}
+    )
 
 
 @op
 def gelu(x: Operand, /, *, approximate: Literal["none", "tanh"] = "none") -> Typing:
     """The Gaussian error linear unit, as in PyTorch."""
     dtype = floating(x.dtype)
-    return Typing((Type(dtype, x.shape),), (dtype,), {"approximate": approximate})
+    return Typing((TensorType(dtype, x.shape),), (dtype,), {"approximate": approximate})

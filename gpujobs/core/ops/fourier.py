@@ -4,7 +4,7 @@ from typing import Literal
 
 from gpujobs.core.dtypes import Operand, component
 from gpujobs.core.errors import InvalidJob
-from gpujobs.core.graph import Type
+from gpujobs.core.graph import TensorType
 from gpujobs.core.ops.kinds import refuse_complex
 from gpujobs.core.ops.shapes import one_axis, with_size
 from gpujobs.core.ops.table import Rule, Typing, declare
@@ -28,7 +28,7 @@ def _rule(name: str) -> Rule:
         elif name == "irfft":
             result = a.dtype if a.dtype == "float16" else component(result)
         params = {"n": points, "axis": axis, "norm": norm}
-        return Typing((Type(result, with_size(a.shape, axis, size)),), (operand,), params)
+        return Typing((TensorType(result, with_size(a.shape, axis, size)),), (operand,), params)
 
     return rule
 

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from gpujobs.core.dtypes import KIND, Operand, promote
 from gpujobs.core.errors import InvalidJob, brief
-from gpujobs.core.graph import Type
+from gpujobs.core.graph import TensorType
 from gpujobs.core.ops.shapes import flat_or_axis, some_axes, with_size
 from gpujobs.core.ops.table import Typing, op
 from gpujobs.core.schema import Integers
@@ -23,7 +23,7 @@ def reshape(a: Operand, /, *, shape: Integers) -> Typing:
         raise InvalidJob(f"got {brief(shape)}, but one size at most can be negative, and only -1", field="shape")
     if (not known or count % known) if -1 in shape else known != count:
         raise InvalidJob(f"{brief(shape)} cannot hold the {count} values of shape {a.shape}", field="shape")
-    return Typing((Type(a.dtype, tuple(count // known if size == -1 else size for size in shape)),), (a.dtype,))
+    return Typing((TensorType(a.dtype, tuple(count // known if size == -1 else size for size in shape)),), (a.dtype,))
 
 
 @op
@@ -32,7 +32,7 @@ def transpose(a: Operand, /, *, axes: Integers | None = None) -> Typing:
     order = tuple(reversed(range(len(a.shape)))) if axes is None else some_axes(axes, a.shape, "axes")
     if len(order) != len(a.shape):
         raise InvalidJob(f"got {len(order)} axes, but shape {a.shape} has {len(a.shape)}", field="axes")
-    return Typing((Type(a.dtype, tuple(a.shape[axis] for axis in order)),), (a.dtype,), {"axes": order})
+    return Typing((TensorType(a.dtype, tuple(a.shape[axis] for axis in order)),), (a.dtype,), {"axes": order})
 
 
 @op
@@ -54,7 +54,7 @@ def slice_(a: Operand, /, *, index: list[int | Range | None]) -> Typing:
             chosen = range(size)[slice(*entry or (None,))]
             picks.append((chosen.start if chosen else 0, chosen.step if len(chosen) > 1 else 1))
             shape.append(len(chosen))
-    return Typing((Type(a.dtype, tuple(shape)),), (a.dtype,), {"picks": picks})
+    return Typing((TensorType(a.dtype, tuple(shape)),), (a.dtype,), {"picks": picks})
 
 
 @op
@@ -68,7 +68,7 @@ def take(a: Operand, /, indices: Operand, *, axis: int | None = None) -> Typing:
         if math.prod(result) and not -shape[along] <= index < shape[along]:
             raise InvalidJob(f"{brief(index)} is outside an axis of size {shape[along]}", field="indices")
     params = {"shape": shape, "axis": along, "may_be_outside": indices.extremes is None}
-    return Typing((Type(a.dtype, result),), (a.dtype, "int64"), params)
+    return Typing((TensorType(a.dtype, result),), (a.dtype, "int64"), params)
 
 
 @op
@@ -83,5 +83,5 @@ def concatenate(*arrays: Operand, axis: int | None = 0) -> Typing:
             reason = f"shape {shape} cannot join {first}: they may differ on axis {along} only"
             raise InvalidJob(reason, field=f"inputs[{position}]")
     dtype = promote(arrays)
-    result = Type(dtype, with_size(first, along, sum(shape[along] for shape in shapes)))
+    result = TensorType(dtype, with_size(first, along, sum(shape[along] for shape in shapes)))
     return Typing((result,), (dtype,) * len(arrays), {"axis": along, "flatten": axis is None})

@@ -2,7 +2,7 @@
 
 from gpujobs.core.dtypes import ITEMSIZE, KIND, Operand, promote
 from gpujobs.core.errors import InvalidJob
-from gpujobs.core.graph import Type
+from gpujobs.core.graph import TensorType
 from gpujobs.core.ops.shapes import broadcast
 from gpujobs.core.ops.table import Typing, op
 
@@ -22,7 +22,7 @@ def matmul(x1: Operand, x2: Operand, /, *, tf32: bool = False) -> Typing:
     rows, columns = x1.shape[-2:-1], x2.shape[-1:] if len(x2.shape) > 1 else ()
     dtype = promote((x1, x2))
     shape = broadcast(x1.shape[:-2], x2.shape[:-2]) + rows + columns
-    return Typing((Type(dtype, shape),), (dtype, dtype), {"tf32": tf32})
+    return Typing((TensorType(dtype, shape),), (dtype, dtype), {"tf32": tf32})
 
 
 @op
@@ -37,4 +37,4 @@ def solve(a: Operand, b: Operand, /) -> Typing:
         raise InvalidJob(f"solve does not take {dtype}; convert it with astype", field="inputs")
     if KIND[dtype] not in "fc" or any(KIND[each.dtype] not in "fc" and not each.weak for each in (a, b)):
         dtype = "complex128" if KIND[dtype] == "c" else "float64"
-    return Typing((Type(dtype, broadcast(a.shape[:-2], b.shape[:-2]) + b.shape[-2:]),), (dtype, dtype))
+    return Typing((TensorType(dtype, broadcast(a.shape[:-2], b.shape[:-2]) + b.shape[-2:]),), (dtype, dtype))

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from gpujobs.core.dtypes import Operand, promote
 from gpujobs.core.errors import InvalidJob
-from gpujobs.core.graph import Type
+from gpujobs.core.graph import TensorType
 from gpujobs.core.ops.kinds import floating
 from gpujobs.core.ops.shapes import one_axis
 from gpujobs.core.ops.table import Typing, op
@@ -29,7 +29,7 @@ def _common_dtype(x: Operand, axis: int, **vectors: Operand | None) -> str:
 def softmax(x: Operand, /, *, axis: int = -1) -> Typing:
     """`exp(x)`, scaled to sum to 1 along an axis."""
     dtype = floating(x.dtype)
-    return Typing((Type(dtype, x.shape),), (dtype,), {"axis": one_axis(axis, x.shape or (1,))})
+    return Typing((TensorType(dtype, x.shape),), (dtype,), {"axis": one_axis(axis, x.shape or (1,))})
 
 
 @op
@@ -39,7 +39,7 @@ def layer_norm(
     """Brought to mean 0 and variance 1 over the last axis, then scaled and shifted."""
     dtype = _common_dtype(x, one_axis(-1, x.shape, "inputs[0]"), weight=weight, bias=bias)
     params = {"eps": eps, "has_weight": weight is not None, "has_bias": bias is not None}
-    return Typing((Type(dtype, x.shape),), (dtype, dtype if weight else None, dtype if bias else None), params)
+    return Typing((TensorType(dtype, x.shape),), (dtype, dtype if weight else None, dtype if bias else None), params)
 
 
 @op
@@ -57,4 +57,4 @@ def batch_norm(
     """For inference: `(x - mean) / sqrt(variance + eps) * weight + bias`. For NHWC, `axis` is -1."""
     axis = one_axis(axis, x.shape)
     dtype = _common_dtype(x, axis, weight=weight, bias=bias, mean=mean, variance=variance)
-    return Typing((Type(dtype, x.shape),), (dtype,) * 5, {"axis": axis, "eps": eps})
+    return Typing((TensorType(dtype, x.shape),), (dtype,) * 5, {"axis": axis, "eps": eps})

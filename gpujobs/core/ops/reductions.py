@@ -5,7 +5,7 @@ from typing import Literal
 
 from gpujobs.core.dtypes import KIND, DType, Operand, Shape, component
 from gpujobs.core.errors import InvalidJob
-from gpujobs.core.graph import Type
+from gpujobs.core.graph import TensorType
 from gpujobs.core.ops.kinds import refuse_complex
 from gpujobs.core.ops.shapes import flat_or_axis, one_axis, some_axes, with_size
 from gpujobs.core.ops.table import Typing, declare, op
@@ -18,7 +18,7 @@ Kind = Literal["quicksort", "mergesort", "heapsort", "stable"] | None
 def _reduced(a: Operand, axis: Axes, keepdims: bool, operand: str, result: str, **params: object) -> Typing:
     axes = some_axes(axis, a.shape)
     shape = tuple(1 if each in axes else size for each, size in enumerate(a.shape) if keepdims or each not in axes)
-    return Typing((Type(result, shape),), (operand,), {"axes": sorted(axes), **params})
+    return Typing((TensorType(result, shape),), (operand,), {"axes": sorted(axes), **params})
 
 
 def _refuse_empty(shape: Shape, axis: Axes) -> None:
@@ -102,7 +102,9 @@ def top_k(a: Operand, /, *, k: Size, axis: int = -1, largest: bool = True) -> Ty
     if k > a.shape[axis]:
         raise InvalidJob(f"got {k}, but axis {axis} of shape {a.shape} has only {a.shape[axis]} values", field="k")
     shape = with_size(a.shape, axis, k)
-    return Typing((Type(a.dtype, shape), Type("int64", shape)), (a.dtype,), {"k": k, "axis": axis, "largest": largest})
+    return Typing(
+        (TensorType(a.dtype, shape), TensorType("int64", shape)), (a.dtype,), {"k": k, "axis": axis, "largest": largest}
+    )
 
 
 @op
@@ -110,7 +112,7 @@ def cumsum(a: Operand, /, *, axis: int | None = None, dtype: DType | None = None
     """The running sum."""
     shape, along = flat_or_axis(axis, a.shape)
     result = dtype or _sum_dtype(a.dtype)
-    return Typing((Type(result, shape),), (result,), {"axis": along})
+    return Typing((TensorType(result, shape),), (result,), {"axis": along})
 
 
 @op
@@ -119,11 +121,11 @@ def sort(a: Operand, /, *, axis: int | None = -1, kind: Kind = None, stable: boo
     if axis is not None:
         one_axis(axis, a.shape)
     shape, along = flat_or_axis(axis, a.shape)
-    return Typing((Type(a.dtype, shape),), (a.dtype,), {"axis": along})
+    return Typing((TensorType(a.dtype, shape),), (a.dtype,), {"axis": along})
 
 
 @op
 def argsort(a: Operand, /, *, axis: int | None = -1, kind: Kind = None, stable: bool | None = None) -> Typing:
     """The indices that would sort it. It is stable, whatever `kind` and `stable` say."""
     shape, along = flat_or_axis(axis, a.shape)
-    return Typing((Type("int64", shape),), (a.dtype,), {"axis": along})
+    return Typing((TensorType("int64", shape),), (a.dtype,), {"axis": along})

@@ -8,8 +8,8 @@ from typing import Any, Literal, NamedTuple, TypeVar
 from pydantic import AliasChoices, ConfigDict, Field, create_model
 
 from gpujobs.core.errors import InvalidJob, brief, suggest
-from gpujobs.core.graph import Type
-from gpujobs.core.schema import Step, Tensor
+from gpujobs.core.graph import TensorType
+from gpujobs.core.schema import StepSchema, Tensor
 
 OLDER_NAMES = {"a_min": "min", "a_max": "max"}
 """NumPy still takes these, so jobs and the client do too."""
@@ -18,7 +18,7 @@ OLDER_NAMES = {"a_min": "min", "a_max": "max"}
 class Typing(NamedTuple):
     """What a rule concludes."""
 
-    results: tuple[Type, ...]
+    results: tuple[TensorType, ...]
     dtypes: tuple[str | None, ...]
     """What each input is converted to, or None for one that is absent or has no effect."""
     params: Mapping[str, Any] = {}
@@ -40,7 +40,7 @@ class Op:
     """The inputs that can also be given as fields."""
     variadic: bool
     params: tuple[str, ...]
-    schema: type[Step]
+    schema: type[StepSchema]
     rule: Rule
 
     def gather_inputs(self, step: Any) -> list[tuple[str, Any]]:
@@ -62,7 +62,7 @@ class Op:
 OPS: dict[str, Op] = {}
 
 
-class _Generated(Step):
+class _GeneratedSchema(StepSchema):
     # There is no source to find docstrings in, and searching for it takes most of this package's import.
     model_config = ConfigDict(use_attribute_docstrings=False)
 
@@ -89,7 +89,7 @@ def declare(name: str, summary: str, rule: Rule) -> None:
         older = [old for old, new in OLDER_NAMES.items() if new == each]
         fields[each] = Tensor | None, Field(None, validation_alias=AliasChoices(each, *older))
     schema = create_model(
-        f"{name.title().replace('_', '')}Step", __base__=_Generated, __doc__=summary, **fields, **params
+        f"{name.title().replace('_', '')}Step", __base__=_GeneratedSchema, __doc__=summary, **fields, **params
     )
     required = sum(each.default is each.empty for each in inputs)
     variadic = any(each.kind is each.VAR_POSITIONAL for each in inputs)

@@ -12,7 +12,7 @@ from urllib.parse import quote
 import msgspec
 
 from gpujobs.core.errors import NotAcceptable
-from gpujobs.core.graph import ALIGNMENT, Type, pack
+from gpujobs.core.graph import ALIGNMENT, TensorType, pack
 from gpujobs.core.limits import Limits
 from gpujobs.core.literals import to_lists
 from gpujobs.core.records import Encoding, JobRecord, Output
@@ -47,13 +47,13 @@ def negotiate(accept: str, offered: tuple[Media, ...]) -> Media:
     return best
 
 
-def check_answer(types: Sequence[Type], media: Media, encoding: Encoding, limits: Limits) -> None:
+def check_answer(types: Sequence[TensorType], media: Media, encoding: Encoding, limits: Limits) -> None:
     """Refuse, before the job runs, outputs that could not be sent."""
     limits.check("max_body_bytes", pack(types)[1], "bytes of outputs", advice="use keep to store them instead")
     check_format(types, media, encoding, limits)
 
 
-def check_format(types: Sequence[Type], media: Media, encoding: Encoding, limits: Limits) -> None:
+def check_format(types: Sequence[TensorType], media: Media, encoding: Encoding, limits: Limits) -> None:
     if media is Media.NPY and any(each.dtype == "bfloat16" for each in types):
         raise NotAcceptable(
             f".npy lacks bfloat16; accept {Media.JSON}, or {Media.MULTIPART} of a job, or {Media.RAW} of an array"
@@ -63,7 +63,7 @@ def check_format(types: Sequence[Type], media: Media, encoding: Encoding, limits
         limits.check("max_list_values", list_values(types), "values to write as JSON lists", advice=advice)
 
 
-def list_values(types: Sequence[Type]) -> int:
+def list_values(types: Sequence[TensorType]) -> int:
     """How much there is to write: the values, or the lists around them if those are more, as in shape (10**9, 0)."""
     return sum(max(each.size, sum(itertools.accumulate(each.shape[:-1], operator.mul))) for each in types)
 
@@ -81,7 +81,7 @@ def write_json(record: JobRecord | Output, encoding: Encoding, block: memoryview
     return msgspec.json.encode({**record, "outputs": filled} if "outputs" in record else filled[0])
 
 
-def write_npy(types: Sequence[Type], block: memoryview) -> list[Chunk]:
+def write_npy(types: Sequence[TensorType], block: memoryview) -> list[Chunk]:
     chunks: list[Chunk] = []
     for header, values in _npy_files(*types):
         chunks += header, block[values]
@@ -89,7 +89,7 @@ def write_npy(types: Sequence[Type], block: memoryview) -> list[Chunk]:
 
 
 @functools.lru_cache(maxsize=256)
-def _npy_files(*types: Type) -> list[tuple[bytes, slice]]:
+def _npy_files(*types: TensorType) -> list[tuple[bytes, slice]]:
     starts = pack(types)[0]
     return [(npy_header(each), slice(start, start + each.nbytes)) for each, start in zip(types, starts, strict=True)]
 
@@ -113,5 +113,5 @@ def write_multipart(record: JobRecord, block: memoryview, boundary: str) -> list
     return [*chunks, f"--{boundary}--\r\n".encode()]
 
 
-def output_types(outputs: Sequence[Output]) -> list[Type]:
-    return [Type(output["dtype"], tuple(output["shape"])) for output in outputs]
+def output_types(outputs: Sequence[Output]) -> list[TensorType]:
+    return [TensorType(output["dtype"], tuple(output["shape"])) for output in outputs]

@@ -6,10 +6,10 @@ import msgspec
 from pydantic import ConfigDict, Field, SkipValidation
 
 from gpujobs.core.dtypes import NUMPY
-from gpujobs.core.inference import Answered
+from gpujobs.core.inference import InferenceResult
 from gpujobs.core.literals import to_lists
 from gpujobs.core.models import MOST_PORTS
-from gpujobs.core.schema import Model, Seconds, Size
+from gpujobs.core.schema import Schema, Seconds, Size
 from gpujobs.core.schema import Values as Nested
 
 VERSION = "1"
@@ -22,7 +22,7 @@ DTYPES = {datatype: dtype for dtype, datatype in DATATYPES.items()}
 Text = Annotated[str, Field(max_length=1024)]
 
 
-class _Open(Model):
+class _Open(Schema):
     """Clients add fields and parameters of their own."""
 
     model_config = ConfigDict(extra="ignore")
@@ -66,7 +66,7 @@ class InferenceRequest(_Open):
     """By default, all."""
 
 
-def write_inference(answer: Answered, block: memoryview) -> bytes:
+def write_inference(answer: InferenceResult, block: memoryview) -> bytes:
     """The JSON. The bytes of the binary outputs follow it, in order."""
     outputs = []
     for name, tensor, start, is_binary in answer.outputs:

@@ -11,7 +11,7 @@ from numpy.lib import format as npy_format
 
 from gpujobs.core.dtypes import ITEMSIZE, NUMPY, Shape
 from gpujobs.core.errors import InvalidTensor, UnsupportedMediaType, brief
-from gpujobs.core.graph import Type
+from gpujobs.core.graph import TensorType
 from gpujobs.core.limits import Limits
 
 MAGIC = b"\x93NUMPY"
@@ -90,7 +90,7 @@ def _parse_header(text: bytes) -> tuple[str, Shape, bool, bool]:
 
 
 @functools.lru_cache(maxsize=256)
-def npy_header(tensor: Type) -> bytes:
+def npy_header(tensor: TensorType) -> bytes:
     stream = io.BytesIO()
     header = {"descr": NUMPY[tensor.dtype].str, "fortran_order": False, "shape": tensor.shape}
     npy_format.write_array_header_1_0(stream, header)

@@ -44,7 +44,7 @@ class Format(enum.Enum):
     """No type, or the one that `curl -d` sends whatever its data."""
 
 
-class File(NamedTuple):
+class FilePart(NamedTuple):
     name: str
     start: int
     end: int
@@ -54,7 +54,7 @@ class File(NamedTuple):
 
 class Submission(NamedTuple):
     job: dict[str, Any]
-    files: list[File]
+    files: list[FilePart]
     body: memoryview
     array_ids: frozenset[str]
     """Every id that might be a stored array's, so that their types can be looked up before the job is checked."""
@@ -86,12 +86,12 @@ def read_submission(content_type: str, query: str, body: memoryview, limits: Lim
     stated = body_format(content_type)
     fields = parse_qsl(query, keep_blank_values=True) if query else []
     job: dict[str, Any] = {}
-    files: list[File] = []
+    files: list[FilePart] = []
     if stated is Format.FORM:
         job = _read_form(content_type, body, limits, fields, files)
     elif is_npy(stated, body):
         extents = itertools.pairwise([0, *[file.end for file in split_npy(body, limits)]])
-        files = [File(f"in{index}", *extent, is_named=False) for index, extent in enumerate(extents)]
+        files = [FilePart(f"in{index}", *extent, is_named=False) for index, extent in enumerate(extents)]
     elif body or not fields:
         job = _read_job(body, limits)
 
@@ -121,7 +121,7 @@ def _array_ids(job: dict[str, Any]) -> Iterator[str]:
 
 
 def _read_form(
-    content_type: str, body: memoryview, limits: Limits, fields: list[tuple[str, str]], files: list[File]
+    content_type: str, body: memoryview, limits: Limits, fields: list[tuple[str, str]], files: list[FilePart]
 ) -> dict[str, Any]:
     """Add the form's plain fields and files to those lists, and return its `job`."""
     job: dict[str, Any] | None = None
@@ -131,7 +131,7 @@ def _read_form(
         content = body[part.start : part.end]
         # Some parts are text even when they come from a file, as with `curl -F source=@saxpy.cu`.
         if content[: len(MAGIC)] == MAGIC or (part.is_file and part.name not in _TEXT_FILES):
-            files.append(File(part.name, part.start, part.end))
+            files.append(FilePart(part.name, part.start, part.end))
             continue
         text_bytes += len(content)
         limits.check("max_json_bytes", text_bytes, "bytes of text in the form")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from gpujobs.core.dtypes import KIND, widened
 from gpujobs.core.elementwise import ELEMENTWISE
-from gpujobs.core.graph import OpStep, Type
+from gpujobs.core.graph import OpStep, TensorType
 from gpujobs_kernels.arithmetic import apply, constant, convert, widen, zeros
 from gpujobs_kernels.instructions import LibraryCall, Refuse
 from gpujobs_kernels.ir import Tensor
@@ -46,7 +46,7 @@ LIBRARY_OPS = frozenset({"cumsum", "sort", "argsort", "solve", "fft", "ifft", "r
 _COMBINE = {"sum": "add", "any": "add", "max": "maximum", "min": "minimum", "all": "minimum"}
 
 
-def lower_op(builder: Builder, step: OpStep, inputs: list[Tensor], result: Type) -> list[Tensor]:
+def lower_op(builder: Builder, step: OpStep, inputs: list[Tensor], result: TensorType) -> list[Tensor]:
     if step.op == "top_k":
         return top_k(builder, inputs[0], **step.params)
     if step.op == "compare":
@@ -59,7 +59,7 @@ def lower_op(builder: Builder, step: OpStep, inputs: list[Tensor], result: Type)
     return [computed if computed.shape == result.shape else reshape(builder, computed, result.shape)]
 
 
-def _lower(builder: Builder, step: OpStep, inputs: list[Tensor], result: Type) -> Tensor | None:
+def _lower(builder: Builder, step: OpStep, inputs: list[Tensor], result: TensorType) -> Tensor | None:
     """The result's values in C order, in any shape; or None to leave it to the library."""
     params = step.params
     match step.op, inputs:
@@ -126,11 +126,11 @@ def _refuse_any(builder: Builder, wrong: Tensor, step: OpStep, reason: str) -> N
     builder.emit(Refuse((as_buffer(builder, found),), step.index, reason))
 
 
-def _call_library(builder: Builder, step: OpStep, inputs: Sequence[Tensor], result: Type) -> Tensor:
+def _call_library(builder: Builder, step: OpStep, inputs: Sequence[Tensor], result: TensorType) -> Tensor:
     # The library has no arithmetic on 16-bit floats, and no way to sort bools that are not 0 or 1.
     inputs = [convert(each, "uint8") if KIND[each.dtype] == "b" else widen(each) for each in inputs]
     wide, slot = allocate(builder, "uint8" if result.dtype == "bool" else widened(result.dtype), result.shape)
     slots = (slot, *(as_buffer(builder, each) for each in inputs))
-    types = tuple(Type(each.dtype, each.shape) for each in (wide, *inputs))
+    types = tuple(TensorType(each.dtype, each.shape) for each in (wide, *inputs))
     builder.emit(LibraryCall(slots, types, step.op, step.params, step.index))
     return convert(wide, result.dtype)

@@ -12,45 +12,45 @@ from gpujobs.core.graph import pack
 from gpujobs.core.selector import parse_selector
 from gpujobs_service import machine
 from gpujobs_service.cluster import calls, node_setup, transport
-from gpujobs_service.cluster.calls import Call, Done, Reply, Result
-from gpujobs_service.cluster.node_store import Shelf
-from gpujobs_service.cluster.transport import Actor, Cargo, Packet, Parcel
+from gpujobs_service.cluster.calls import Done, NodeCall, NodeReply, Result
+from gpujobs_service.cluster.node_store import NodeStore
+from gpujobs_service.cluster.transport import Actor, Packet, Payload, Payloads
 from gpujobs_service.jobs.job import Ticket, as_error
 from gpujobs_service.settings import Settings
 from gpujobs_workers.arrays.moves import as_bytes
 from gpujobs_workers.devices.local import LocalDevice
 from gpujobs_workers.devices.supervisor import Supervisor
 from gpujobs_workers.ipc.messages import Failed, Loaded
-from gpujobs_workers.memory.buffers import Holdings, part_of
+from gpujobs_workers.memory.buffers import ResourceScope, part_of
 from gpujobs_workers.scheduling.execution import Code
 
 
 class NodeActor:
     def __init__(self) -> None:
-        self._logbook = node_setup.Logbook()
+        self._log_buffer = node_setup.LogBuffer()
         self._machine: _Machine | None = None
         self._tickets: dict[int | None, Ticket] = {}
 
     async def answer(self, packet: Packet) -> Packet:
-        call, cargo = transport.unpack_call(packet)
+        call, payloads = transport.unpack_call(packet)
         ticket = self._tickets[call.id] = Ticket(call.budget.owner if call.budget else "")
         ticket.budget = call.budget or ticket.budget
         try:
-            result, parcel = await self._do(call, cargo, ticket)
+            result, payload = await self._do(call, payloads, ticket)
         except Exception as exception:
-            result, parcel = Failed.from_error(as_error(exception)), b""
+            result, payload = Failed.from_error(as_error(exception)), b""
         finally:
             self._tickets.pop(call.id, None)
-        return transport.pack(Reply(result, call.budget), [parcel])
+        return transport.pack(NodeReply(result, call.budget), [payload])
 
-    async def _do(self, call: Call, cargo: Cargo, ticket: Ticket) -> tuple[Result, Parcel]:
+    async def _do(self, call: NodeCall, payloads: Payloads, ticket: Ticket) -> tuple[Result, Payload]:
         if isinstance(call.request, calls.Hello):
             self._machine = _Machine(call.request.settings)
             return Done(), b""
         assert self._machine is not None
         here, supervisor = self._machine, self._machine.supervisor
         for number in call.forgotten:
-            here.shelf.forget(number)
+            here.store.forget(number)
         match call.request:
             case calls.Find():
                 return calls.Found(await supervisor.discover(), supervisor.unavailable), b""
@@ -58,19 +58,19 @@ class NodeActor:
                 supervisor.open(devices)
                 await supervisor.settled()
                 return self._status(here), b""
-            case calls.Look(cancelled, is_thorough):
+            case calls.Heartbeat(cancelled, is_thorough):
                 for call_id in self._tickets.keys() & cancelled:
                     self._tickets[call_id].cancel()
                 if is_thorough:
                     await supervisor.refresh(supervisor.devices)
                 return self._status(here), b""
             case request:
-                with Holdings(here.pool, ticket.owner) as holdings:
-                    return await here.work(request, cargo, ticket, holdings)
+                with ResourceScope(here.pool, ticket.owner) as resources:
+                    return await here.work(request, payloads, ticket, resources)
 
     def _status(self, here: "_Machine") -> calls.Status:
         conditions = {device.id: here.supervisor.condition(device) for device in here.supervisor.devices}
-        return calls.Status(conditions, here.shelf.take_moved(), self._logbook.take())
+        return calls.Status(conditions, here.store.take_moved(), self._log_buffer.take())
 
 
 class _Machine:
@@ -86,39 +86,39 @@ class _Machine:
         """Jobs enter a lane in the order that they came, however long their bodies take."""
         self._folder = node_setup.claim_folder(settings.data_dir / "node")
         self.pool = machine.new_pool(settings)
-        self.shelf = machine.residency(Shelf, settings, self.pool, self._folder)
+        self.store = machine.residency(NodeStore, settings, self.pool, self._folder)
         self.supervisor = Supervisor(
-            parse_selector(settings.devices), machine.policy(settings, self._folder), self.shelf
+            parse_selector(settings.devices), machine.policy(settings, self._folder), self.store
         )
 
     async def work(
-        self, request: calls.Request, cargo: Cargo, ticket: Ticket, holdings: Holdings
-    ) -> tuple[Result, Parcel]:
+        self, request: calls.Request, payloads: Payloads, ticket: Ticket, resources: ResourceScope
+    ) -> tuple[Result, Payload]:
         """What changes the shelf is not cancellable, and so is never half done."""
-        shelf, budget = self.shelf, ticket.budget
+        store, budget = self.store, ticket.budget
         match request:
             case calls.RunJob():
-                return await self._run(request, cargo, ticket, holdings)
+                return await self._run(request, payloads, ticket, resources)
             case calls.Compile(device, build):
                 with ticket.cancellable():
                     return await self._device(device).build(build, budget), b""
             case calls.LoadModel(device, file):
                 with ticket.cancellable():
-                    model = shelf.open_file(file, holdings)
+                    model = store.open_file(file, resources)
                     return Loaded(await self._device(device).load_model(model, budget)), b""
             case calls.Read(array, start, end):
-                host = holdings.pin(await shelf.on_host(shelf.arrays[array]))
+                host = resources.pin(await store.on_host(store.arrays[array]))
                 return Done(), await transport.wrap(host.block(start, end))
             case calls.Write(array, start, end, whole_bytes, pulls):
                 with ticket.cancellable():
-                    parcel = cargo[0] if pulls is None else await _pull(cargo[0], calls.Read(pulls, start, end))
-                    content = await transport.unwrap(parcel)
-                await shelf.write(array, start, content, whole_bytes)
+                    payload = payloads[0] if pulls is None else await _pull(payloads[0], calls.Read(pulls, start, end))
+                    content = await transport.unwrap(payload)
+                await store.write(array, start, content, whole_bytes)
             case calls.Place(device, array):
-                await self.supervisor.place(self._device(device), shelf.arrays[array])
-                return calls.Placed(shelf.device_ids(shelf.arrays[array])), b""
+                await self.supervisor.place(self._device(device), store.arrays[array])
+                return calls.Placed(store.device_ids(store.arrays[array])), b""
             case calls.PutFile(file):
-                await shelf.put_file(file, await transport.unwrap(cargo[0]))
+                await store.put_file(file, await transport.unwrap(payloads[0]))
             case calls.Probe(device, unless_at_work):
                 await self.supervisor.probe(self._device(device), unless_at_work=unless_at_work)
             case calls.Stop():
@@ -127,30 +127,34 @@ class _Machine:
         return Done(), b""
 
     async def _run(
-        self, job: calls.RunJob, cargo: Cargo, ticket: Ticket, holdings: Holdings
-    ) -> tuple[calls.JobRan, Parcel]:
-        shelf = self.shelf
-        builds = {ref: shelf.open_file(number, holdings) for ref, number in job.builds}
-        code = Code(job.job, builds, [shelf.open_file(number, holdings) for number in job.models])
-        arrays = [(shelf.arrays[number], as_bytes(nbytes)) for number, nbytes in job.arrays]
-        visit = self.supervisor.visit(self._device(job.device), holdings, ticket.budget, code)
+        self, job: calls.RunJob, payloads: Payloads, ticket: Ticket, resources: ResourceScope
+    ) -> tuple[calls.JobRan, Payload]:
+        store = self.store
+        builds = {ref: store.open_file(number, resources) for ref, number in job.builds}
+        code = Code(job.job, builds, [store.open_file(number, resources) for number in job.models])
+        arrays = [(store.arrays[number], as_bytes(nbytes)) for number, nbytes in job.arrays]
+        execution = self.supervisor.execution(self._device(job.device), resources, ticket.budget, code)
         with ticket.cancellable():
             async with self._doors[job.device, code.is_users and ticket.owner]:
-                body, literals = [await transport.as_block(await transport.unwrap(each), holdings) for each in cargo]
-            ran, outputs = await visit.run(job.plan, body, literals, arrays)
-        parcel = await transport.wrap(part_of(outputs, 0, pack(job.plan.output_types)[1]))  # What it keeps comes after.
-        for number, storage in zip(job.kept, await visit.collect([False] * len(job.kept)), strict=True):
+                body, literals = [
+                    await transport.as_block(await transport.unwrap(each), resources) for each in payloads
+                ]
+            ran, outputs = await execution.run(job.plan, body, literals, arrays)
+        payload = await transport.wrap(
+            part_of(outputs, 0, pack(job.plan.output_types)[1])
+        )  # What it keeps comes after.
+        for number, storage in zip(job.kept, await execution.collect([False] * len(job.kept)), strict=True):
             storage.holders += 1
-            shelf.enter(number, storage)
-        return calls.JobRan(ran, shelf.whereabouts([*dict(job.arrays), *job.kept])), parcel
+            store.enter(number, storage)
+        return calls.JobRan(ran, store.locations([*dict(job.arrays), *job.kept])), payload
 
     def _device(self, device_id: str) -> LocalDevice:
         return next(device for device in self.supervisor.devices if device.id == device_id)
 
 
-async def _pull(other: Actor, read: calls.Read) -> Parcel:
+async def _pull(other: Actor, read: calls.Read) -> Payload:
     with transport.translating_errors():
-        reply, parcel = await transport.exchange(other, Call(read))
+        reply, payload = await transport.exchange(other, NodeCall(read))
     if isinstance(reply.result, Failed):
         raise reply.result.to_error()
-    return parcel
+    return payload

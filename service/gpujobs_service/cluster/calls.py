@@ -8,10 +8,10 @@ from gpujobs.core.check.plan import Plan
 from gpujobs.core.records import Unavailable
 from gpujobs_workers.devices.device import Condition
 from gpujobs_workers.devices.spec import DeviceSpec
-from gpujobs_workers.ipc.messages import Build, BuildRef, Built, Failed, Loaded, Message, Ran
+from gpujobs_workers.ipc.messages import Build, BuildRef, Built, Failed, Loaded, Message, RunResult
 from gpujobs_workers.scheduling.policy import Budget
 
-Whereabouts = dict[int, list[str]]
+Locations = dict[int, list[str]]
 """The ids of the devices that have each of some arrays."""
 
 
@@ -34,7 +34,7 @@ class Start(Message):
     devices: dict[str, DeviceSpec]
 
 
-class Look(Message):
+class Heartbeat(Message):
     """A node that does not answer this in time is lost."""
 
     cancelled: list[int]
@@ -43,7 +43,7 @@ class Look(Message):
 
 class Status(Message):
     conditions: dict[str, Condition]
-    moved: Whereabouts
+    moved: Locations
     log: list[tuple[int, str, dict[str, Any]]]
     """Since the last time: each line's level, message and fields."""
 
@@ -81,8 +81,8 @@ class RunJob(Message):
 
 
 class JobRan(Message):
-    ran: Ran
-    moved: Whereabouts
+    ran: RunResult
+    moved: Locations
 
 
 class Write(Message):
@@ -122,11 +122,13 @@ class Done(Message):
     pass
 
 
-Request = Hello | Find | Start | Look | Stop | Probe | Compile | LoadModel | RunJob | Write | Read | Place | PutFile
+Request = (
+    Hello | Find | Start | Heartbeat | Stop | Probe | Compile | LoadModel | RunJob | Write | Read | Place | PutFile
+)
 Result = Found | Status | Built | Loaded | JobRan | Placed | Done | Failed
 
 
-class Call(Struct, array_like=True):
+class NodeCall(Struct, array_like=True):
     request: Request
     id: int | None = None
     """By which it can be cancelled."""
@@ -135,7 +137,7 @@ class Call(Struct, array_like=True):
     """Arrays and files that no call will name again."""
 
 
-class Reply(Struct, array_like=True):
+class NodeReply(Struct, array_like=True):
     result: Result
     budget: Budget | None
     """With what has been spent of it."""

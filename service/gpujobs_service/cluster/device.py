@@ -9,7 +9,7 @@ from gpujobs.core.records import DeviceState
 from gpujobs_service.cluster import calls
 from gpujobs_service.cluster.node import Node
 from gpujobs_service.cluster.residency import ClusterResidency
-from gpujobs_service.cluster.transport import Parcel
+from gpujobs_service.cluster.transport import Payload
 from gpujobs_workers.devices.device import Device
 from gpujobs_workers.devices.spec import DeviceSpec
 from gpujobs_workers.ipc.messages import Build, Built, Loaded, R
@@ -45,7 +45,7 @@ class RemoteLane(Line):
         blocks: Sequence[Block],
         budget: Budget,
         on_turn: Callable[[], None] = lambda: None,
-    ) -> tuple[R, Parcel]:
+    ) -> tuple[R, Payload]:
         """`on_turn` can give the turn up, by raising."""
         self._check_room(budget.owner)
         await self._wait(budget, for_turn=True)
@@ -53,10 +53,10 @@ class RemoteLane(Line):
         worked_s = budget.worked_s
         try:
             on_turn()
-            cargo = [await self._node.wrap(block) for block in blocks]  # Before the next call could overtake it.
+            payloads = [await self._node.wrap(block) for block in blocks]  # Before the next call could overtake it.
             self._next = budget
             self._move_up()
-            return await self._node.call(request, expected, cargo, budget)
+            return await self._node.call(request, expected, payloads, budget)
         except DeviceUnavailable as error:
             if self._node.lost.done() and self._running is budget:
                 raise lost_after_its_start(error) from None

@@ -7,41 +7,41 @@ from collections.abc import Sequence
 
 from gpujobs.core.check.plan import Plan
 from gpujobs.core.errors import ArrayNotFound, DeviceUnavailable
-from gpujobs.core.graph import Type, pack
+from gpujobs.core.graph import TensorType, pack
 from gpujobs_service.cluster import calls, transport
 from gpujobs_service.cluster.device import RemoteDevice, lost_after_its_start
 from gpujobs_service.cluster.residency import ClusterResidency, Replica
-from gpujobs_service.cluster.transport import Parcel
+from gpujobs_service.cluster.transport import Payload
 from gpujobs_workers.arrays.storage import Storage
 from gpujobs_workers.ipc.framing import INLINE_BYTES
-from gpujobs_workers.ipc.messages import Ran
-from gpujobs_workers.memory.buffers import Block, Holdings, Window
-from gpujobs_workers.scheduling.execution import Arrays, Code, Visit, check_fit, wait_for
+from gpujobs_workers.ipc.messages import RunResult
+from gpujobs_workers.memory.buffers import Block, ResourceScope, Window
+from gpujobs_workers.scheduling.execution import Arrays, Code, Execution, check_fit, wait_for
 from gpujobs_workers.scheduling.policy import Budget
 
 
-class RemoteVisit(Visit):
+class RemoteExecution(Execution):
     def __init__(
-        self, residency: ClusterResidency, device: RemoteDevice, holdings: Holdings, budget: Budget, code: Code
+        self, residency: ClusterResidency, device: RemoteDevice, resources: ResourceScope, budget: Budget, code: Code
     ) -> None:
-        super().__init__(holdings, budget, code)
+        super().__init__(resources, budget, code)
         self._residency = residency
         self._device = device
         self._node = device.node
-        self._kept: list[tuple[Type, Replica]] = []
+        self._kept: list[tuple[TensorType, Replica]] = []
 
-    async def run(self, plan: Plan, body: Block, literals: Block, arrays: Arrays) -> tuple[Ran, Block]:
+    async def run(self, plan: Plan, body: Block, literals: Block, arrays: Arrays) -> tuple[RunResult, Block]:
         check_fit(self._device, plan, arrays)
         nbytes = pack(plan.output_types)[1]
         self._unadmitted_bytes = nbytes if nbytes > INLINE_BYTES else 0
-        ran, parcel = await self._residency.with_room(self._node, lambda: self._try(plan, [body, literals], arrays))
+        ran, payload = await self._residency.with_room(self._node, lambda: self._try(plan, [body, literals], arrays))
         try:
-            return ran, await transport.as_block(await self._node.unwrap(parcel), self._holdings)
+            return ran, await transport.as_block(await self._node.unwrap(payload), self._resources)
         except DeviceUnavailable as error:
             raise lost_after_its_start(error) from None
 
     async def collect(self, on_disk: Sequence[bool]) -> list[Storage]:
-        storages = [self._holdings.defer(self._residency.release, Storage(tensor)) for tensor, _ in self._kept]
+        storages = [self._resources.defer(self._residency.release, Storage(tensor)) for tensor, _ in self._kept]
         try:
             for storage, (_, replica) in zip(storages, self._kept, strict=True):
                 self._residency.enter(storage, replica)
@@ -57,7 +57,7 @@ class RemoteVisit(Visit):
             replica.close()
         self._kept = []
 
-    async def _try(self, plan: Plan, blocks: Sequence[Block], arrays: Arrays) -> tuple[Ran, Parcel]:
+    async def _try(self, plan: Plan, blocks: Sequence[Block], arrays: Arrays) -> tuple[RunResult, Payload]:
         device, code = self._device, self._code
         self.close()
         with contextlib.ExitStack() as pins:
@@ -66,13 +66,13 @@ class RemoteVisit(Visit):
             models = [await self._share(model) for model in code.models]
             self._kept = [(tensor, Replica(self._node, tensor.nbytes)) for tensor in plan.kept_types]
             job = calls.RunJob(device.id, plan, read, [each.id for _, each in self._kept], code.job, builds, models)
-            lane = device.lane(self._holdings.owner if code.is_users else None)
+            lane = device.lane(self._resources.owner if code.is_users else None)
             call = functools.partial(lane.call, job, calls.JobRan, blocks, self._budget)
-            result, parcel = await self._once_admitted(call)
-            self._node.whereabouts |= result.moved
-        return result.ran, parcel
+            result, payload = await self._once_admitted(call)
+            self._node.locations |= result.moved
+        return result.ran, payload
 
-    async def _bring(self, storage: Storage, tensor: Type, pins: contextlib.ExitStack) -> int:
+    async def _bring(self, storage: Storage, tensor: TensorType, pins: contextlib.ExitStack) -> int:
         while not (replica := self._residency.replica(storage, self._node)) or replica.nbytes < tensor.nbytes:
             await wait_for(self._residency.replicate(storage, self._node), self._budget)
         return pins.enter_context(replica.pinned()).id

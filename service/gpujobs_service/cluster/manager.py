@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from gpujobs.core.records import Unavailable
 from gpujobs_service.cluster import calls, members
 from gpujobs_service.cluster.device import RemoteDevice
-from gpujobs_service.cluster.execution import RemoteVisit
+from gpujobs_service.cluster.execution import RemoteExecution
 from gpujobs_service.cluster.joining import join
 from gpujobs_service.cluster.members import Member
 from gpujobs_service.cluster.node import Node
@@ -19,8 +19,8 @@ from gpujobs_service.jobs.job import as_error
 from gpujobs_service.settings import Settings
 from gpujobs_workers.arrays.storage import Storage
 from gpujobs_workers.devices.device import Condition
-from gpujobs_workers.devices.manager import Fleet, Numbering, listing_order
-from gpujobs_workers.memory.buffers import Holdings
+from gpujobs_workers.devices.manager import DeviceManager, Numbering, listing_order
+from gpujobs_workers.memory.buffers import ResourceScope
 from gpujobs_workers.scheduling.execution import Code
 from gpujobs_workers.scheduling.policy import Budget
 
@@ -33,7 +33,7 @@ _REMEMBERED_S = 600
 _JOINING_HINT = "each node needs the front end's versions of Python, Ray and gpujobs; it is tried again"
 
 
-class Cluster(Fleet[RemoteDevice]):
+class Cluster(DeviceManager[RemoteDevice]):
     can_grow = True
     residency: ClusterResidency
 
@@ -85,12 +85,12 @@ class Cluster(Fleet[RemoteDevice]):
         async def attempt() -> None:
             with (await self.residency.replicate(storage, node := device.node)).pinned() as replica:
                 placed, _ = await node.call(calls.Place(device.id, replica.id), calls.Placed)
-                node.whereabouts[replica.id] = placed.devices
+                node.locations[replica.id] = placed.devices
 
         await self.residency.with_room(device.node, attempt)
 
-    def visit(self, device: RemoteDevice, holdings: Holdings, budget: Budget, code: Code) -> RemoteVisit:
-        return RemoteVisit(self.residency, device, holdings, budget, code)
+    def execution(self, device: RemoteDevice, resources: ResourceScope, budget: Budget, code: Code) -> RemoteExecution:
+        return RemoteExecution(self.residency, device, resources, budget, code)
 
     async def _follow(self, number: Numbering) -> None:
         while True:
@@ -140,7 +140,7 @@ class Cluster(Fleet[RemoteDevice]):
         """Another that has it may turn out to be this one's last life."""
         for name in itertools.chain([node.name], (f"{node.name}-{n}" for n in itertools.count(2))):
             if holder := self._named.get(name):
-                await holder.look()
+                await holder.heartbeat()
             if name not in self._named or self._named[name].lost.done():
                 node.name, self._named[name] = name, node
                 return

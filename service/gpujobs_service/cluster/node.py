@@ -14,8 +14,8 @@ from ray.exceptions import OutOfMemoryError, RayActorError, RayError
 
 from gpujobs.core.errors import DeviceUnavailable, Error, ShuttingDown
 from gpujobs_service.cluster import calls, transport
-from gpujobs_service.cluster.calls import Call, Reply
-from gpujobs_service.cluster.transport import Actor, Cargo, Parcel
+from gpujobs_service.cluster.calls import NodeCall, NodeReply
+from gpujobs_service.cluster.transport import Actor, Payload, Payloads
 from gpujobs_workers.cancelling import to_the_end
 from gpujobs_workers.devices.device import Condition
 from gpujobs_workers.ipc.framing import INLINE_BYTES
@@ -27,7 +27,7 @@ log = logging.getLogger("gpujobs")
 
 T = TypeVar("T")
 
-_LOOK_EVERY_S = 1.0
+_HEARTBEAT_S = 1.0
 _TICK_S = 0.25
 _REFRESH_S = 0.5
 _STOP_S = 3.0
@@ -41,14 +41,14 @@ class Node:
         """Its result is what calls get from then on."""
         self.lost_at: float | None = None
         self.conditions: dict[str, Condition] = {}
-        self.whereabouts: calls.Whereabouts = {}
+        self.locations: calls.Locations = {}
         self._silence_s = silence_s
         self._ids = itertools.count()
         self._cancelled: set[int] = set()
         self._forgotten: list[int] = []
         self._files: dict[int, asyncio.Task[None]] = {}
         self._urged = asyncio.Event()
-        self._next_look: asyncio.Future[None] = asyncio.Future()
+        self._next_heartbeat: asyncio.Future[None] = asyncio.Future()
         self._is_thorough = False
         self._watcher: asyncio.Task[None] | None = None
 
@@ -71,7 +71,7 @@ class Node:
             self.lost.set_result(ShuttingDown("the service is stopping"))
             if self._watcher:
                 with contextlib.suppress(RayError, TimeoutError):
-                    await asyncio.wait_for(transport.exchange(self.actor, Call(calls.Stop())), _STOP_S)
+                    await asyncio.wait_for(transport.exchange(self.actor, NodeCall(calls.Stop())), _STOP_S)
 
     async def unless_lost(self, work: Coroutine[Any, Any, T]) -> T:
         task = asyncio.create_task(work)
@@ -85,15 +85,15 @@ class Node:
         self,
         request: calls.Request,
         expected: type[R],
-        cargo: Cargo = (),
+        payloads: Payloads = (),
         budget: Budget | None = None,
         source: "Node | None" = None,
-    ) -> tuple[R, Parcel]:
+    ) -> tuple[R, Payload]:
         """However this returns, the node is done with the call. The loss of a `source` cancels it."""
         self.check()
         call_id, forgotten, self._forgotten = next(self._ids), self._forgotten, []
-        call = Call(request, call_id, budget and dataclasses.replace(budget, on_work=None), forgotten)
-        pending = asyncio.create_task(self._exchange(call, cargo, budget))
+        call = NodeCall(request, call_id, budget and dataclasses.replace(budget, on_work=None), forgotten)
+        pending = asyncio.create_task(self._exchange(call, payloads, budget))
         try:
             await self._until(pending, (source or self).lost)
         finally:
@@ -101,18 +101,18 @@ class Node:
                 await to_the_end(self._recall(call_id, pending))
             if pending.done() and not pending.cancelled():
                 pending.exception()  # It is of no interest to a caller that was cancelled.
-        reply, parcel = self._outcome(pending)
+        reply, payload = self._outcome(pending)
         if isinstance(reply.result, Failed):
             raise reply.result.to_error()
         assert isinstance(reply.result, expected)
-        return reply.result, parcel
+        return reply.result, payload
 
-    async def wrap(self, block: Block) -> Parcel:
+    async def wrap(self, block: Block) -> Payload:
         return bytes(view_of(block)) if len(block) <= INLINE_BYTES else await self.unless_lost(transport.wrap(block))
 
-    async def unwrap(self, parcel: Parcel) -> memoryview:
+    async def unwrap(self, payload: Payload) -> memoryview:
         """One that came with a reply."""
-        return memoryview(parcel) if isinstance(parcel, bytes) else await self.unless_lost(transport.unwrap(parcel))
+        return memoryview(payload) if isinstance(payload, bytes) else await self.unless_lost(transport.unwrap(payload))
 
     def share(self, file: Window) -> asyncio.Task[None]:
         """Once the returned task is done, the node has it, by its handle's id, until the handle is closed."""
@@ -123,35 +123,35 @@ class Node:
 
     def forget(self, number: int) -> None:
         self._files.pop(number, None)
-        self.whereabouts.pop(number, None)
+        self.locations.pop(number, None)
         if not self.lost.done():
             self._forgotten.append(number)
 
     def watch(self) -> None:
-        self._watcher = asyncio.create_task(self._keep_looking())
+        self._watcher = asyncio.create_task(self._send_heartbeats())
 
-    async def look(self) -> None:
+    async def heartbeat(self) -> None:
         """Wait until it has been heard from anew, or is lost."""
         self._urged.set()
-        await self._until(self._next_look)
+        await self._until(self._next_heartbeat)
 
     async def refresh(self) -> None:
         self._is_thorough = True
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self.look(), _REFRESH_S)
+            await asyncio.wait_for(self.heartbeat(), _REFRESH_S)
 
     def hear(self, status: calls.Status) -> None:
         self.conditions = status.conditions
-        self.whereabouts |= {number: devices for number, devices in status.moved.items() if number in self.whereabouts}
+        self.locations |= {number: devices for number, devices in status.moved.items() if number in self.locations}
         for level, message, fields in status.log:
             log.log(level, message, extra={"fields": {"node": self.name, **fields}})
 
-    async def _exchange(self, call: Call, cargo: Cargo, budget: Budget | None) -> tuple[Reply, Parcel]:
-        reply, parcel = await transport.exchange(self.actor, call, cargo)
+    async def _exchange(self, call: NodeCall, payloads: Payloads, budget: Budget | None) -> tuple[NodeReply, Payload]:
+        reply, payload = await transport.exchange(self.actor, call, payloads)
         if budget and (spent := reply.budget):
             budget.queued_s, budget.worked_s, budget.build_s = spent.queued_s, spent.worked_s, spent.build_s
             budget.ran = spent.ran
-        return reply, parcel
+        return reply, payload
 
     async def _until(self, *any_of: asyncio.Future[Any]) -> None:
         await asyncio.wait([*any_of, self.lost], return_when=asyncio.FIRST_COMPLETED)
@@ -184,18 +184,18 @@ class Node:
         finally:
             handle.unpin()
 
-    async def _keep_looking(self) -> None:
+    async def _send_heartbeats(self) -> None:
         while not self.lost.done():
             self._urged.clear()
-            heard, self._next_look = self._next_look, asyncio.Future()
-            look, self._is_thorough = calls.Look(list(self._cancelled), self._is_thorough), False
+            heard, self._next_heartbeat = self._next_heartbeat, asyncio.Future()
+            heartbeat, self._is_thorough = calls.Heartbeat(list(self._cancelled), self._is_thorough), False
             deadline = asyncio.create_task(self._lose_if_silent())
             with contextlib.suppress(Error):
-                self.hear((await self.call(look, calls.Status))[0])
+                self.hear((await self.call(heartbeat, calls.Status))[0])
             deadline.cancel()
             heard.set_result(None)
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._urged.wait(), _LOOK_EVERY_S)
+                await asyncio.wait_for(self._urged.wait(), _HEARTBEAT_S)
 
     async def _lose_if_silent(self) -> None:
         # In many short waits, so that a pause of the front end's own is not held against the node.

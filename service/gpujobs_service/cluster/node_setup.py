@@ -61,7 +61,7 @@ def _lock(folder: Path, how: int) -> int:
     return fd
 
 
-class Logbook(logging.Handler):
+class LogBuffer(logging.Handler):
     """Keeps a node's log until the front end comes for it."""
 
     def __init__(self) -> None:

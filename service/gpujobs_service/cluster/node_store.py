@@ -7,16 +7,16 @@ from pathlib import Path
 import numpy as np
 
 from gpujobs.core.errors import StorageFull
-from gpujobs_service.cluster.calls import Whereabouts
+from gpujobs_service.cluster.calls import Locations
 from gpujobs_workers.arrays.moves import as_bytes
 from gpujobs_workers.arrays.residency import Residency
 from gpujobs_workers.arrays.storage import DeviceCopy, Storage
 from gpujobs_workers.memory import disk
-from gpujobs_workers.memory.buffers import BufferPool, Holdings, Window
+from gpujobs_workers.memory.buffers import BufferPool, ResourceScope, Window
 from gpujobs_workers.memory.files import File
 
 
-class Shelf(Residency):
+class NodeStore(Residency):
     def __init__(self, pool: BufferPool, directory: Path, device_bytes: int | None, host_bytes: int) -> None:
         super().__init__(pool, directory, device_bytes, host_bytes)
         self.arrays: dict[int, Storage] = {}
@@ -46,9 +46,9 @@ class Shelf(Residency):
             raise StorageFull(f"a model or program could not be stored: {error.strerror}") from None
         self._files[number] = file, len(content)
 
-    def open_file(self, number: int, holdings: Holdings) -> Window:
+    def open_file(self, number: int, resources: ResourceScope) -> Window:
         file, nbytes = self._files[number]
-        holdings.pin(file).open(nbytes)
+        resources.pin(file).open(nbytes)
         return Window(file, 0, nbytes)
 
     def forget(self, number: int) -> None:
@@ -60,12 +60,12 @@ class Shelf(Residency):
         if number in self._files:
             self._files.pop(number)[0].close()
 
-    def whereabouts(self, numbers: Iterable[int]) -> Whereabouts:
+    def locations(self, numbers: Iterable[int]) -> Locations:
         return {number: self.device_ids(self.arrays[number]) for number in numbers}
 
-    def take_moved(self) -> Whereabouts:
+    def take_moved(self) -> Locations:
         moved, self._moved = self._moved, set()
-        return self.whereabouts(moved)
+        return self.locations(moved)
 
     def adopt(self, storage: Storage, copy: DeviceCopy) -> None:
         self._note_move(storage)

@@ -29,11 +29,11 @@ class Replica(Handle):
         self.node = node
         self.nbytes = nbytes
         self.on_close.add(node.forget)
-        node.whereabouts[self.id] = []
+        node.locations[self.id] = []
 
     @property
     def device_ids(self) -> list[str]:
-        return self.node.whereabouts[self.id]
+        return self.node.locations[self.id]
 
 
 class ClusterResidency(Residency):
@@ -90,7 +90,7 @@ class ClusterResidency(Residency):
         for storage, replica in list(replicas.items()):
             if not replica.pins and self._is_safe(storage, without=replica):
                 replicas.pop(storage).close()
-        await node.look()
+        await node.heartbeat()
         await asyncio.sleep(_FREEING_S)
         try:
             return await attempt()
@@ -108,8 +108,8 @@ class ClusterResidency(Residency):
                 replica.nbytes = write.end
                 return
         with (await self._fetch(storage)).pinned() as host:
-            parcel = await node.wrap(host.block(start, end))
-        await node.call(calls.Write(replica.id, start, end, whole_bytes), calls.Done, [parcel])
+            payload = await node.wrap(host.block(start, end))
+        await node.call(calls.Write(replica.id, start, end, whole_bytes), calls.Done, [payload])
         replica.nbytes = end
 
     async def _download(self, storage: Storage, into: Buffer) -> None:
@@ -119,8 +119,8 @@ class ClusterResidency(Residency):
                 raise ArrayNotFound("a scratch array was only on a node that has been lost; store it again")
             read = calls.Read(source.id, start, min(start + _PIECE_BYTES, source.nbytes))
             async with _unless_lost(source):
-                _, parcel = await source.node.call(read, calls.Done)
-                await transport.copy(await source.node.unwrap(parcel), into, start)
+                _, payload = await source.node.call(read, calls.Done)
+                await transport.copy(await source.node.unwrap(payload), into, start)
                 start = read.end
 
     def _replicas(self, storage: Storage) -> list[Replica]:
@@ -141,6 +141,6 @@ async def _unless_lost(source: Replica) -> AsyncIterator[None]:
         try:
             yield
         except Error:
-            await source.node.look()
+            await source.node.heartbeat()
             if not source.node.lost.done() or source.node.is_stopped:
                 raise

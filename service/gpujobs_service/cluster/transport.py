@@ -11,20 +11,20 @@ import ray
 from ray.exceptions import ObjectStoreFullError, OutOfDiskError, RayError
 
 from gpujobs.core.errors import DeviceUnavailable, QueueFull
-from gpujobs_service.cluster.calls import Call, Reply
+from gpujobs_service.cluster.calls import NodeCall, NodeReply
 from gpujobs_workers.cancelling import to_the_end
 from gpujobs_workers.ipc.framing import INLINE_BYTES
-from gpujobs_workers.memory.buffers import Block, Buffer, Holdings, view_of
+from gpujobs_workers.memory.buffers import Block, Buffer, ResourceScope, view_of
 
-M = TypeVar("M", Call, Reply)
+M = TypeVar("M", NodeCall, NodeReply)
 
 Actor = Any
 """Ray's handle of a node's actor."""
-Parcel = Any
+Payload = Any
 """A few bytes themselves, or else a reference to many in Ray's object store, from where they go straight to whoever
 opens it."""
-Cargo = Sequence[Parcel | Actor]
-Packet = bytes | tuple[bytes, Cargo]
+Payloads = Sequence[Payload | Actor]
+Packet = bytes | tuple[bytes, Payloads]
 """A message with its cargo. Ray is quickest with plain bytes. References inside a tuple arrive unopened, so a call does
 not wait for its cargo before it can be cancelled."""
 
@@ -32,23 +32,28 @@ _BLOCKING_BYTES = 90_000
 """From 100 KB, sending a call waits for the object store."""
 
 _encode = msgspec.msgpack.Encoder().encode
-_CALLS, _REPLIES = msgspec.msgpack.Decoder(tuple[Call, list[bytes]]), msgspec.msgpack.Decoder(tuple[Reply, list[bytes]])
+_CALLS, _REPLIES = (
+    msgspec.msgpack.Decoder(tuple[NodeCall, list[bytes]]),
+    msgspec.msgpack.Decoder(tuple[NodeReply, list[bytes]]),
+)
 
 
-def pack(message: Call | Reply, cargo: Cargo) -> Packet:
-    is_plain = all(isinstance(each, bytes) for each in cargo)
-    return _encode((message, cargo)) if is_plain else (_encode((message, ())), cargo)
+def pack(message: NodeCall | NodeReply, payloads: Payloads) -> Packet:
+    is_plain = all(isinstance(each, bytes) for each in payloads)
+    return _encode((message, payloads)) if is_plain else (_encode((message, ())), payloads)
 
 
-def unpack_call(packet: Packet) -> tuple[Call, Cargo]:
+def unpack_call(packet: Packet) -> tuple[NodeCall, Payloads]:
     return _unpack(packet, _CALLS)
 
 
-async def exchange(actor: Actor, call: Call, cargo: Cargo = ()) -> tuple[Reply, Parcel]:
-    packet, send = pack(call, cargo), actor.answer.remote
-    is_small = (len(packet) if isinstance(packet, bytes) else len(packet[0]) + _inline_bytes(cargo)) < _BLOCKING_BYTES
-    reply, [parcel] = _unpack(await (send(packet) if is_small else await asyncio.to_thread(send, packet)), _REPLIES)
-    return reply, parcel
+async def exchange(actor: Actor, call: NodeCall, payloads: Payloads = ()) -> tuple[NodeReply, Payload]:
+    packet, send = pack(call, payloads), actor.answer.remote
+    is_small = (
+        len(packet) if isinstance(packet, bytes) else len(packet[0]) + _inline_bytes(payloads)
+    ) < _BLOCKING_BYTES
+    reply, [payload] = _unpack(await (send(packet) if is_small else await asyncio.to_thread(send, packet)), _REPLIES)
+    return reply, payload
 
 
 @contextlib.contextmanager
@@ -61,23 +66,23 @@ def translating_errors() -> Iterator[None]:
         raise DeviceUnavailable(f"Ray could not carry the bytes: {type(error).__name__}") from None
 
 
-async def wrap(block: Block) -> Parcel:
+async def wrap(block: Block) -> Payload:
     if len(block) <= INLINE_BYTES:
         return bytes(view_of(block))
     with translating_errors():
         return await asyncio.to_thread(ray.put, np.frombuffer(view_of(block), np.uint8))
 
 
-async def unwrap(parcel: Parcel) -> memoryview:
+async def unwrap(payload: Payload) -> memoryview:
     with translating_errors():
-        return memoryview(parcel if isinstance(parcel, bytes) else await parcel)
+        return memoryview(payload if isinstance(payload, bytes) else await payload)
 
 
-async def as_block(content: memoryview, holdings: Holdings) -> Block:
+async def as_block(content: memoryview, resources: ResourceScope) -> Block:
     """Where a worker can read it."""
     if len(content) <= INLINE_BYTES:
         return bytes(content)
-    await copy(content, buffer := holdings.take(len(content)))
+    await copy(content, buffer := resources.take(len(content)))
     return buffer
 
 
@@ -86,9 +91,9 @@ async def copy(content: memoryview, into: Buffer, start: int = 0) -> None:
     await to_the_end(asyncio.to_thread(np.copyto, target, np.frombuffer(content, np.uint8)))
 
 
-def _unpack(packet: Packet, decoder: msgspec.msgpack.Decoder[tuple[M, list[bytes]]]) -> tuple[M, Cargo]:
+def _unpack(packet: Packet, decoder: msgspec.msgpack.Decoder[tuple[M, list[bytes]]]) -> tuple[M, Payloads]:
     return decoder.decode(packet) if isinstance(packet, bytes) else (decoder.decode(packet[0])[0], packet[1])
 
 
-def _inline_bytes(cargo: Cargo) -> int:
-    return sum(len(each) for each in cargo if isinstance(each, bytes))
+def _inline_bytes(payloads: Payloads) -> int:
+    return sum(len(each) for each in payloads if isinstance(each, bytes))

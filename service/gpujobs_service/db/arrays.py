@@ -5,11 +5,11 @@ import sqlite3
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from gpujobs.core.graph import Type
+from gpujobs.core.graph import TensorType
 from gpujobs_service.db.database import Database, Key, Work
 from gpujobs_workers.arrays.host import OnDisk
 
-Row = tuple[Type, Path]
+Row = tuple[TensorType, Path]
 
 
 class ArrayTable:
@@ -19,7 +19,7 @@ class ArrayTable:
 
     def load(self) -> dict[Key, Row]:
         return {
-            (owner, array_id): (Type(dtype, tuple(json.loads(shape))), self.folder / file)
+            (owner, array_id): (TensorType(dtype, tuple(json.loads(shape))), self.folder / file)
             for owner, array_id, dtype, shape, file in self._database.execute_now("SELECT * FROM arrays")
         }
 

@@ -14,13 +14,13 @@ import msgspec
 from msgspec import Struct
 
 from gpujobs.core.errors import StorageFull
-from gpujobs.core.graph import Type
+from gpujobs.core.graph import TensorType
 from gpujobs.core.models import Model
 from gpujobs.core.records import Encoding, JobRecord, Status
 from gpujobs_service.db.database import Database, Key, Work
 from gpujobs_workers.ipc.framing import INLINE_BYTES
 from gpujobs_workers.memory import disk
-from gpujobs_workers.memory.buffers import Block, Holdings, Window, view_of
+from gpujobs_workers.memory.buffers import Block, ResourceScope, Window, view_of
 from gpujobs_workers.memory.files import File
 
 _WHERE = "WHERE (owner, id) = (?, ?)"
@@ -32,7 +32,7 @@ class Request(Struct, frozen=True, rename={"is_users": "has_kernels"}):
 
     content_type: str
     query: str
-    arrays: dict[str, Type]
+    arrays: dict[str, TensorType]
     kept_ids: list[str]
     device: str
     """The one whose queue it waits in."""
@@ -128,14 +128,14 @@ class JobTable:
     async def clean_up(self, job_id: str, request: Request, *, has_failed: bool) -> None:
         await asyncio.to_thread(_unlink, self._inputs(job_id, request) + [self._outputs(job_id)] * has_failed)
 
-    async def payload(self, key: Key, nbytes: int, holdings: Holdings) -> Block | None:
+    async def payload(self, key: Key, nbytes: int, resources: ResourceScope) -> Block | None:
         """The job's payload, which should have `nbytes`; or None if the job is gone."""
         for payload, ended_at in await self._database.execute(f"SELECT payload, ended_at FROM jobs {_WHERE}", key):
             if payload is not None:
                 return bytes(payload)
-            file = holdings.pin(File(self._body(key[1]) if ended_at is None else self._outputs(key[1]), is_link=True))
+            file = resources.pin(File(self._body(key[1]) if ended_at is None else self._outputs(key[1]), is_link=True))
             file.label = f"the {'request' if ended_at is None else 'output'} of job {key[1]}"
-            holdings.defer(File.close, file).open(nbytes)
+            resources.defer(File.close, file).open(nbytes)
             return Window(file, 0, nbytes)
         return None
 

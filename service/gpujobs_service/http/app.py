@@ -13,12 +13,12 @@ from gpujobs_service.http.errors import handle_errors
 from gpujobs_service.http.routes import arrays, devices, health, infer, jobs, metrics, models, ops, page, programs, v2
 from gpujobs_service.http.routes.submit import SubmitJob
 from gpujobs_service.jobs.attend import Attendant
-from gpujobs_service.jobs.durable import Spool
+from gpujobs_service.jobs.durable import DurableQueue
 from gpujobs_service.jobs.shortcuts import Shortcuts
 from gpujobs_service.service import Service
 
 
-def create_app(service: Service, spool: Spool, shortcuts: Shortcuts) -> ASGIApp:
+def create_app(service: Service, durable_queue: DurableQueue, shortcuts: Shortcuts) -> ASGIApp:
     # /docs serves its own scripts: one from elsewhere, running on this origin, could submit kernels.
     app = FastAPIOffline(
         title="gpujobs",
@@ -28,9 +28,9 @@ def create_app(service: Service, spool: Spool, shortcuts: Shortcuts) -> ASGIApp:
         swagger_ui_parameters={"tryItOutEnabled": True, "validatorUrl": None},
         telemetry={"tracing": False, "metrics": False, "logs": False},
     )
-    app.state.service, app.state.spool = service, spool
+    app.state.service, app.state.durable_queue = service, durable_queue
     attendant = Attendant(service)
-    run_job, run_model = SubmitJob(service, spool, attendant, shortcuts), infer.Infer(service, attendant)
+    run_job, run_model = SubmitJob(service, durable_queue, attendant, shortcuts), infer.InferRoute(service, attendant)
     app.router.routes += [  # So that other methods get a 405.
         Route("/jobs", run_job, methods=["POST"]),
         Route("/v2/models/{id}/infer", run_model, methods=["POST"]),

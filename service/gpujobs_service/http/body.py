@@ -12,22 +12,22 @@ from starlette.types import Receive, Scope, Send
 from gpujobs.core.errors import RequestTimeout, UnsupportedMediaType, brief
 from gpujobs.core.wire.answer import Chunk
 from gpujobs.core.wire.request import Format, body_format
-from gpujobs_service.http.bulk import Patience
+from gpujobs_service.http.bulk import MinRateTimeout
 from gpujobs_service.http.protocol import Exchange
 from gpujobs_service.settings import Settings
 from gpujobs_workers.ipc.framing import INLINE_BYTES
-from gpujobs_workers.memory.buffers import Block, Buffer, Holdings, new_memfd
+from gpujobs_workers.memory.buffers import Block, Buffer, ResourceScope, new_memfd
 
 
-class Upload(NamedTuple):
+class RequestBody(NamedTuple):
     content_type: str
     query: str
     body: Block
 
 
 async def receive_upload(
-    scope: Scope, receive: Receive, settings: Settings, holdings: Holdings, *, is_json: bool
-) -> Upload:
+    scope: Scope, receive: Receive, settings: Settings, resources: ResourceScope, *, is_json: bool
+) -> RequestBody:
     """`is_json` says which limit applies to a body of no stated type."""
     refuse_compressed(scope)
     content_type = dict(scope["headers"]).get(b"content-type", b"").decode("latin-1")
@@ -37,8 +37,8 @@ async def receive_upload(
         if stated is Format.JSON or (stated is Format.UNSTATED and is_json):
             settings.check("max_json_bytes", size, "bytes of JSON", advice="send large tensors as .npy")
 
-    body = await receive_body(scope, receive, settings, holdings, check_size)
-    return Upload(content_type, str(scope["query_string"], "utf-8", "replace"), body)
+    body = await receive_body(scope, receive, settings, resources, check_size)
+    return RequestBody(content_type, str(scope["query_string"], "utf-8", "replace"), body)
 
 
 def content_encoding(scope: Scope) -> str:
@@ -51,7 +51,7 @@ def refuse_compressed(scope: Scope) -> None:
 
 
 async def receive_body(
-    scope: Scope, receive: Receive, settings: Settings, holdings: Holdings, own_limit: Callable[[int], None]
+    scope: Scope, receive: Receive, settings: Settings, resources: ResourceScope, own_limit: Callable[[int], None]
 ) -> Block:
     """`own_limit` may refuse a size that `max_body_bytes` would allow."""
 
@@ -64,33 +64,33 @@ async def receive_body(
     body: Block | None = exchange.take_whole_body() if 0 < length <= INLINE_BYTES else None
     try:
         if length > INLINE_BYTES:
-            body = holdings.take(length)
-            await exchange.receive_into(body.view, Patience(silence_s), holdings.account)
+            body = resources.take(length)
+            await exchange.receive_into(body.view, MinRateTimeout(silence_s), resources.account)
         elif body is None:
-            body = holdings.adopt(await _receive_stream(receive, check_size, Patience(silence_s), holdings))
+            body = resources.adopt(await _receive_stream(receive, check_size, MinRateTimeout(silence_s), resources))
     except TimeoutError:
         raise RequestTimeout(f"too little of the body came for {silence_s:g} s, the limit body_timeout_s") from None
     return body
 
 
 async def _receive_stream(
-    receive: Receive, check_size: Callable[[int], None], patience: Patience, holdings: Holdings
+    receive: Receive, check_size: Callable[[int], None], timeout: MinRateTimeout, resources: ResourceScope
 ) -> Block:
     """The ordinary way, for small bodies and for those whose length is not known in advance."""
     pending, size, file = b"", 0, None
     with contextlib.ExitStack() as stack:
         more = True
         while more:
-            async with patience.waiting():
+            async with timeout.waiting():
                 message = await receive()
             if message["type"] == "http.disconnect":
                 raise ClientDisconnect
             more = message["more_body"]
             pending += message["body"]
             check_size(size := size + len(message["body"]))
-            patience.reward(len(message["body"]))
+            timeout.reward(len(message["body"]))
             if size > INLINE_BYTES:
-                await holdings.account.admit(len(pending))
+                await resources.account.admit(len(pending))
                 file = file or stack.enter_context(os.fdopen(new_memfd("body"), "wb"))
                 file.write(pending)
                 pending = b""

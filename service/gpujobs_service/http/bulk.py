@@ -32,7 +32,7 @@ _SLOWEST_BYTES_PER_S = 4096
 _threads = ThreadPoolExecutor(16, "gpujobs-bulk")
 
 
-class Patience:
+class MinRateTimeout:
     """Waiting for a body uses it up, and bytes restore it. So a trickle runs out of it just as silence does."""
 
     def __init__(self, most_s: float) -> None:
@@ -49,15 +49,15 @@ class Patience:
         self._left_s = min(self._left_s + nbytes / _SLOWEST_BYTES_PER_S, self._most_s)
 
 
-async def receive(peer: socket.socket, body: memoryview, patience: Patience, account: Account) -> None:
+async def receive(peer: socket.socket, body: memoryview, timeout: MinRateTimeout, account: Account) -> None:
     """Raises `TimeoutError` on a stall."""
     while body:
-        async with patience.waiting():
+        async with timeout.waiting():
             await _ready(peer, select.POLLIN)
         await account.admit(len(turn := body[:_TURN_BYTES]))
         count = await _in_a_thread(functools.partial(_receive_some, peer, turn))
         account.refund(len(turn) - count)  # Memory is only taken as it is filled.
-        patience.reward(count)
+        timeout.reward(count)
         body = body[count:]
 
 

@@ -6,13 +6,13 @@ import zlib
 from collections.abc import Callable
 
 from gpujobs.core.errors import MalformedRequest, UnsupportedMediaType, brief
-from gpujobs_workers.memory.buffers import Block, Buffer, Holdings, new_memfd, view_of
+from gpujobs_workers.memory.buffers import Block, Buffer, ResourceScope, new_memfd, view_of
 
 _EITHER_HEADER = zlib.MAX_WBITS | 32
 _TURN_BYTES = 4 << 20
 
 
-async def decompress(body: Block, encoding: str, check_size: Callable[[int], None], holdings: Holdings) -> Block:
+async def decompress(body: Block, encoding: str, check_size: Callable[[int], None], resources: ResourceScope) -> Block:
     """A little at a time, since a megabyte can stand for a gigabyte."""
     if encoding == "identity":
         return body
@@ -28,9 +28,9 @@ async def decompress(body: Block, encoding: str, check_size: Callable[[int], Non
                 raise MalformedRequest(f"the body is not {encoding}: {error}") from None
 
         while not stream.eof:
-            await holdings.account.admit(_TURN_BYTES)
+            await resources.account.admit(_TURN_BYTES)
             count = await asyncio.to_thread(turn, piece := unread[:_TURN_BYTES])
-            holdings.account.refund(_TURN_BYTES - count)
+            resources.account.refund(_TURN_BYTES - count)
             check_size(nbytes := nbytes + count)
             if not (count or piece or stream.eof):
                 raise MalformedRequest(f"the body's {encoding} stream is cut short")
@@ -38,4 +38,4 @@ async def decompress(body: Block, encoding: str, check_size: Callable[[int], Non
         if unread:
             raise MalformedRequest(f"{len(unread):,} bytes follow the body's {encoding} stream")
         file.flush()
-        return holdings.adopt(Buffer(os.dup(file.fileno()))) if nbytes else b""
+        return resources.adopt(Buffer(os.dup(file.fileno()))) if nbytes else b""

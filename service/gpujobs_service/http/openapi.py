@@ -19,7 +19,7 @@ from gpujobs_service.http.auth import PUBLIC
 from gpujobs_service.http.errors import is_v2, v2_status
 from gpujobs_service.http.route_docs import BINARY, BYTES, described
 
-STEP_SCHEMAS: dict[str, type[schema.Step]] = {name: op.schema for name, op in OPS.items()} | SPECIAL_STEPS
+STEP_SCHEMAS: dict[str, type[schema.StepSchema]] = {name: op.schema for name, op in OPS.items()} | SPECIAL_STEPS
 
 _PREFIX = "#/components/schemas/"
 
@@ -55,7 +55,7 @@ def _ref(name: str) -> dict[str, str]:
 
 
 def _job_schemas() -> dict[str, Any]:
-    types = [schema.Job, schema.JobFields, schema.ArrayPatch, schema.NewProgram, InferenceRequest, JobRecord]
+    types = [schema.JobSchema, schema.JobFields, schema.ArrayPatch, schema.NewProgram, InferenceRequest, JobRecord]
     types += STEP_SCHEMAS.values()
     _, generated = TypeAdapter.json_schemas(
         [(each, "validation", TypeAdapter(each)) for each in types], ref_template=_PREFIX + "{model}"
@@ -89,6 +89,7 @@ def _job_schemas() -> dict[str, Any]:
 
     schemas["Step"] = any_step("`GET /ops` says what each op does.", shared)
     schemas["OneStepJob"] = any_step("A job written as its one step.", shared | job_fields)
+    schemas["Job"] = schemas.pop("JobSchema") | {"title": "Job"}
     schemas["Job"]["properties"]["steps"]["items"] = _ref("Step")
     return schemas
 

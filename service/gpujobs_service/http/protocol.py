@@ -198,7 +198,7 @@ class Exchange:
         self._cycle.disconnected = True
         self._connection.transport.abort()
 
-    async def receive_into(self, body: memoryview, patience: bulk.Patience, account: Account) -> None:
+    async def receive_into(self, body: memoryview, timeout: bulk.MinRateTimeout, account: Account) -> None:
         """Fill `body`, which is as long as the Content-Length. Raises `TimeoutError` on a stall."""
         connection, cycle = self._connection, self._cycle
         if cycle.disconnected or connection.transport.is_closing():
@@ -215,7 +215,7 @@ class Exchange:
             connection.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         keep_alive, cycle.keep_alive = cycle.keep_alive, False  # Until the parser is in step with the socket again.
         with self._socket() as peer:
-            await bulk.receive(peer, body[filled:], patience, account)
+            await bulk.receive(peer, body[filled:], timeout, account)
         if cycle.disconnected:
             raise ClientDisconnect
         cycle.keep_alive, cycle.more_body = keep_alive, False

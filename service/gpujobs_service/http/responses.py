@@ -3,19 +3,19 @@
 import os
 from collections.abc import Callable, Sequence
 
-from gpujobs.core.graph import Type, pack
+from gpujobs.core.graph import TensorType, pack
 from gpujobs.core.records import Encoding, JobRecord, Output
 from gpujobs.core.wire.answer import Chunk, Media, list_values, output_types, write_json, write_multipart, write_npy
 from gpujobs_workers.ipc.framing import INLINE_BYTES
 from gpujobs_workers.ipc.messages import Render, Rendered, RenderInference
-from gpujobs_workers.memory.buffers import Block, Holdings, view_of
+from gpujobs_workers.memory.buffers import Block, ResourceScope, view_of
 from gpujobs_workers.scheduling.converters import Converters
 
 _LIST_VALUES_ON_LOOP = 8192
 _BYTES_A_LIST_VALUE = 20
 
 
-def rendering_bytes(types: Sequence[Type], media: Media, encoding: Encoding) -> int:
+def rendering_bytes(types: Sequence[TensorType], media: Media, encoding: Encoding) -> int:
     """About how much memory the answer takes besides its tensors, which is to be admitted before it is written."""
     if media is not Media.JSON:
         return 0
@@ -26,7 +26,7 @@ def rendering_bytes(types: Sequence[Type], media: Media, encoding: Encoding) -> 
 
 
 def write_here(
-    record: Callable[[], JobRecord], types: Sequence[Type], outputs: memoryview, media: Media, encoding: Encoding
+    record: Callable[[], JobRecord], types: Sequence[TensorType], outputs: memoryview, media: Media, encoding: Encoding
 ) -> tuple[list[Chunk], str]:
     """The body and the Content-Type of an answer that has no `rendering_bytes`."""
     if media is Media.NPY:
@@ -40,30 +40,32 @@ def write_here(
 async def write_job(
     converters: Converters,
     record: Callable[[], JobRecord],
-    types: Sequence[Type],
+    types: Sequence[TensorType],
     outputs: Block,
     media: Media,
     encoding: Encoding,
-    holdings: Holdings,
+    resources: ResourceScope,
 ) -> tuple[list[Chunk], str]:
     if rendering_bytes(types, media, encoding):
-        return [await render(converters, Render(record(), encoding), outputs, holdings)], media
+        return [await render(converters, Render(record(), encoding), outputs, resources)], media
     return write_here(record, types, view_of(outputs), media, encoding)
 
 
 async def write_tensor(
-    converters: Converters, described: Output, values: Block, media: Media, encoding: Encoding, holdings: Holdings
+    converters: Converters, described: Output, values: Block, media: Media, encoding: Encoding, resources: ResourceScope
 ) -> list[Chunk]:
     types = output_types([described])
     if nbytes := rendering_bytes(types, media, encoding):
-        await holdings.account.admit(nbytes)
-        return [await render(converters, Render(described, encoding), values, holdings)]
+        await resources.account.admit(nbytes)
+        return [await render(converters, Render(described, encoding), values, resources)]
     if media is Media.JSON:
         return [write_json(described, encoding, view_of(values))]
     return write_npy(types, view_of(values)) if media is Media.NPY else [view_of(values)]
 
 
-async def render(converters: Converters, request: Render | RenderInference, block: Block, holdings: Holdings) -> Chunk:
+async def render(
+    converters: Converters, request: Render | RenderInference, block: Block, resources: ResourceScope
+) -> Chunk:
     """Large JSON, which a converter writes."""
-    _, text = await converters.convert(request, block, Rendered, holdings.owner)
-    return view_of(holdings.adopt(text))
+    _, text = await converters.convert(request, block, Rendered, resources.owner)
+    return view_of(resources.adopt(text))

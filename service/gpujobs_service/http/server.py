@@ -10,7 +10,7 @@ import uvicorn
 
 from gpujobs_service.db import Store
 from gpujobs_service.http.protocol import Connection
-from gpujobs_service.jobs.durable import Spool
+from gpujobs_service.jobs.durable import DurableQueue
 from gpujobs_service.jobs.shortcuts import Shortcuts
 from gpujobs_service.machine import allow_open_files
 from gpujobs_service.service import Service
@@ -39,9 +39,9 @@ async def serve(settings: Settings, store: Store, listener: socket.socket) -> No
     await asyncio.sleep(_SPAWN_S)
     from gpujobs_service.http.app import create_app  # Half a second, in which the devices are found.
 
-    spool, shortcuts = Spool(service), Shortcuts(service)
+    durable_queue, shortcuts = DurableQueue(service), Shortcuts(service)
     config = uvicorn.Config(
-        create_app(service, spool, shortcuts),
+        create_app(service, durable_queue, shortcuts),
         http=functools.partial(Connection, shortcuts.takers),  # type: ignore[arg-type]
         ws="none",
         lifespan="off",
@@ -59,16 +59,16 @@ async def serve(settings: Settings, store: Store, listener: socket.socket) -> No
     )
     gc.freeze()  # What was imported stays for good, so collections need not stall the loop looking at it.
     try:
-        await _Server(config, service, spool).serve([listener])
+        await _Server(config, service, durable_queue).serve([listener])
     finally:
         announcing.cancel()
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, service: Service, spool: Spool) -> None:
+    def __init__(self, config: uvicorn.Config, service: Service, durable_queue: DurableQueue) -> None:
         super().__init__(config)
         self._service = service
-        self._spool = spool
+        self._durable_queue = durable_queue
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """uvicorn would raise the signal again once it has stopped, which kills the process with its database open."""
@@ -79,7 +79,7 @@ class _Server(uvicorn.Server):
         """Jobs get a moment to finish. Those that do not are answered with `shutting_down`, or, if they are
         async, run at the next start."""
         self._service.stopping.set_result(None)
-        draining = asyncio.gather(self._spool.drain(), super().shutdown(sockets))
+        draining = asyncio.gather(self._durable_queue.drain(), super().shutdown(sockets))
         await asyncio.wait([draining], timeout=self._service.settings.shutdown_grace_s)
         await self._service.close()
         await draining
@@ -87,17 +87,17 @@ class _Server(uvicorn.Server):
 
 async def _announce(service: Service, url: str) -> None:
     print(f"gpujobs is listening on {url}", flush=True)
-    fleet = await service.discovered()
-    await fleet.settled()
+    manager = await service.discovered()
+    await manager.settled()
     lines, lacking = [], set()
-    for device in fleet.devices:
-        spec, condition = device.spec, fleet.condition(device)
-        place = f", on {device.node_name}" if fleet.can_grow else ""
+    for device in manager.devices:
+        spec, condition = device.spec, manager.condition(device)
+        place = f", on {device.node_name}" if manager.can_grow else ""
         trouble = f"  FAILED: {condition.failure}" if condition.state == "failed" else ""
         lines.append(f"  {device.id:<10}{spec.type:<5}{spec.total_bytes / 2**30:6.1f} GiB  {spec.name}{place}{trouble}")
         if spec.runs_users_code:
             lacking |= _EXPOSED.keys() - condition.protections
-    lines += [f"  {each['backend']:<10}unavailable: {each['reason']}" for each in fleet.unavailable]
+    lines += [f"  {each['backend']:<10}unavailable: {each['reason']}" for each in manager.unavailable]
     lines += [f"WARNING: {_EXPOSED[name]}" for name in sorted(lacking)]
     example = """{"op": "add", "inputs": [[1, 2], [3, 4]]}"""
     key = " -H 'Authorization: Bearer KEY'" if service.keys else ""

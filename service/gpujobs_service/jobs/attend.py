@@ -27,8 +27,8 @@ class Attendant:
                 waited_s = ticket.budget.queued_s + ticket.budget.worked_s  # In a batch that failed.
                 finished = finished or await job.run(accepted, media, waited_s)
                 # A 429 has to come before anything is kept.
-                if nbytes := rendering_bytes(finished.plan.output_types, media, finished.outline.encoding):
-                    await job.holdings.account.admit(nbytes)
+                if nbytes := rendering_bytes(finished.plan.output_types, media, finished.spec.encoding):
+                    await job.resources.account.admit(nbytes)
             await job.conclude(finished)
             ticket.settle(None)
         except ClientDisconnect:

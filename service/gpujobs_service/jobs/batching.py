@@ -12,20 +12,20 @@ from typing import NamedTuple, TypeVar
 import msgspec
 import numpy as np
 
-from gpujobs.core.check.plan import Lone
-from gpujobs.core.graph import BODY, Type, pack
-from gpujobs.core.inference import Inference, Laid
+from gpujobs.core.check.plan import Batchable
+from gpujobs.core.graph import BODY, TensorType, pack
+from gpujobs.core.inference import Inference, TensorAt
 from gpujobs.core.models import Batching
 from gpujobs.core.records import BatchReport
 from gpujobs.core.wire.answer import Media
 from gpujobs_service.jobs.checker import Composed
 from gpujobs_service.jobs.job import Ticket, as_error
 from gpujobs_service.jobs.runner import Accepted, Finished, Job
-from gpujobs_service.registry.models import Stored
+from gpujobs_service.registry.models import StoredModel
 from gpujobs_service.service import Service
 from gpujobs_workers.devices.device import Device
 from gpujobs_workers.ipc.framing import INLINE_BYTES
-from gpujobs_workers.memory.buffers import Block, Holdings, view_of
+from gpujobs_workers.memory.buffers import Block, ResourceScope, view_of
 
 T = TypeVar("T")
 
@@ -36,14 +36,14 @@ _GRACE_S = 1
 class _Share(NamedTuple):
     """A job's rows of every output, packed."""
 
-    types: list[Type]
+    types: list[TensorType]
     outputs: bytearray
 
 
 @dataclass(eq=False)
 class _Member:
     ticket: Ticket
-    lone: Lone
+    batchable: Batchable
     blocks: tuple[Block, Block]
     rows: int
     since: float = field(default_factory=time.monotonic)
@@ -58,7 +58,7 @@ class _Line:
     """Jobs that could be joined. They gather while the batch before them runs, or else for `max_wait_ms`."""
 
     inference: Inference
-    stored: Stored
+    stored: StoredModel
     batching: Batching
     waiting: deque[_Member] = field(default_factory=deque)
     changed: asyncio.Event = field(default_factory=asyncio.Event)
@@ -89,23 +89,21 @@ class Batcher:
 
     async def run(self, job: Job, accepted: Accepted, media: Media) -> Finished | None:
         """None if the job has to run alone: it cannot be joined, or its batch failed, which may be another's fault."""
-        outline, plan, literals, devices = accepted
-        if plan is None or plan.lone is None or outline.queue_timeout_s is not None:
+        spec, plan, literals, devices = accepted
+        if plan is None or plan.batchable is None or spec.queue_timeout_s is not None:
             return None
         [(model_id, stored)] = job.models.items()
-        batching, rows = stored.model.batching, _rows(plan.lone)
+        batching, rows = stored.model.batching, _rows(plan.batchable)
         if batching is None or not 0 < rows <= batching.max_batch:
             return None
-        job.check_results(outline, plan, media)
+        job.check_results(spec, plan, media)
         devices[0].check_queue(job.ticket.owner)
 
-        alike = [(name, tensor.shape[1:]) for name, tensor, _ in plan.lone.inputs]
-        key = stored.file, outline.device, outline.timeout_s, *alike
+        alike = [(name, tensor.shape[1:]) for name, tensor, _ in plan.batchable.inputs]
+        key = stored.file, spec.device, spec.timeout_s, *alike
         if (line := self._lines.get(key)) is None:
-            line = self._lines[key] = _Line(
-                Inference(model_id, (), outline.device, outline.timeout_s), stored, batching
-            )
-        member = _Member(job.ticket, plan.lone, (job.body, literals), rows)
+            line = self._lines[key] = _Line(Inference(model_id, (), spec.device, spec.timeout_s), stored, batching)
+        member = _Member(job.ticket, plan.batchable, (job.body, literals), rows)
         line.waiting.append(member)
         line.changed.set()
         if len(line.servers) < _batches_at_once(devices):
@@ -120,10 +118,10 @@ class Batcher:
         if share is None:
             job.ticket.is_running = False
             return None
-        job.holdings.account.charge(len(share.outputs))
-        plan = msgspec.structs.replace(plan, output_names=plan.lone.output_names, output_types=share.types)
-        job.check_results(outline, plan, media)
-        return Finished(outline, plan, None, share.outputs)
+        job.resources.account.charge(len(share.outputs))
+        plan = msgspec.structs.replace(plan, output_names=plan.batchable.output_names, output_types=share.types)
+        job.check_results(spec, plan, media)
+        return Finished(spec, plan, None, share.outputs)
 
     def _hurry(self, _: object) -> None:
         for line in self._lines.values():
@@ -149,20 +147,20 @@ class Batcher:
         """None if the outputs do not have a row for each of the inputs'."""
         ticket, rows, since = Ticket(members[0].ticket.owner), sum(each.rows for each in members), time.monotonic()
         _follow(ticket, members)
-        with Holdings(self._service.pool, ticket.owner) as holdings:
-            holdings.pin(line.stored.file)
+        with ResourceScope(self._service.pool, ticket.owner) as resources:
+            resources.pin(line.stored.file)
             names, types = zip(
-                *[(name, _with_rows(each, rows)) for name, each, _ in members[0].lone.inputs], strict=True
+                *[(name, _with_rows(each, rows)) for name, each, _ in members[0].batchable.inputs], strict=True
             )
             starts, nbytes = pack(types)
-            holdings.account.charge(nbytes)  # Its members hold what it would wait for.
-            body = holdings.take(nbytes) if nbytes > INLINE_BYTES else bytearray(nbytes)
-            laid = [Laid(tensor, BODY, start) for tensor, start in zip(types, starts, strict=True)]
+            resources.account.charge(nbytes)  # Its members hold what it would wait for.
+            body = resources.take(nbytes) if nbytes > INLINE_BYTES else bytearray(nbytes)
+            laid = [TensorAt(tensor, BODY, start) for tensor, start in zip(types, starts, strict=True)]
             await _in_bulk(nbytes, lambda: _join(members, laid, view_of(body)))
 
             inference = msgspec.structs.replace(line.inference, inputs=tuple(zip(names, laid, strict=True)))
             job = Job(
-                self._service, ticket, Composed(inference, body, b""), holdings, {}, {inference.model: line.stored}
+                self._service, ticket, Composed(inference, body, b""), resources, {}, {inference.model: line.stored}
             )
             try:
                 with ticket.cancellable():
@@ -183,14 +181,14 @@ def _batches_at_once(devices: Sequence[Device]) -> int:
     return sum(device.type != "cpu" for device in working) or len({device.node_name for device in working}) or 1
 
 
-def _rows(lone: Lone) -> int:
+def _rows(batchable: Batchable) -> int:
     """0 unless all its inputs have the same number."""
-    sizes = {tensor.shape[0] if tensor.shape else 0 for _, tensor, _ in lone.inputs}
+    sizes = {tensor.shape[0] if tensor.shape else 0 for _, tensor, _ in batchable.inputs}
     return sizes.pop() if len(sizes) == 1 else 0
 
 
-def _with_rows(tensor: Type, rows: int) -> Type:
-    return Type(tensor.dtype, (rows, *tensor.shape[1:]))
+def _with_rows(tensor: TensorType, rows: int) -> TensorType:
+    return TensorType(tensor.dtype, (rows, *tensor.shape[1:]))
 
 
 def _follow(batch: Ticket, members: list[_Member]) -> None:
@@ -214,14 +212,14 @@ def _follow(batch: Ticket, members: list[_Member]) -> None:
         each.share.add_done_callback(leave)
 
 
-def _join(members: list[_Member], laid: list[Laid], body: memoryview) -> None:
+def _join(members: list[_Member], laid: list[TensorAt], body: memoryview) -> None:
     for position, whole in enumerate(laid):
-        sent = [(each.blocks, *each.lone.inputs[position][1:]) for each in members]
+        sent = [(each.blocks, *each.batchable.inputs[position][1:]) for each in members]
         parts = [source.array(view_of(blocks[source.block]), tensor) for blocks, tensor, source in sent]
         np.concatenate(parts, out=whole.type.array_at(body, whole.start))
 
 
-def _split(members: list[_Member], types: list[Type], outputs: memoryview) -> list[_Share]:
+def _split(members: list[_Member], types: list[TensorType], outputs: memoryview) -> list[_Share]:
     if len(members) == 1:
         return [_Share(types, bytearray(outputs))]
     wholes = [tensor.array_at(outputs, start) for tensor, start in zip(types, pack(types)[0], strict=True)]

@@ -26,17 +26,17 @@ from gpujobs.core.graph import pack
 from gpujobs.core.wire.answer import Media
 from gpujobs_service.db.database import Work
 from gpujobs_service.db.jobs import Idempotency, Request, Unfinished
-from gpujobs_service.http.body import Upload
+from gpujobs_service.http.body import RequestBody
 from gpujobs_service.jobs.gates import Gates, Seat
 from gpujobs_service.jobs.job import Ticket, as_error
-from gpujobs_service.jobs.placement import Choice
+from gpujobs_service.jobs.placement import Placement
 from gpujobs_service.jobs.runner import Job
 from gpujobs_service.registry.arrays import Snapshot
-from gpujobs_service.registry.models import Stored
+from gpujobs_service.registry.models import StoredModel
 from gpujobs_service.service import Service
 from gpujobs_workers.arrays.host import OnDisk
 from gpujobs_workers.arrays.storage import Storage
-from gpujobs_workers.memory.buffers import Holdings, part_of
+from gpujobs_workers.memory.buffers import ResourceScope, part_of
 
 log = logging.getLogger("gpujobs")
 
@@ -51,8 +51,8 @@ class Spooled:
     request: Request
     nbytes: int
     arrays: Snapshot
-    models: Mapping[str, Stored]
-    claims: Holdings
+    models: Mapping[str, StoredModel]
+    claims: ResourceScope
     starts: int = 0
     is_async: bool = True
     """If not, it is neither tried again nor run without a caller."""
@@ -63,13 +63,13 @@ class Spooled:
         return self.ticket.owner, self.ticket.id
 
 
-class Spool:
+class DurableQueue:
     def __init__(self, service: Service) -> None:
         self.unfinished: dict[str, Spooled] = {}
         self._drained = asyncio.Event()
         self._service = service
         self._table = service.store.jobs
-        self._gates = Gates(service.fleet)
+        self._gates = Gates(service.manager)
         self._tasks: set[asyncio.Task[None]] = set()
         service.quota.used.update(self._table.bytes_by_owner())
         for each in self._table.unfinished():
@@ -77,16 +77,21 @@ class Spool:
         self._expiry = asyncio.create_task(self._expire())
 
     async def submit(
-        self, ticket: Ticket, upload: Upload, holdings: Holdings, media: Media | None, once: Idempotency | None
+        self,
+        ticket: Ticket,
+        upload: RequestBody,
+        resources: ResourceScope,
+        media: Media | None,
+        once: Idempotency | None,
     ) -> None:
         """`media` is what a caller is waiting for. When this returns, the job is on disk."""
         service, owner = self._service, ticket.owner
         with contextlib.ExitStack() as undo:
-            claims = undo.enter_context(Holdings(service.pool, owner))
-            job = Job(service, ticket, upload, holdings)
-            outline, plan, _, [device, *_] = await job.accept(claims)
+            claims = undo.enter_context(ResourceScope(service.pool, owner))
+            job = Job(service, ticket, upload, resources)
+            spec, plan, _, [device, *_] = await job.accept(claims)
             if plan:
-                job.check_results(outline, plan, media or Media.MULTIPART)
+                job.check_results(spec, plan, media or Media.MULTIPART)
                 service.quota.check(owner, pack(plan.output_types)[1])
             arrays = {array_id: value for array_id, value in (job.arrays or {}).items() if value}
             for array_id in (job.arrays or {}).keys() - arrays.keys():
@@ -96,12 +101,12 @@ class Spool:
                 content_type=upload.content_type,
                 query=upload.query,
                 arrays={array_id: tensor for array_id, (_, tensor) in arrays.items()},
-                kept_ids=outline.kept_ids,
+                kept_ids=spec.kept_ids,
                 device=device.id,
-                is_users=bool(outline.kernels or outline.models),
-                label=outline.label,
-                encoding=outline.encoding,
-                queue_timeout_s=outline.queue_timeout_s,
+                is_users=bool(spec.kernels or spec.models),
+                label=spec.label,
+                encoding=spec.encoding,
+                queue_timeout_s=spec.queue_timeout_s,
                 models={model_id: each.model for model_id, each in job.models.items()},
             )
             nbytes = len(upload.body) + _ROW_BYTES
@@ -150,7 +155,7 @@ class Spool:
 
     def _resume(self, saved: Unfinished) -> None:
         (owner, job_id), request = saved.key, saved.request
-        ticket, claims = Ticket(owner, job_id), Holdings(self._service.pool, owner)
+        ticket, claims = Ticket(owner, job_id), ResourceScope(self._service.pool, owner)
         ticket.label = request.label
         arrays: Snapshot = {}
         for position, (array_id, tensor) in enumerate(request.arrays.items()):
@@ -160,10 +165,10 @@ class Spool:
         for position, (model_id, model) in enumerate(request.models.items()):
             if stored := self._service.models.resume(model_id, model, self._table.model_file(job_id, position), claims):
                 models[model_id] = stored
-        self._service.catalog.renew_promise(request.kept_ids, claims)
+        self._service.array_registry.renew_promise(request.kept_ids, claims)
         self._begin(Spooled(ticket, request, saved.nbytes, arrays, models, claims, saved.starts))
 
-    def _begin(self, job: Spooled, choice: Choice | None = None) -> None:
+    def _begin(self, job: Spooled, choice: Placement | None = None) -> None:
         def count_start() -> None:
             job.starts += 1
             self._table.note_starts(job.key, job.starts)
@@ -232,14 +237,14 @@ class Spool:
 
     async def _attempt(self, job: Spooled, seat: Seat) -> None:
         service, ticket, request = self._service, job.ticket, job.request
-        with Holdings(service.pool, ticket.owner) as holdings:
+        with ResourceScope(service.pool, ticket.owner) as resources:
             with ticket.cancellable():
-                if (body := await self._table.payload(job.key, job.nbytes - _ROW_BYTES, holdings)) is None:
+                if (body := await self._table.payload(job.key, job.nbytes - _ROW_BYTES, resources)) is None:
                     raise RunFailed("the job's request is missing from the data directory")
                 if len(job.models) < len(request.models):
                     raise RunFailed("the job's model is missing from the data directory")
-                upload = Upload(request.content_type, request.query, body)
-                attempt = Job(service, ticket, upload, holdings, job.arrays, job.models)
+                upload = RequestBody(request.content_type, request.query, body)
+                attempt = Job(service, ticket, upload, resources, job.arrays, job.models)
                 waited_s = 0 if job.starts else time.monotonic() - ticket.since
                 try:
                     accepted = await attempt.accept()

@@ -6,23 +6,23 @@ from collections import defaultdict
 from typing import Any
 
 from gpujobs.core.errors import DeviceUnavailable
-from gpujobs_service.jobs.placement import Choice
+from gpujobs_service.jobs.placement import Placement
 from gpujobs_workers.devices.device import Device
-from gpujobs_workers.devices.manager import Fleet
+from gpujobs_workers.devices.manager import DeviceManager
 
 _IN_A_LANE = 2
 
 
 class Gates:
-    def __init__(self, fleet: Fleet[Device]) -> None:
-        self.fleet = fleet
+    def __init__(self, manager: DeviceManager[Device]) -> None:
+        self.manager = manager
         self.by_lane: defaultdict[object, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(_IN_A_LANE))
 
 
 class Seat:
     """One job's place at a gate. From the moment it has one, the job counts as waiting for its device."""
 
-    def __init__(self, gates: Gates, owner: str, device_id: str, is_users: bool, choice: Choice | None) -> None:
+    def __init__(self, gates: Gates, owner: str, device_id: str, is_users: bool, choice: Placement | None) -> None:
         self.choice = choice
         """Once it is known what the job needs, it can change to a better gate whenever a node comes or goes."""
         self._gates = gates
@@ -35,7 +35,7 @@ class Seat:
 
     def count(self) -> None:
         self.uncount()
-        for device in self._gates.fleet.devices:
+        for device in self._gates.manager.devices:
             if device.id == self._device_id:
                 self._counted.enter_context(device.expecting(self._owner))
 
@@ -54,7 +54,7 @@ class Seat:
             self.count()
             if self._entry[1].done():
                 return
-            await asyncio.wait([self._entry[1], self._gates.fleet.changed], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([self._entry[1], self._gates.manager.changed], return_when=asyncio.FIRST_COMPLETED)
 
     def close(self) -> None:
         self.uncount()

@@ -11,9 +11,9 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
 from gpujobs.core.errors import Cancelled, Error, RunFailed
-from gpujobs.core.graph import Type
+from gpujobs.core.graph import TensorType
 from gpujobs.core.records import BatchReport, JobRecord, Kept, Output, Report, Status, Timing, Timings, problem
-from gpujobs_workers.ipc.messages import Ran
+from gpujobs_workers.ipc.messages import RunResult
 from gpujobs_workers.scheduling.policy import Budget
 
 log = logging.getLogger("gpujobs")
@@ -29,9 +29,9 @@ class Ticket:
     label: str | None = None
     device: str | None = None
     is_running = is_spooled = is_over = is_cancelled = is_overdue = False
-    outputs: tuple[Sequence[str], Sequence[Type]] = (), ()
+    outputs: tuple[Sequence[str], Sequence[TensorType]] = (), ()
     kept: Sequence[Kept] = ()
-    ran: Ran | None = None
+    ran: RunResult | None = None
     batch: BatchReport | None = None
     error: Error | None = None
     total_s: float | None = None
@@ -181,7 +181,7 @@ def as_error(exception: Exception) -> Error:
     return RunFailed(f"the service met an unexpected {type(exception).__name__}, which its log describes")
 
 
-def _reports(ran: Ran | None, batch: BatchReport | None) -> list[Report]:
+def _reports(ran: RunResult | None, batch: BatchReport | None) -> list[Report]:
     if ran is None:
         return [Report(step=0, batch=batch)] if batch else []
     reports = {each.step: Report(step=each.step, stdout=each.text) for each in ran.printed}

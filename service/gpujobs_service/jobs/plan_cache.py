@@ -9,14 +9,14 @@ from typing import NamedTuple
 from cachetools import FIFOCache
 
 from gpujobs.core.check.job import Checked
-from gpujobs.core.graph import Type
+from gpujobs.core.graph import TensorType
 from gpujobs.core.limits import Limits
 from gpujobs.core.wire.npy import split_npy
 from gpujobs.core.wire.request import Format, body_format, is_npy
-from gpujobs_service.http.body import Upload
+from gpujobs_service.http.body import RequestBody
 from gpujobs_workers.memory.buffers import view_of
 
-LookUp = Callable[[Iterable[str]], dict[str, Type | None]]
+LookUp = Callable[[Iterable[str]], dict[str, TensorType | None]]
 """From the ids that a job mentions to the types of those that exist."""
 
 _MOST_FILES = 8
@@ -33,13 +33,13 @@ class Split(NamedTuple):
 
 class _Entry(NamedTuple):
     array_ids: frozenset[str]
-    stored: Mapping[str, Type | None]
+    stored: Mapping[str, TensorType | None]
     checked: Checked
     places: list[slice]
     """Where in the literals each payload goes."""
 
 
-def split(upload: Upload, limits: Limits, context: Hashable) -> Split | None:
+def split(upload: RequestBody, limits: Limits, context: Hashable) -> Split | None:
     """None for a request that is not worth remembering. `context` is whatever else its plan depends on."""
     content_type, query, body = upload
     stated, view = body_format(content_type), view_of(body)
@@ -76,7 +76,7 @@ class Memo:
         return entry.checked._replace(literals=literals)
 
     def remember(
-        self, request: Split, array_ids: frozenset[str], stored: Mapping[str, Type | None], checked: Checked
+        self, request: Split, array_ids: frozenset[str], stored: Mapping[str, TensorType | None], checked: Checked
     ) -> None:
         # A payload is known by its text, so that has to be its own, and to have become exactly one tensor.
         places = [checked.decoded.get(payload.decode(), []) for payload in request.payloads]

@@ -19,7 +19,7 @@ from gpujobs.core.graph import aligned, pack
 from gpujobs.core.wire.answer import Media
 from gpujobs.core.wire.npy import split_npy
 from gpujobs.core.wire.request import body_format, is_npy
-from gpujobs_service.http.body import Upload
+from gpujobs_service.http.body import RequestBody
 from gpujobs_service.http.protocol import Repeat
 from gpujobs_service.http.responses import rendering_bytes, write_here
 from gpujobs_service.jobs.job import Ticket, as_error
@@ -45,7 +45,7 @@ class Shortcuts:
         self._service = service
         self.takers: dict[bytes, _Fork] = {}
 
-    def learn(self, head: bytes, upload: Upload, job: Job, finished: Finished, media: Media) -> None:
+    def learn(self, head: bytes, upload: RequestBody, job: Job, finished: Finished, media: Media) -> None:
         if not (isinstance(body := upload.body, bytes) and _deserves_one(job, finished, media)):
             return
         if not is_npy(body_format(upload.content_type), view := memoryview(body)):
@@ -84,17 +84,15 @@ def _bound(known: dict[Any, Any], most: int) -> None:
 
 
 def _deserves_one(job: Job, finished: Finished, media: Media) -> bool:
-    outline, plan, ticket = finished.outline, finished.plan, job.ticket
+    spec, plan, ticket = finished.spec, finished.plan, job.ticket
     return (
         ticket.budget.worked_s <= _TURN_S
-        and not (
-            job.arrays or outline.kept_ids or outline.kernels or outline.models or (ticket.ran and ticket.ran.timed)
-        )
+        and not (job.arrays or spec.kept_ids or spec.kernels or spec.models or (ticket.ran and ticket.ran.timed))
         and any(each.id == ticket.device for each in (job.choice.favourites if job.choice else ()))
-        and outline.timeout_s >= _SHORTEST_TIMEOUT_S
-        and outline.queue_timeout_s is None
+        and spec.timeout_s >= _SHORTEST_TIMEOUT_S
+        and spec.queue_timeout_s is None
         and len(finished.outputs) <= INLINE_BYTES
-        and not rendering_bytes(plan.output_types, media, outline.encoding)
+        and not rendering_bytes(plan.output_types, media, spec.encoding)
     )
 
 
@@ -104,7 +102,7 @@ class _Shortcut:
         self.is_closed = False
         self._service = service
         self._choice, self._literals, self._like = first.choice, first.literals, first.ticket
-        self._outline, self._plan = finished.outline, finished.plan
+        self._outline, self._plan = finished.spec, finished.plan
         self._media = media
         self._step = aligned(pack(self._plan.output_types)[1])
         self._most_that_fit = INLINE_BYTES // max(self._step, len(first.body), 1)

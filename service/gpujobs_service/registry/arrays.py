@@ -15,7 +15,7 @@ from cachetools import TTLCache
 
 from gpujobs.core.dtypes import Array
 from gpujobs.core.errors import ArrayNotFound, Conflict, NotFound, StorageFull, brief
-from gpujobs.core.graph import Type
+from gpujobs.core.graph import TensorType
 from gpujobs.core.records import ArrayRecord
 from gpujobs_service.db.arrays import ArrayTable, Row
 from gpujobs_service.db.database import Key, Work
@@ -24,7 +24,7 @@ from gpujobs_service.settings import Settings
 from gpujobs_workers.arrays.host import OnDisk
 from gpujobs_workers.arrays.residency import Residency
 from gpujobs_workers.arrays.storage import Storage
-from gpujobs_workers.memory.buffers import Holdings
+from gpujobs_workers.memory.buffers import ResourceScope
 
 log = logging.getLogger("gpujobs")
 
@@ -36,11 +36,11 @@ class Entry:
     used_at: float
 
 
-Snapshot = dict[str, tuple[Storage, Type] | None]
+Snapshot = dict[str, tuple[Storage, TensorType] | None]
 """The values that ids had when a job was accepted. None stands for one that an unfinished job will keep."""
 
 
-class Catalog:
+class ArrayRegistry:
     def __init__(self, settings: Settings, table: ArrayTable, residency: Residency, quota: Quota) -> None:
         self._settings = settings
         self._table = table
@@ -88,38 +88,38 @@ class Catalog:
             expires_at=None if entry.durable else datetime.fromtimestamp(expiry, UTC).isoformat("T", "milliseconds"),
         )
 
-    def hold(self, key: Key, holdings: Holdings) -> tuple[Storage, Type]:
+    def hold(self, key: Key, resources: ResourceScope) -> tuple[Storage, TensorType]:
         """The id's value now, which stays readable until the holdings are released."""
         entry = self.find(key)
         entry.used_at = time.time()
         entry.storage.holders += 1
-        holdings.defer(self._residency.release, entry.storage)
+        resources.defer(self._residency.release, entry.storage)
         return entry.storage, entry.storage.type
 
-    def snapshot(self, ids: Iterable[str], holdings: Holdings) -> Snapshot:
-        keys = [(holdings.owner, array_id) for array_id in ids]
+    def snapshot(self, ids: Iterable[str], resources: ResourceScope) -> Snapshot:
+        keys = [(resources.owner, array_id) for array_id in ids]
         for key in keys:
             if key in self._lost and key not in self._promised:
                 raise ArrayNotFound(self._lost[key])
         return {
-            key[1]: None if key in self._promised else self.hold(key, holdings)
+            key[1]: None if key in self._promised else self.hold(key, resources)
             for key in keys
             if key in self._promised or key in self._entries
         }
 
-    def promise(self, ids: Sequence[str], read: Snapshot, holdings: Holdings) -> None:
+    def promise(self, ids: Sequence[str], read: Snapshot, resources: ResourceScope) -> None:
         """Until the holdings are released, other jobs cannot read these ids."""
-        keys = [(holdings.owner, array_id) for array_id in ids]
+        keys = [(resources.owner, array_id) for array_id in ids]
         for key in keys:
             # A job that replaces what it read must not undo a change that it did not see.
             if (value := read.get(key[1])) and not self._is_settled(key, *value):
                 raise Conflict(f"another request is changing {key[1]!r}; send this job again")
-        self.renew_promise(ids, holdings)
+        self.renew_promise(ids, resources)
 
-    def renew_promise(self, ids: Sequence[str], holdings: Holdings) -> None:
-        self._promised.update(holdings.defer(self._withdraw, [(holdings.owner, array_id) for array_id in ids]))
+    def renew_promise(self, ids: Sequence[str], resources: ResourceScope) -> None:
+        self._promised.update(resources.defer(self._withdraw, [(resources.owner, array_id) for array_id in ids]))
 
-    def check_room(self, owner: str, types: Mapping[str, Type]) -> int:
+    def check_room(self, owner: str, types: Mapping[str, TensorType]) -> int:
         """Refuse unless these ids could get values of these types. Returns the bytes that that would add."""
         old = [entry.storage.type for array_id in types if (entry := self._entries.get((owner, array_id)))]
         if len(old) < len(types) and self._counts[owner] + len(types) - len(old) > self._settings.max_arrays:
@@ -162,7 +162,7 @@ class Catalog:
             if key in self._promised:
                 raise Conflict(f"an unfinished job will keep {key[1]!r}; wait for its answer, then append again")
             first_row, *row = storage.type.shape
-            whole = Type(storage.type.dtype, (first_row + len(rows), *row))
+            whole = TensorType(storage.type.dtype, (first_row + len(rows), *row))
 
             async def commit() -> None:
                 assert isinstance(storage.host, OnDisk)
@@ -200,7 +200,7 @@ class Catalog:
     def _withdraw(self, keys: Iterable[Key]) -> None:
         self._promised -= Counter(keys)
 
-    def _is_settled(self, key: Key, storage: Storage, tensor: Type) -> bool:
+    def _is_settled(self, key: Key, storage: Storage, tensor: TensorType) -> bool:
         if key in self._promised or key in self._changes:
             return False
         return key in self._entries and self._entries[key].storage is storage and storage.type == tensor

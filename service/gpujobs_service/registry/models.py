@@ -15,13 +15,13 @@ from gpujobs_service.db.database import Key
 from gpujobs_service.db.models import ModelTable, is_whole
 from gpujobs_service.registry.quota import Quota
 from gpujobs_workers.memory import disk
-from gpujobs_workers.memory.buffers import Holdings, Window
+from gpujobs_workers.memory.buffers import ResourceScope, Window
 from gpujobs_workers.memory.files import File
 
 log = logging.getLogger("gpujobs")
 
 
-class Stored(NamedTuple):
+class StoredModel(NamedTuple):
     model: Model
     file: File
 
@@ -30,15 +30,15 @@ class Stored(NamedTuple):
         return Window(self.file, 0, self.model.nbytes)
 
 
-class Models:
+class ModelRegistry:
     def __init__(self, table: ModelTable, most: int, quota: Quota) -> None:
         self._table = table
         self._most = most
         self._quota = quota
-        self._stored: defaultdict[str, dict[str, Stored]] = defaultdict(dict)
+        self._stored: defaultdict[str, dict[str, StoredModel]] = defaultdict(dict)
         self._changing: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         for key, model in table.load().items():
-            self._bind(key, Stored(model, File(path := table.path(model.version))))
+            self._bind(key, StoredModel(model, File(path := table.path(model.version))))
             if not is_whole(path, model):
                 log.error("the model %r cannot be run, because %s is missing or cut short", key[1], path)
 
@@ -50,21 +50,21 @@ class Models:
             raise NotFound(f"no model has the id {brief(key[1])}; GET /models lists them")
         return self._stored[key[0]][key[1]].model
 
-    def hold(self, model_id: str, holdings: Holdings) -> Stored:
+    def hold(self, model_id: str, resources: ResourceScope) -> StoredModel:
         """The id's model now, which stays until the holdings are released."""
-        if (stored := self._stored[holdings.owner].get(model_id)) is None:
+        if (stored := self._stored[resources.owner].get(model_id)) is None:
             reason = f"no model has the id {brief(model_id)}; PUT /models/ID stores one, and GET /models lists them"
             raise ModelNotFound(reason, field="model")
-        holdings.pin(stored.file)
+        resources.pin(stored.file)
         return stored
 
-    def resume(self, model_id: str, model: Model, link: Path, holdings: Holdings) -> Stored | None:
+    def resume(self, model_id: str, model: Model, link: Path, resources: ResourceScope) -> StoredModel | None:
         """What an async job was accepted with, before a restart."""
-        if (current := self._stored[holdings.owner].get(model_id)) and current.model == model:
-            return self.hold(model_id, holdings)
+        if (current := self._stored[resources.owner].get(model_id)) and current.model == model:
+            return self.hold(model_id, resources)
         if not is_whole(link, model):
             return None
-        return Stored(model, holdings.defer(File.close, holdings.pin(File(link, is_link=True))))
+        return StoredModel(model, resources.defer(File.close, resources.pin(File(link, is_link=True))))
 
     async def put(
         self, key: Key, content: memoryview, batching: Batching | None, load: Callable[[Window], Awaitable[Interface]]
@@ -81,7 +81,7 @@ class Models:
                 async with self._changing[key[0]]:
                     self._check_room(key, 0)
                     await self._table.put(key, model)
-                    return model, self._bind(key, Stored(model, file))
+                    return model, self._bind(key, StoredModel(model, file))
         except Exception:
             file.close()
             raise
@@ -92,7 +92,7 @@ class Models:
             await self._table.delete(key)
             self._stored[key[0]].pop(key[1]).file.close()
 
-    def _bind(self, key: Key, stored: Stored) -> bool:
+    def _bind(self, key: Key, stored: StoredModel) -> bool:
         owner, model_id = key
         if old := self._stored[owner].get(model_id):
             old.file.close()

@@ -4,15 +4,15 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Mapping
 
-from gpujobs.core.check.plan import Posted
+from gpujobs.core.check.plan import ProgramRequest
 from gpujobs.core.errors import NotFound, ProgramNotFound, StorageFull, TooLarge, brief
 from gpujobs.core.programs import (
-    Kernel,
+    KernelInfo,
+    KernelRef,
     Language,
     Parameter,
     Program,
     Signature,
-    Wanted,
     kernel_not_found,
     kernels_named,
 )
@@ -24,11 +24,11 @@ from gpujobs_service.registry.quota import Quota
 from gpujobs_workers.devices.builds import Binary, Builds, build_key
 from gpujobs_workers.devices.device import Device
 from gpujobs_workers.ipc.messages import Build
-from gpujobs_workers.memory.buffers import Holdings
+from gpujobs_workers.memory.buffers import ResourceScope
 from gpujobs_workers.scheduling.policy import Budget
 
 
-class Programs:
+class ProgramRegistry:
     def __init__(self, table: ProgramTable, builds: Builds, most: int, quota: Quota) -> None:
         self._table = table
         self._builds = builds
@@ -39,7 +39,7 @@ class Programs:
         for (owner, _), listed in self._index.items():
             quota.used[owner] += listed.nbytes
 
-    async def add(self, owner: str, posted: Posted, device: Device, budget: Budget) -> ProgramRecord:
+    async def add(self, owner: str, posted: ProgramRequest, device: Device, budget: Budget) -> ProgramRecord:
         """Posting a program again adds to its template instances."""
         key, program = (owner, posted.program.identify()), posted.program
         if not posted.is_stored:
@@ -74,16 +74,16 @@ class Programs:
         raise _absent(key)
 
     async def find_kernel(
-        self, wanted: Wanted, sent: Mapping[str, Program], device: Device, budget: Budget, holdings: Holdings
+        self, wanted: KernelRef, sent: Mapping[str, Program], device: Device, budget: Budget, resources: ResourceScope
     ) -> tuple[Signature, Binary]:
         """All of a program's kernels come from one build. A template's other instances each get their own."""
-        key, name = (holdings.owner, wanted.program_id), wanted.name
+        key, name = (resources.owner, wanted.program_id), wanted.name
         language = self.language(key, sent)
         builds = [() if key[1] in sent else self._names(key)]
         if language == "cuda" and name and name not in builds[0]:  # The compiler may know it by another name.
             builds = [(name,)] if "<" in name and not builds[0] else [*builds, (name,)]
         for names in builds:
-            binary = holdings.pin(await self._build(key, sent, names, device, budget))
+            binary = resources.pin(await self._build(key, sent, names, device, budget))
             if found := kernels_named(name, binary.contents.kernels):
                 break
         if len({each.symbol for each in found}) != 1:
@@ -148,7 +148,7 @@ def _absent(key: Key) -> ProgramNotFound:
     return ProgramNotFound(f"no program has the id {brief(key[1])}; POST /programs stores one", field="program")
 
 
-def _describe(kernel: Kernel) -> KernelRecord:
+def _describe(kernel: KernelInfo) -> KernelRecord:
     record = KernelRecord(
         name=kernel.name,
         params=list(map(_describe_parameter, kernel.parameters)),

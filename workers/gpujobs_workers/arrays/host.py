@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from gpujobs.core.dtypes import Array
-from gpujobs.core.graph import Type
+from gpujobs.core.graph import TensorType
 from gpujobs.core.wire.npy import MAGIC
 from gpujobs_workers.ipc.framing import INLINE_BYTES
 from gpujobs_workers.memory import disk
@@ -33,7 +33,7 @@ class Small(Handle):
     def block(self, start: int, end: int) -> Block:
         return self._data[start:end]
 
-    def write(self, start: int, values: Array, whole: Type) -> None:
+    def write(self, start: int, values: Array, whole: TensorType) -> None:
         self._data = self._data[:start] + values.tobytes()
 
 
@@ -50,7 +50,7 @@ class InMemory(Mapped):
     def block(self, start: int, end: int) -> Block:
         return Window(self, start, end - start)
 
-    def write(self, start: int, values: Array, whole: Type) -> None:
+    def write(self, start: int, values: Array, whole: TensorType) -> None:
         np.copyto(np.frombuffer(self.whole, values.dtype, values.size, start).reshape(values.shape), values)
 
 
@@ -69,7 +69,7 @@ class OnDisk(File):
             return os.pread(fd, end - start, _HEADER_BYTES + start)
         return Window(self, _HEADER_BYTES + start, end - start)
 
-    def write(self, start: int, values: Array, whole: Type) -> None:
+    def write(self, start: int, values: Array, whole: TensorType) -> None:
         """The header is only brought up to date once the rows are there."""
         disk.require_space(self.path.parent, values.nbytes)
         if start and (not self.path.exists() or self.path.stat().st_size < _HEADER_BYTES + start):
@@ -84,13 +84,13 @@ class OnDisk(File):
     def sync(self) -> None:
         disk.sync(self.path, self.path.parent)
 
-    def holds(self, whole: Type) -> bool:
+    def holds(self, whole: TensorType) -> bool:
         return self.path.exists() and self.path.stat().st_size >= _HEADER_BYTES + whole.nbytes
 
-    def has_more_than(self, whole: Type) -> bool:
+    def has_more_than(self, whole: TensorType) -> bool:
         return self.path.exists() and self.path.stat().st_size > _HEADER_BYTES + whole.nbytes
 
-    def cut_back(self, whole: Type) -> None:
+    def cut_back(self, whole: TensorType) -> None:
         """Undo an append that a crash interrupted."""
         self.write(whole.nbytes, np.empty(0), whole)
 
@@ -98,7 +98,7 @@ class OnDisk(File):
 HostCopy = Small | InMemory | OnDisk
 
 
-def _header(whole: Type) -> bytes:
+def _header(whole: TensorType) -> bytes:
     descr = "<V2" if whole.dtype == "bfloat16" else np.dtype(whole.dtype).str
     text = repr({"descr": descr, "fortran_order": False, "shape": whole.shape}).ljust(_HEADER_BYTES - 11) + "\n"
     return MAGIC + b"\1\0" + len(text).to_bytes(2, "little") + text.encode()

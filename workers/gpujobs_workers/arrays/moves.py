@@ -2,9 +2,9 @@
 
 import msgspec
 
-from gpujobs.core.graph import BODY, FIRST_ARRAY, Graph, Input, OpStep, Type
+from gpujobs.core.graph import BODY, FIRST_ARRAY, Graph, Input, OpStep, TensorType
 from gpujobs_workers.arrays.storage import DeviceCopy
-from gpujobs_workers.ipc.messages import ArrayRef, Keeping, Run
+from gpujobs_workers.ipc.messages import ArrayRef, KeepRef, Run
 from gpujobs_workers.memory.buffers import Block, Buffer
 from gpujobs_workers.scheduling.policy import Budget
 
@@ -21,7 +21,7 @@ async def upload(copy: DeviceCopy, rest: Block, earlier: DeviceCopy | None) -> N
         join = OpStep(0, "concatenate", (1, 0), ("uint8", "uint8"), (2,), {"axis": 0, "flatten": False})
         graph = Graph(types, inputs, [join], [], kept=[2])
     arrays = [ArrayRef(earlier.nbytes, earlier.id, shared=True)] if earlier else []
-    run = Run(msgspec.msgpack.encode(graph), arrays, [Keeping(False, copy.id, copy.shared)])
+    run = Run(msgspec.msgpack.encode(graph), arrays, [KeepRef(False, copy.id, copy.shared)])
     handles = [copy, earlier] if earlier else [copy]
     _, answer = await copy.device.run(None, run, [b"", rest, b"", b""], handles, _budget(copy))
     copy.fd = answer.fds[0] if copy.shared else None
@@ -33,8 +33,8 @@ async def download(copy: DeviceCopy, into: Buffer) -> None:
     await copy.device.run(None, run, [into, b"", b"", b""], [copy], _budget(copy))
 
 
-def as_bytes(count: int) -> Type:
-    return Type("uint8", (count,))
+def as_bytes(count: int) -> TensorType:
+    return TensorType("uint8", (count,))
 
 
 def _input(value: int, block: int, count: int) -> Input:

@@ -11,12 +11,12 @@ import numpy as np
 
 from gpujobs.core.dtypes import Array
 from gpujobs.core.errors import DeviceBusy, OutOfMemory, StorageFull
-from gpujobs.core.graph import Type
+from gpujobs.core.graph import TensorType
 from gpujobs_workers.arrays import moves
 from gpujobs_workers.arrays.host import HostCopy, InMemory, OnDisk, Small
 from gpujobs_workers.arrays.storage import DeviceCopy, Storage
 from gpujobs_workers.devices.local import LocalDevice
-from gpujobs_workers.devices.physical import Card
+from gpujobs_workers.devices.physical import PhysicalDevice
 from gpujobs_workers.memory.buffers import Buffer, BufferPool, most_open_files, view_of
 
 _DEFAULT_SHARE = 0.75
@@ -45,10 +45,10 @@ class Residency:
         self._directory = directory
         self._device_bytes = device_bytes
         self._host_bytes = host_bytes
-        self._on_cards: defaultdict[Card, _Ledger[DeviceCopy]] = defaultdict(_Ledger)
+        self._on_devices: defaultdict[PhysicalDevice, _Ledger[DeviceCopy]] = defaultdict(_Ledger)
         self._in_memory = _Ledger[Storage]()
 
-    async def create(self, tensor: Type, values: Array, *, on_disk: bool, room: int = 0) -> Storage:
+    async def create(self, tensor: TensorType, values: Array, *, on_disk: bool, room: int = 0) -> Storage:
         storage = Storage(tensor)
         async with storage.moving:
             await self._rehouse(storage, max(tensor.nbytes, room), values, on_disk=on_disk)
@@ -71,8 +71,8 @@ class Residency:
     def touch(self, storage: Storage, device: LocalDevice) -> None:
         if storage in self._in_memory:
             self._in_memory.move_to_end(storage)
-        if (copy := storage.copies.get(device)) and copy in self._on_cards[device.card]:
-            self._on_cards[device.card].move_to_end(copy)
+        if (copy := storage.copies.get(device)) and copy in self._on_devices[device.physical]:
+            self._on_devices[device.physical].move_to_end(copy)
 
     async def on_host(self, storage: Storage) -> HostCopy:
         while storage.host is None:
@@ -91,7 +91,7 @@ class Residency:
             return storage.host.path
 
     async def extend(
-        self, storage: Storage, whole: Type, rows: Array, commit: Callable[[], Awaitable[None]] | None
+        self, storage: Storage, whole: TensorType, rows: Array, commit: Callable[[], Awaitable[None]] | None
     ) -> None:
         """Add rows. If there is a `commit`, they are synced first, and they only count once it has returned."""
         async with self._moving(storage):
@@ -138,14 +138,14 @@ class Residency:
         """An empty copy, counted against its card's limit, to be adopted or dropped; or None if there is no room."""
         copy = DeviceCopy(device, nbytes, shared=device.spec.shares(nbytes))
         if device.type != "cpu":  # Which reads the host's copy.
-            if self._on_cards[device.card].total + nbytes > self._limit(device):
+            if self._on_devices[device.physical].total + nbytes > self._limit(device):
                 return None
-            self._on_cards[device.card].enter(copy, nbytes)
+            self._on_devices[device.physical].enter(copy, nbytes)
         return copy
 
     async def make_room(self, device: LocalDevice, nbytes: int) -> None:
         if nbytes <= self._limit(device):
-            await self._evict(device.card, self._limit(device) - nbytes)
+            await self._evict(device.physical, self._limit(device) - nbytes)
 
     def adopt(self, storage: Storage, copy: DeviceCopy) -> None:
         if earlier := storage.copies.get(copy.device):
@@ -153,7 +153,7 @@ class Residency:
         storage.copies[copy.device], copy.storage = copy, storage
 
     def drop(self, copy: DeviceCopy) -> None:
-        self._on_cards[copy.device.card].strike(copy)
+        self._on_devices[copy.device.physical].strike(copy)
         if copy.storage:
             del copy.storage.copies[copy.device]
             copy.storage = None
@@ -161,9 +161,9 @@ class Residency:
 
     async def relieve(self, device: LocalDevice) -> bool:
         """A job has run out of memory: free an eighth of the card. False if no array could be moved off it."""
-        ledger = self._on_cards[device.card]
+        ledger = self._on_devices[device.physical]
         before = ledger.total
-        await self._evict(device.card, max(before - device.spec.total_bytes // 8, 0))
+        await self._evict(device.physical, max(before - device.spec.total_bytes // 8, 0))
         return ledger.total < before
 
     def _count_in_memory(self, storage: Storage, host: HostCopy) -> None:
@@ -178,8 +178,8 @@ class Residency:
         if copy.device.type != "cpu" and copy.nbytes:
             await moves.upload(copy, host.block(earlier.nbytes if earlier else 0, copy.nbytes), earlier)
 
-    async def _evict(self, card: Card, most_bytes: int) -> None:
-        ledger = self._on_cards[card]
+    async def _evict(self, physical: PhysicalDevice, most_bytes: int) -> None:
+        ledger = self._on_devices[physical]
         while ledger.total > most_bytes:
             idle = (each for each in ledger if each.storage and not each.pins and not each.storage.moving.locked())
             if (copy := next(idle, None)) is None or (storage := copy.storage) is None:

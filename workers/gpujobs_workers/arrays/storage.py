@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable
 
-from gpujobs.core.graph import Type
+from gpujobs.core.graph import TensorType
 from gpujobs_workers.arrays.host import HostCopy
 from gpujobs_workers.devices.local import LocalDevice
 from gpujobs_workers.memory.buffers import Handle
@@ -27,7 +27,7 @@ class DeviceCopy(Handle):
 class Storage:
     """Appending makes `type` grow. A job reads the rows that there were when it was accepted."""
 
-    def __init__(self, tensor: Type, host: HostCopy | None = None) -> None:
+    def __init__(self, tensor: TensorType, host: HostCopy | None = None) -> None:
         self.type = tensor
         self.host = host
         self.copies: dict[LocalDevice, DeviceCopy] = {}

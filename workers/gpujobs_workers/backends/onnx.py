@@ -8,9 +8,9 @@ import onnxruntime
 from onnx import helper, numpy_helper
 
 from gpujobs.core.dtypes import ITEMSIZE, KIND, NUMPY, Array
-from gpujobs.core.graph import OpStep, Type
+from gpujobs.core.graph import OpStep, TensorType
 from gpujobs_workers.devices.spec import DeviceSpec
-from gpujobs_workers.runtime.context import Job
+from gpujobs_workers.runtime.context import RunContext
 from gpujobs_workers.runtime.host import HostEngine, host_device, plain
 
 _OPSET, _IR_VERSION = 21, 10
@@ -24,7 +24,9 @@ def discover() -> list[DeviceSpec]:
 
 
 class OnnxEngine(HostEngine):
-    def compute(self, step: OpStep, inputs: list[Array], result: Type, out: Array | None, job: Job) -> list[Array]:
+    def compute(
+        self, step: OpStep, inputs: list[Array], result: TensorType, out: Array | None, job: RunContext
+    ) -> list[Array]:
         # ONNX Runtime refuses some empty products, and leaves others unwritten.
         if not inputs or not all(each.size for each in inputs):
             session = _fill_session(result.dtype, step.op == "ones")

@@ -10,7 +10,7 @@ import psutil
 from gpujobs.core.errors import DeviceUnavailable, Error, QueueFull, QueueTimeout, Timeout, WorkerLost
 from gpujobs_workers.devices.local import LocalDevice
 from gpujobs_workers.ipc import selftest
-from gpujobs_workers.ipc.messages import Measure, Ran
+from gpujobs_workers.ipc.messages import Measure, RunResult
 from gpujobs_workers.process.worker import Worker
 from gpujobs_workers.scheduling.lane import Lane
 from gpujobs_workers.scheduling.policy import Budget
@@ -67,7 +67,7 @@ async def watch(device: LocalDevice, interval_s: float) -> None:
 
 async def _add(lane: Lane, patience_s: float) -> None:
     body, expected = selftest.draw_sum()
-    _, answer = await lane.call(selftest.SUM, [b"", body, b""], Ran, Budget(_PROBE_S, patience_s, _OWNER))
+    _, answer = await lane.call(selftest.SUM, [b"", body, b""], RunResult, Budget(_PROBE_S, patience_s, _OWNER))
     if answer.data != expected:
         wrong = DeviceUnavailable(f"{lane.name} got a sum wrong")
         if lane.worker:

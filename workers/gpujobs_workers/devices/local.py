@@ -12,12 +12,12 @@ from gpujobs.core.errors import Error
 from gpujobs.core.models import Interface
 from gpujobs.core.records import DeviceState, Fault, Role
 from gpujobs_workers.devices.device import Device, fault_of
-from gpujobs_workers.devices.physical import Card
+from gpujobs_workers.devices.physical import PhysicalDevice
 from gpujobs_workers.devices.spec import DeviceSpec
-from gpujobs_workers.ipc.messages import Build, Built, Load, Loaded, Measure, Measured, Ran, Run
+from gpujobs_workers.ipc.messages import Build, Built, Load, Loaded, Measure, Measured, Run, RunResult
 from gpujobs_workers.memory.buffers import Block, Handle, Window
 from gpujobs_workers.process.start import Spare
-from gpujobs_workers.process.worker import Answer, Worker
+from gpujobs_workers.process.worker import Reply, Worker
 from gpujobs_workers.scheduling.lane import Lane
 from gpujobs_workers.scheduling.policy import Budget, Policy
 
@@ -27,19 +27,19 @@ _PROBE_IDLE_S = 30
 
 
 class LocalDevice(Device):
-    def __init__(self, device_id: str, spec: DeviceSpec, policy: Policy, card: Card) -> None:
+    def __init__(self, device_id: str, spec: DeviceSpec, policy: Policy, physical: PhysicalDevice) -> None:
         super().__init__(device_id, spec, socket.gethostname(), policy.max_queued)
-        self.card = card
+        self.physical = physical
         self.restarts = 0
         self.last_fault: Fault | None = None
         self.faulty_owner: str | None = None
         self.free_bytes: int | None = None
-        self.builtin = Lane(device_id, "builtin", spec, policy, card, self._record_fault)
-        self.probe_lane = Lane(device_id, "probe", spec, dataclasses.replace(policy, idle_s=_PROBE_IDLE_S), card)
+        self.builtin = Lane(device_id, "builtin", spec, policy, physical, self._record_fault)
+        self.probe_lane = Lane(device_id, "probe", spec, dataclasses.replace(policy, idle_s=_PROBE_IDLE_S), physical)
         """For a health check beside a long job."""
         self._policy = policy
         self._user_lanes: dict[str, Lane] = {}
-        self._spare = Spare(spec, policy, card)
+        self._spare = Spare(spec, policy, physical)
         self._measuring: asyncio.Task[None] | None = None
 
     @property
@@ -68,7 +68,7 @@ class LocalDevice(Device):
         return loaded.interface
 
     async def run_plain(self, plan: Plan, body: bytes, literals: Block, budget: Budget) -> Block:
-        _, answer = await self.builtin.call(Run(plan.graph, count=plan.count), [b"", body, literals], Ran, budget)
+        _, answer = await self.builtin.call(Run(plan.graph, count=plan.count), [b"", body, literals], RunResult, budget)
         return answer.data
 
     async def run(
@@ -79,11 +79,11 @@ class LocalDevice(Device):
         copies: Sequence[Handle],
         budget: Budget,
         on_turn: Callable[[], None] | None = None,
-    ) -> tuple[Ran, Answer]:
+    ) -> tuple[RunResult, Reply]:
         """Run in `owner`'s confined worker, or, for None, the built-in one."""
         budget.ran = None
         try:
-            ran, answer = await self._lane(owner).call(run, blocks, Ran, budget, copies, on_turn)
+            ran, answer = await self._lane(owner).call(run, blocks, RunResult, budget, copies, on_turn)
         except Error:
             budget.count_building(budget.ran)
             raise
@@ -113,7 +113,9 @@ class LocalDevice(Device):
             return self.builtin
         if owner not in self._user_lanes:
             on_fault = functools.partial(self._record_fault, owner=owner)
-            self._user_lanes[owner] = Lane(self.id, "user", self.spec, self._policy, self.card, on_fault, self._spare)
+            self._user_lanes[owner] = Lane(
+                self.id, "user", self.spec, self._policy, self.physical, on_fault, self._spare
+            )
         return self._user_lanes[owner]
 
     def _record_fault(self, error: Error, owner: str | None = None) -> None:

@@ -11,8 +11,8 @@ from gpujobs_workers.arrays.residency import Residency
 from gpujobs_workers.arrays.storage import Storage
 from gpujobs_workers.devices.device import Condition, Device
 from gpujobs_workers.devices.spec import DeviceSpec, preference
-from gpujobs_workers.memory.buffers import Holdings
-from gpujobs_workers.scheduling.execution import Code, Visit
+from gpujobs_workers.memory.buffers import ResourceScope
+from gpujobs_workers.scheduling.execution import Code, Execution
 from gpujobs_workers.scheduling.policy import Budget
 
 D = TypeVar("D", bound=Device)
@@ -24,7 +24,7 @@ THIS_NODE = ""
 """What the front end's machine is numbered under. Not its host name, which a container changes at every start."""
 
 
-class Fleet(ABC, Generic[D]):
+class DeviceManager(ABC, Generic[D]):
     can_grow: ClassVar[bool] = False
     """Whether a device that it lacks may yet come."""
 
@@ -67,7 +67,7 @@ class Fleet(ABC, Generic[D]):
         """Ahead of the array's first job there."""
 
     @abstractmethod
-    def visit(self, device: D, holdings: Holdings, budget: Budget, code: Code) -> Visit: ...
+    def execution(self, device: D, resources: ResourceScope, budget: Budget, code: Code) -> Execution: ...
 
 
 class _Numbered(NamedTuple):

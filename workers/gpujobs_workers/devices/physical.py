@@ -17,7 +17,7 @@ class User(Protocol):
     def wake(self) -> None: ...
 
 
-class Card:
+class PhysicalDevice:
     def __init__(self) -> None:
         self.users: list[User] = []
         self._holder: User | None = None

@@ -12,16 +12,16 @@ from gpujobs_workers.arrays.storage import Storage
 from gpujobs_workers.devices import health
 from gpujobs_workers.devices.device import Condition
 from gpujobs_workers.devices.local import LocalDevice
-from gpujobs_workers.devices.manager import THIS_NODE, Fleet, Numbering, identify
-from gpujobs_workers.devices.physical import Card
+from gpujobs_workers.devices.manager import THIS_NODE, DeviceManager, Numbering, identify
+from gpujobs_workers.devices.physical import PhysicalDevice
 from gpujobs_workers.devices.spec import DeviceSpec
 from gpujobs_workers.devices.telemetry import Telemetry
 from gpujobs_workers.ipc.messages import Discover, Discovered
-from gpujobs_workers.memory.buffers import Holdings
+from gpujobs_workers.memory.buffers import ResourceScope
 from gpujobs_workers.process.start import call_once
 from gpujobs_workers.process.worker import Worker
 from gpujobs_workers.scheduling.execution import Code
-from gpujobs_workers.scheduling.local_execution import LocalVisit
+from gpujobs_workers.scheduling.local_execution import LocalExecution
 from gpujobs_workers.scheduling.policy import Budget, Policy
 
 
@@ -29,7 +29,7 @@ def _hardware(spec: DeviceSpec) -> str:
     return "cpu" if spec.type == "cpu" else spec.uuid or spec.identity
 
 
-class Supervisor(Fleet[LocalDevice]):
+class Supervisor(DeviceManager[LocalDevice]):
     def __init__(self, wanted: Selector, policy: Policy, residency: Residency) -> None:
         super().__init__(residency)
         self._wanted = wanted
@@ -50,7 +50,7 @@ class Supervisor(Fleet[LocalDevice]):
         return [spec for each in found for spec in each.devices]
 
     def open(self, specs: Mapping[str, DeviceSpec]) -> None:
-        cards: defaultdict[str, Card] = defaultdict(Card)
+        cards: defaultdict[str, PhysicalDevice] = defaultdict(PhysicalDevice)
         self.devices = [LocalDevice(name, spec, self._policy, cards[_hardware(spec)]) for name, spec in specs.items()]
         for device in self.devices:
             device.builtin.start(self._scouts.pop(device.backend, None))
@@ -98,8 +98,8 @@ class Supervisor(Fleet[LocalDevice]):
     async def place(self, device: LocalDevice, storage: Storage) -> None:
         await self.residency.place(storage, device)
 
-    def visit(self, device: LocalDevice, holdings: Holdings, budget: Budget, code: Code) -> LocalVisit:
-        return LocalVisit(self.residency, device, holdings, budget, code)
+    def execution(self, device: LocalDevice, resources: ResourceScope, budget: Budget, code: Code) -> LocalExecution:
+        return LocalExecution(self.residency, device, resources, budget, code)
 
     async def _follow_cards(self) -> None:
         """Xid errors are only heard of by a monitor that is running."""

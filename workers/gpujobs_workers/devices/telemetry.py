@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from gpujobs.core.errors import Error
-from gpujobs_workers.devices.physical import Card
+from gpujobs_workers.devices.physical import PhysicalDevice
 from gpujobs_workers.devices.spec import DeviceSpec
-from gpujobs_workers.ipc.messages import Sense, Sensed
+from gpujobs_workers.ipc.messages import ReadTelemetry, TelemetryReadings
 from gpujobs_workers.scheduling.lane import Lane
 from gpujobs_workers.scheduling.policy import Budget, Policy
 
@@ -18,7 +18,7 @@ _FRESH_S, _PATIENCE_S, _LONGEST_S = 1.0, 0.15, 10.0
 
 class Telemetry:
     def __init__(self, policy: Policy) -> None:
-        self.lane = Lane("the monitor", "monitor", None, policy, Card())
+        self.lane = Lane("the monitor", "monitor", None, policy, PhysicalDevice())
         self._readings: dict[str, dict[str, Any]] = {}
         self._uuids: list[str] = []
         self._reading: asyncio.Task[None] | None = None
@@ -40,5 +40,7 @@ class Telemetry:
     async def _read(self) -> None:
         readings = {}  # None are better than old ones.
         with contextlib.suppress(Error):
-            readings = (await self.lane.call(Sense(self._uuids), [], Sensed, Budget(_LONGEST_S)))[0].cards
+            readings = (await self.lane.call(ReadTelemetry(self._uuids), [], TelemetryReadings, Budget(_LONGEST_S)))[
+                0
+            ].cards
         self._readings, self._reading = readings, None

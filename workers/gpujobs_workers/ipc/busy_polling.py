@@ -12,13 +12,13 @@ _has_cores_to_spare = len(os.sched_getaffinity(0)) >= 4
 _until = 0.0
 
 
-def is_eager(device: DeviceSpec | None, role: str) -> bool:
+def should_poll(device: DeviceSpec | None, role: str) -> bool:
     if not _has_cores_to_spare or device is None:
         return False
     return device.type != "cpu" or (role == "user" and "onnx" in device.ops)
 
 
-def stay_awake(loop: asyncio.AbstractEventLoop) -> None:
+def keep_polling(loop: asyncio.AbstractEventLoop) -> None:
     """An event loop that has a callback ready does not sleep."""
     global _until
     was_awake, _until = _until, time.monotonic() + POLL_S

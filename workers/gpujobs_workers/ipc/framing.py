@@ -30,7 +30,7 @@ class Shared(Struct, array_like=True):
     """Whether it comes from a pool, which makes it worth pinning."""
 
 
-class Call(Message):
+class CallFrame(Message):
     request: Request
     blocks: list[bytes | Shared]
 
@@ -47,7 +47,7 @@ class Forget(Message):
     ids: list[int]
 
 
-class Reply(Message):
+class ReplyFrame(Message):
     result: Result
     data: bytes | None
     """None if it is large, and in the last descriptor that comes with the reply."""

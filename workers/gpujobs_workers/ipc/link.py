@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 
 import msgspec
 
-from gpujobs_workers.ipc.framing import FDS_IN_MESSAGE, INLINE_BYTES, LENGTH, Reply, frame
+from gpujobs_workers.ipc.framing import FDS_IN_MESSAGE, INLINE_BYTES, LENGTH, ReplyFrame, frame
 from gpujobs_workers.ipc.messages import Message
 
-_decoder = msgspec.msgpack.Decoder(Reply)
+_decoder = msgspec.msgpack.Decoder(ReplyFrame)
 
 
 class Link:
@@ -19,7 +19,7 @@ class Link:
         self,
         connection: socket.socket,
         longest_reply: int,
-        on_reply: Callable[[Reply, list[int]], None],
+        on_reply: Callable[[ReplyFrame, list[int]], None],
         on_end: Callable[[str | None, bool], None],
     ) -> None:
         """`on_reply` may raise `ValueError`. `on_end` gets a reply's fault, if any, and whether bytes went unread."""

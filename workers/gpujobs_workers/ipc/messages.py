@@ -4,10 +4,10 @@ from typing import Annotated, Any, TypeVar
 
 from msgspec import Meta, Struct
 
-from gpujobs.core.check.plan import Known, Outline, Plan, Posted
+from gpujobs.core.check.plan import JobSpec, Plan, ProgramRequest, Resolved
 from gpujobs.core.errors import ERRORS, Error, Phase
-from gpujobs.core.graph import Input, Type
-from gpujobs.core.inference import Answered, Asked
+from gpujobs.core.graph import Input, TensorType
+from gpujobs.core.inference import InferenceCall, InferenceResult
 from gpujobs.core.models import Interface, Shapes, Text
 from gpujobs.core.programs import Contents, Program
 from gpujobs.core.records import Encoding, Unavailable
@@ -52,11 +52,11 @@ class Measured(Message):
     free_bytes: int | None
 
 
-class Sense(Message):
+class ReadTelemetry(Message):
     uuids: list[str]
 
 
-class Sensed(Message):
+class TelemetryReadings(Message):
     cards: dict[str, dict[str, Any]]
 
 
@@ -94,7 +94,7 @@ class ArrayRef(Struct, array_like=True):
     shared: bool = False
 
 
-class Keeping(Struct, array_like=True):
+class KeepRef(Struct, array_like=True):
     """What becomes of a kept value: it follows the outputs to the host, or stays on the device as a `copy`, or both."""
 
     to_host: bool
@@ -110,7 +110,7 @@ class Run(Message):
     graph: bytes
     """Encoded, so that it is also the key to the schedule made for it."""
     arrays: list[ArrayRef] = []
-    keeping: list[Keeping] = []
+    keeping: list[KeepRef] = []
     builds: list[BuildRef] = []
     models: list[int] = []
     """Their handles."""
@@ -125,7 +125,7 @@ class Printed(Struct, array_like=True):
     text: str
 
 
-class Timed(Struct, array_like=True):
+class StepTiming(Struct, array_like=True):
     step: int
     median_ms: Duration
     min_ms: Duration
@@ -134,15 +134,15 @@ class Timed(Struct, array_like=True):
     alone: bool
 
 
-class Ran(Message):
+class RunResult(Message):
     build_s: Duration
     printed: list[Printed]
-    timed: list[Timed]
+    timed: list[StepTiming]
     reshaped: tuple[Text, Shapes] | None = None
     """The path of the step that the run failed at, if that was for its outputs having these shapes."""
 
 
-class HoldCard(Message):
+class HoldDevice(Message):
     """In the middle of a run: the worker wants the card to itself, or no longer does. It waits for `Proceed`."""
 
     wanted: bool
@@ -159,13 +159,13 @@ class Check(Message):
     content_type: str
     query: str
     limits: dict[str, Any]
-    known: Known
-    stored: dict[str, Type | None] | None
+    resolved: Resolved
+    stored: dict[str, TensorType | None] | None
     """None asks which arrays the job mentions, if it mentions any."""
 
 
-class Checked(Message):
-    outline: Outline | None
+class CheckedJob(Message):
+    spec: JobSpec | None
     plan: Plan | None
     array_ids: frozenset[str] = frozenset()
 
@@ -176,12 +176,12 @@ class CheckArray(Message):
     content_type: str
     query: str
     limits: dict[str, Any]
-    extending: Type | None
+    extending: TensorType | None
 
 
 class CheckedArray(Message):
-    stored: Type
-    sent: Type
+    stored: TensorType
+    sent: TensorType
     source: Input
 
 
@@ -194,7 +194,7 @@ class CheckProgram(Message):
 
 
 class CheckedProgram(Message):
-    posted: Posted
+    posted: ProgramRequest
 
 
 class CheckInference(Message):
@@ -206,13 +206,13 @@ class CheckInference(Message):
 
 
 class CheckedInference(Message):
-    asked: Asked
+    asked: InferenceCall
 
 
 class RenderInference(Message):
     """Block: a job's outputs. The reply is `Rendered`."""
 
-    answer: Answered
+    answer: InferenceResult
 
 
 class Render(Message):
@@ -235,10 +235,10 @@ class Failed(Message):
     log: str | None
     fatal: bool
     """The worker can do no more."""
-    ran: Ran | None = None
+    ran: RunResult | None = None
 
     @classmethod
-    def from_error(cls, error: Error, *, fatal: bool = False, ran: Ran | None = None) -> "Failed":
+    def from_error(cls, error: Error, *, fatal: bool = False, ran: RunResult | None = None) -> "Failed":
         return cls(error.code, error.reason, error.field, error.step, error.phase, error.log, fatal, ran)
 
     def __post_init__(self) -> None:
@@ -253,7 +253,7 @@ Request = (
     Discover
     | Open
     | Measure
-    | Sense
+    | ReadTelemetry
     | Build
     | Load
     | Run
@@ -269,12 +269,12 @@ Result = (
     Discovered
     | Opened
     | Measured
-    | Sensed
+    | TelemetryReadings
     | Built
     | Loaded
-    | Ran
-    | HoldCard
-    | Checked
+    | RunResult
+    | HoldDevice
+    | CheckedJob
     | CheckedArray
     | CheckedProgram
     | CheckedInference

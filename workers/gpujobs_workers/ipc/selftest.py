@@ -3,11 +3,11 @@
 import msgspec
 import numpy as np
 
-from gpujobs.core.graph import BODY, Graph, Input, OpStep, Type
+from gpujobs.core.graph import BODY, Graph, Input, OpStep, TensorType
 from gpujobs_workers.ipc.messages import Run
 
 _COUNT = 64
-_VECTOR = Type("float32", (_COUNT,))
+_VECTOR = TensorType("float32", (_COUNT,))
 _GRAPH = Graph(
     types=[_VECTOR] * 3,
     inputs=[Input(value, BODY, value * _VECTOR.nbytes, _COUNT, (1,), big_endian=False) for value in (0, 1)],

@@ -220,7 +220,7 @@ class BufferPool:
         buffer.close()
 
 
-class Holdings:
+class ResourceScope:
     """What one request uses, to be released together."""
 
     def __init__(self, pool: BufferPool, owner: str, *, is_for_jobs: bool = True) -> None:

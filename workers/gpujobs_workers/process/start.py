@@ -6,20 +6,20 @@ from typing import NamedTuple
 
 from gpujobs.core.errors import DeviceUnavailable, Error
 from gpujobs.core.records import Role
-from gpujobs_workers.devices.physical import Card
+from gpujobs_workers.devices.physical import PhysicalDevice
 from gpujobs_workers.devices.spec import DeviceSpec
 from gpujobs_workers.ipc.messages import Failed, Open, Opened, R, Request
-from gpujobs_workers.process.worker import Exit, Worker
+from gpujobs_workers.process.worker import Worker, WorkerExit
 from gpujobs_workers.scheduling.policy import Policy
 
 
-class Start(NamedTuple):
+class StartingWorker(NamedTuple):
     worker: Worker
     failure: asyncio.Task[Error | None]
     """Done once the worker is ready, or has been killed for that reason."""
 
 
-def start_worker(role: Role, device: DeviceSpec | None, policy: Policy, begun: Worker | None = None) -> Start:
+def start_worker(role: Role, device: DeviceSpec | None, policy: Policy, begun: Worker | None = None) -> StartingWorker:
     try:
         worker = begun if begun and begun.alive else Worker(role, policy.site)
     except OSError as error:
@@ -33,7 +33,7 @@ def start_worker(role: Role, device: DeviceSpec | None, policy: Policy, begun: W
             return error
         return None
 
-    return Start(worker, asyncio.create_task(open_device()))
+    return StartingWorker(worker, asyncio.create_task(open_device()))
 
 
 async def call_once(worker: Worker, request: Request, expected: type[R], timeout_s: float) -> R:
@@ -42,7 +42,7 @@ async def call_once(worker: Worker, request: Request, expected: type[R], timeout
     deadline = asyncio.get_running_loop().call_later(timeout_s, worker.kill, late)
     try:
         result = (await worker.call(request)).result
-    except Exit as end:
+    except WorkerExit as end:
         raise DeviceUnavailable(f"{end}{end.last_words}") from None
     finally:
         deadline.cancel()
@@ -55,12 +55,12 @@ async def call_once(worker: Worker, request: Request, expected: type[R], timeout
 class Spare:
     """A device's next confined worker. It has no owner until it is taken, and it is never given back."""
 
-    def __init__(self, device: DeviceSpec, policy: Policy, card: Card) -> None:
+    def __init__(self, device: DeviceSpec, policy: Policy, physical: PhysicalDevice) -> None:
         self._device = device
         self._policy = policy
-        self._next: Start | None = None
+        self._next: StartingWorker | None = None
         self._takers: set[object] = set()
-        card.users.append(self)
+        physical.users.append(self)
 
     @property
     def ready(self) -> Worker | None:
@@ -74,7 +74,7 @@ class Spare:
     def wake(self) -> None:
         pass
 
-    def take(self, taker: object) -> Start:
+    def take(self, taker: object) -> StartingWorker:
         self._takers.add(taker)
         taken = self._next if self._next and self._next.worker.alive else self._start()
         self._renew()
@@ -93,7 +93,7 @@ class Spare:
         dropped.worker.kill(None)
         return dropped.worker
 
-    def _start(self) -> Start:
+    def _start(self) -> StartingWorker:
         return start_worker("user", self._device, self._policy)
 
     def _renew(self) -> None:
@@ -102,6 +102,6 @@ class Spare:
             start = self._next = self._start()
             start.worker.on_exit = lambda _: self._replace(start)
 
-    def _replace(self, ended: Start) -> None:
+    def _replace(self, ended: StartingWorker) -> None:
         if self._next is ended and ended.failure.done() and not ended.failure.result():
             self._renew()

@@ -9,7 +9,7 @@ import psutil
 from gpujobs.core.errors import BuildFailed, Error, KernelFault, Phase, Timeout, WorkerLost
 from gpujobs_workers.ipc.messages import Build, Load, Request, Run
 from gpujobs_workers.memory.buffers import Block
-from gpujobs_workers.process.worker import Exit, Worker
+from gpujobs_workers.process.worker import Worker, WorkerExit
 from gpujobs_workers.scheduling.policy import Budget
 
 _POLL_S = 0.02
@@ -40,7 +40,7 @@ def phase_of(request: Request | None) -> Phase | None:
     return "build" if isinstance(request, Build | Load) else "run" if isinstance(request, Run) else None
 
 
-def blame(end: Exit, request: Request | None, *, is_users: bool) -> Error:
+def blame(end: WorkerExit, request: Request | None, *, is_users: bool) -> Error:
     """The error for a worker that ended by itself. Only users' code is ever the job's own fault."""
     phase, output = phase_of(request), end.transcript or None
     if not is_users or not end.crashed or phase is None:

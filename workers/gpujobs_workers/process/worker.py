@@ -16,9 +16,9 @@ from typing import NamedTuple
 from gpujobs.core.errors import Error, Timeout, WorkerLost
 from gpujobs.core.records import Role
 from gpujobs_workers.cancelling import to_the_end
-from gpujobs_workers.ipc.framing import FDS_IN_MESSAGE, Adopt, Call, Forget, Reply, Shared
+from gpujobs_workers.ipc.framing import FDS_IN_MESSAGE, Adopt, CallFrame, Forget, ReplyFrame, Shared
 from gpujobs_workers.ipc.link import Link
-from gpujobs_workers.ipc.messages import LONGEST_BINARY, Failed, HoldCard, Proceed, Request, Result, Run
+from gpujobs_workers.ipc.messages import LONGEST_BINARY, Failed, HoldDevice, Proceed, Request, Result, Run
 from gpujobs_workers.ipc.transcript import new_transcript, noted_step, take_transcript
 from gpujobs_workers.memory.buffers import Block, Buffer, Handle, Window, most_open_files, release
 from gpujobs_workers.paths import without_paths
@@ -30,7 +30,7 @@ _REAP_S = 10
 
 
 @dataclass
-class Exit(Exception):
+class WorkerExit(Exception):
     """How a worker ended."""
 
     returncode: int | None
@@ -59,13 +59,13 @@ class Exit(Exception):
         return "".join(f": {line}" for line in self.transcript.strip().splitlines()[-1:])
 
 
-class Answer(NamedTuple):
+class Reply(NamedTuple):
     result: Result
     data: Block
     fds: Sequence[int]
 
 
-Grant = Callable[[HoldCard], Awaitable[Proceed]]
+Grant = Callable[[HoldDevice], Awaitable[Proceed]]
 
 
 class Worker:
@@ -76,14 +76,14 @@ class Worker:
         self.protections: list[str] = []
         self.calls = 0
         self._loop = asyncio.get_running_loop()
-        self.exited: asyncio.Future[Exit] = self._loop.create_future()
-        self.on_exit: Callable[[Exit], None] | None = None
+        self.exited: asyncio.Future[WorkerExit] = self._loop.create_future()
+        self.on_exit: Callable[[WorkerExit], None] | None = None
         """Called before anything that waits on the worker wakes."""
         self._reaper: asyncio.Task[None] | None = None
 
         self._idle = asyncio.Event()
         self._idle.set()
-        self._answer: Answer | None = None
+        self._answer: Reply | None = None
         self._expected_fds = 0
         self._known: dict[int, Handle] = {}
         self._to_forget: list[int] = []
@@ -115,12 +115,12 @@ class Worker:
 
     async def call(
         self, request: Request, blocks: Sequence[Block] = (), handles: Sequence[Handle] = (), grant: Grant | None = None
-    ) -> Answer:
-        """Raises `Exit` if the worker ends first. However this returns, the worker has finished with the blocks."""
+    ) -> Reply:
+        """Raises `WorkerExit` if the worker ends first. It has always finished with the blocks."""
         self._expected_fds = sum(each.shared for each in request.keeping) if isinstance(request, Run) else 0
         try:
             answer = await self._exchange(request, blocks, handles)
-            while isinstance(answer.result, HoldCard) and grant:
+            while isinstance(answer.result, HoldDevice) and grant:
                 answer = await self._exchange(await grant(answer.result), (), ())
         except asyncio.CancelledError:
             await to_the_end(self._abandon())
@@ -136,7 +136,7 @@ class Worker:
                 os.killpg(self.pid, signal.SIGKILL)
             self._reaper = self._loop.create_task(self._reap(cause, call_unread))
 
-    async def _exchange(self, request: Request, blocks: Sequence[Block], handles: Sequence[Handle]) -> Answer:
+    async def _exchange(self, request: Request, blocks: Sequence[Block], handles: Sequence[Handle]) -> Reply:
         self._answer = None
         if self.alive:
             self._idle.clear()
@@ -145,7 +145,7 @@ class Worker:
             if files or handles:
                 self._introduce([*files, *handles])
             if self.alive:
-                self._link.send(Call(request, list(map(_describe, blocks))))
+                self._link.send(CallFrame(request, list(map(_describe, blocks))))
             await self._idle.wait()
         if self._answer is None:
             raise await asyncio.shield(self.exited)
@@ -165,19 +165,19 @@ class Worker:
         match answer and answer.result:
             case Failed(fatal=True) as failed:
                 self.kill(failed.to_error())
-            case None | HoldCard():
+            case None | HoldDevice():
                 self.kill(cause)
             case _:
                 return
         await asyncio.shield(self.exited)
 
-    def _accept(self, reply: Reply, fds: list[int]) -> None:
+    def _accept(self, reply: ReplyFrame, fds: list[int]) -> None:
         has_file = reply.data is None
         if self._idle.is_set() or (has_file and self.role != "converter"):
             raise ValueError("it was not asked for")
-        if len(fds) != (0 if isinstance(reply.result, Failed | HoldCard) else self._expected_fds + has_file):
+        if len(fds) != (0 if isinstance(reply.result, Failed | HoldDevice) else self._expected_fds + has_file):
             raise ValueError(f"it has {len(fds)} descriptors")
-        self._answer = Answer(reply.result, Buffer(fds.pop()) if reply.data is None else reply.data, fds)
+        self._answer = Reply(reply.result, Buffer(fds.pop()) if reply.data is None else reply.data, fds)
         self._idle.set()
         self._send_forgotten()
 
@@ -200,7 +200,7 @@ class Worker:
             cause = Timeout(f"the model had to be loaded first, and there was {cause.reason}", phase="build")
         os.close(self._transcript)
         self._tether.cut()
-        end = Exit(self._process.returncode, step, transcript, cause, call_unread)
+        end = WorkerExit(self._process.returncode, step, transcript, cause, call_unread)
         if self.on_exit:
             self.on_exit(end)
         self.exited.set_result(end)

@@ -11,7 +11,17 @@ from collections.abc import Callable, Sequence
 import msgspec
 
 from gpujobs_workers.ipc.busy_polling import POLL_S
-from gpujobs_workers.ipc.framing import FDS_IN_MESSAGE, INLINE_BYTES, LENGTH, Adopt, Call, Forget, Reply, Shared, frame
+from gpujobs_workers.ipc.framing import (
+    FDS_IN_MESSAGE,
+    INLINE_BYTES,
+    LENGTH,
+    Adopt,
+    CallFrame,
+    Forget,
+    ReplyFrame,
+    Shared,
+    frame,
+)
 from gpujobs_workers.ipc.messages import Request, Result
 from gpujobs_workers.memory.buffers import new_memfd
 from gpujobs_workers.runtime.pages import isolated_file
@@ -24,14 +34,14 @@ class Channel:
     def __init__(self, connection: socket.socket) -> None:
         self.pin: Pin = lambda _: None
         self.on_forget: Callable[[Sequence[int]], None] = lambda _: None
-        self.is_eager = False
+        self.polls = False
         self.is_exposed = False
         """Whether kernels can reach all of this process's memory. Buffers are then mapped for one call only."""
         self.descriptors: dict[int, int] = {}
         self._socket = connection
         self._poll = select.poll()
         self._poll.register(connection, select.POLLIN)
-        self._decoder = msgspec.msgpack.Decoder(Call | Adopt | Forget)
+        self._decoder = msgspec.msgpack.Decoder(CallFrame | Adopt | Forget)
         self._landing = memoryview(bytearray(4 * INLINE_BYTES))
         self._received = bytearray()
         self._arrived: deque[int] = deque()
@@ -44,7 +54,7 @@ class Channel:
             message = self._decoder.decode(self._received[LENGTH.size : end])
             del self._received[:end]
             match message:
-                case Call():
+                case CallFrame():
                     return message.request, [self._open(block) for block in message.blocks]
                 case Adopt():
                     self.descriptors |= {handle: self._arrived.popleft() for handle in message.ids}
@@ -58,7 +68,7 @@ class Channel:
             fds = [*fds, new_memfd("reply")]
             with os.fdopen(fds[-1], "wb", closefd=False) as file:
                 file.write(data)
-        framed = frame(Reply(result, None if is_large else bytes(data)))
+        framed = frame(ReplyFrame(result, None if is_large else bytes(data)))
         sent = socket.send_fds(self._socket, [framed], fds) if fds else 0
         if sent < len(framed):
             self._socket.sendall(memoryview(framed)[sent:])
@@ -67,7 +77,7 @@ class Channel:
 
     def _fill(self, size: int) -> bool:
         while len(self._received) < size:
-            if self.is_eager:
+            if self.polls:
                 until = time.monotonic() + POLL_S
                 while not self._poll.poll(0) and time.monotonic() < until:
                     os.sched_yield()

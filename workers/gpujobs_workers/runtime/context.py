@@ -7,17 +7,17 @@ from typing import Any
 
 from gpujobs.core.dtypes import Array
 from gpujobs.core.graph import FIRST_ARRAY
-from gpujobs_workers.ipc.messages import Keeping, Ran, Run
+from gpujobs_workers.ipc.messages import KeepRef, Run, RunResult
 
 
 @dataclass(slots=True)
-class Job:
+class RunContext:
     run: Run
     blocks: Sequence[memoryview]
     """The body, the literals, each stored array's bytes on the host, if it has any, each build, and each model."""
     outputs: list[Array]
     """To be filled."""
-    ran: Ran
+    ran: RunResult
     exported: list[int]
     """Descriptors of what stays in shared device memory."""
     passes: list[int] = field(default_factory=list)
@@ -26,7 +26,7 @@ class Job:
     """By its step's path, what each model gave the first time."""
 
     @property
-    def staying(self) -> list[Keeping]:
+    def staying(self) -> list[KeepRef]:
         return [each for each in self.run.keeping if each.copy is not None]
 
     def binary(self, build: str) -> memoryview:

@@ -17,9 +17,9 @@ def convert(request: messages.Request, blocks: list[memoryview]) -> tuple[messag
             limits = Limits.model_validate(request.limits)
             submission = read_submission(request.content_type, request.query, blocks[0], limits)
             if submission.array_ids and request.stored is None:
-                return messages.Checked(None, None, submission.array_ids), b""
-            outline, plan, literals, _ = check_job(submission, limits, request.known, request.stored or {})
-            return messages.Checked(outline, plan), literals
+                return messages.CheckedJob(None, None, submission.array_ids), b""
+            spec, plan, literals, _ = check_job(submission, limits, request.resolved, request.stored or {})
+            return messages.CheckedJob(spec, plan), literals
         case messages.CheckArray():
             limits = Limits.model_validate(request.limits)
             stored, sent, source, literals = check_array(

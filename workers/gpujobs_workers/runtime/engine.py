@@ -11,24 +11,24 @@ import msgspec
 from cachetools import LRUCache
 
 from gpujobs.core.errors import DeviceBusy, Error, OutOfMemory, Unsupported
-from gpujobs.core.graph import Graph, Type, aligned, pack
+from gpujobs.core.graph import Graph, TensorType, aligned, pack
 from gpujobs.core.programs import Program
 from gpujobs_workers.devices.spec import DeviceSpec
-from gpujobs_workers.ipc.messages import Built, Proceed, Ran, Run, Timed
-from gpujobs_workers.runtime.context import Job
-from gpujobs_workers.runtime.models import Models
+from gpujobs_workers.ipc.messages import Built, Proceed, Run, RunResult, StepTiming
+from gpujobs_workers.runtime.context import RunContext
+from gpujobs_workers.runtime.models import LoadedModels
 
 _CACHED_GRAPH_BYTES = 4 << 20
 
 _decoder = msgspec.msgpack.Decoder(Graph)
 
-Routine = Callable[[Job], None]
+Routine = Callable[[RunContext], None]
 
 
 class Layout(NamedTuple):
     """Where a graph's outputs go in their block."""
 
-    types: list[Type]
+    types: list[TensorType]
     starts: list[int]
     nbytes: int
     step: int
@@ -39,7 +39,9 @@ class Joint(abc.ABC):
     """In place of a routine that is called for each body, this does them all."""
 
     @abc.abstractmethod
-    def run(self, count: int, blocks: Sequence[memoryview], outputs: memoryview, layout: Layout, ran: Ran) -> None: ...
+    def run(
+        self, count: int, blocks: Sequence[memoryview], outputs: memoryview, layout: Layout, ran: RunResult
+    ) -> None: ...
 
 
 class _Prepared(NamedTuple):
@@ -56,18 +58,18 @@ class Engine(abc.ABC):
         self.device = device
         self.descriptor: Callable[[int], int]
         """The one that the front end sent for a handle."""
-        self.hold_card: Callable[[bool], Proceed]
+        self.hold_device: Callable[[bool], Proceed]
         """Ask the front end to keep all other work off the card, or tell it that there is no more need."""
         self.give_up: Callable[[Error], None]
         """Fail the call from a thread that cannot return."""
-        self.models: Models
-        self.ran: Ran | None = None
+        self.models: LoadedModels
+        self.ran: RunResult | None = None
         """The reports so far of the job that is under way."""
         self._prepared: LRUCache[object, _Prepared] = LRUCache(_CACHED_GRAPH_BYTES, lambda entry: entry.weight)
 
     def run(
         self, run: Run, blocks: Sequence[memoryview], outputs: memoryview | None
-    ) -> tuple[Ran, bytearray, list[int]]:
+    ) -> tuple[RunResult, bytearray, list[int]]:
         """Without a block for the outputs, they are returned. The last are the descriptors of what stays shared."""
         key = run.graph, *[(each.to_host, each.copy is None) for each in run.keeping]
         if (prepared := self._prepared.get(key)) is None:
@@ -75,7 +77,7 @@ class Engine(abc.ABC):
         _, layout, routine = prepared
         inline = bytearray((run.count - 1) * layout.step + layout.nbytes if outputs is None else 0)
         outputs = memoryview(inline) if outputs is None else outputs
-        ran = self.ran = Ran(0, [], [])
+        ran = self.ran = RunResult(0, [], [])
         exported: list[int] = []
         try:
             if isinstance(routine, Joint):
@@ -85,8 +87,8 @@ class Engine(abc.ABC):
                 size = len(bodies) // run.count
                 for number in range(run.count):
                     body, own = bodies[number * size : (number + 1) * size], outputs[number * layout.step :]
-                    arrays = list(map(Type.array_at, layout.types, itertools.repeat(own), layout.starts))
-                    routine(Job(run, [body, *others], arrays, ran, exported))
+                    arrays = list(map(TensorType.array_at, layout.types, itertools.repeat(own), layout.starts))
+                    routine(RunContext(run, [body, *others], arrays, ran, exported))
         except Error as error:
             error.phase = error.phase or "run"
             raise
@@ -125,9 +127,9 @@ class Engine(abc.ABC):
         """Let go of any of these that are models, or copies of arrays."""
         self.models.forget(handles)
 
-    def benchmark(self, job: Job, step: int, count: int, once_ms: Callable[[], float]) -> None:
+    def benchmark(self, job: RunContext, step: int, count: int, once_ms: Callable[[], float]) -> None:
         once_ms()  # The warm-up, which also compiles.
-        granted = self.hold_card(True)
+        granted = self.hold_device(True)
         times: list[float] = []
         deadline, longest_s = time.monotonic() + granted.seconds, 0.0
         while not times or (len(times) < count and time.monotonic() + longest_s < deadline):
@@ -135,8 +137,8 @@ class Engine(abc.ABC):
             times.append(once_ms())
             longest_s = max(longest_s, time.monotonic() - since)
         alone = granted.alone and time.monotonic() < deadline
-        self.hold_card(False)
-        job.ran.timed.append(Timed(step, statistics.median(times), min(times), max(times), len(times), alone))
+        self.hold_device(False)
+        job.ran.timed.append(StepTiming(step, statistics.median(times), min(times), max(times), len(times), alone))
 
     def require(self, nbytes: int) -> None:
         if nbytes > self.device.total_bytes:

@@ -14,7 +14,7 @@ import numpy as np
 
 from gpujobs.core.dtypes import ITEMSIZE
 from gpujobs.core.errors import DeviceUnavailable, KernelFault
-from gpujobs.core.graph import KernelStep, Type
+from gpujobs.core.graph import KernelStep, TensorType
 from gpujobs.core.programs import MOST_PARAMETERS
 from gpujobs_kernels.guard import (
     TOO_FAR_TO_SAY,
@@ -114,7 +114,7 @@ class Guards(Generic[Memory]):
             slots = {0: engine.allocate(sent.nbytes)}
             engine.upload(slots[0], sent)
             engine.download(
-                self.lay(Passed(0, Type("int64", sent.shape), 0, 1, is_result=True), slots).memory, received
+                self.lay(Passed(0, TensorType("int64", sent.shape), 0, 1, is_result=True), slots).memory, received
             )
         self.release_all()
         if (sent != received).any():

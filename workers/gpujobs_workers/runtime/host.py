@@ -14,9 +14,9 @@ import psutil
 
 from gpujobs.core.dtypes import ITEMSIZE, Array, widened
 from gpujobs.core.errors import Error
-from gpujobs.core.graph import Graph, ModelStep, OpStep, RepeatStep, Step, TimedStep, Type, reads, writes
+from gpujobs.core.graph import Graph, ModelStep, OpStep, RepeatStep, Step, TensorType, TimedStep, reads, writes
 from gpujobs_workers.devices.spec import DeviceSpec
-from gpujobs_workers.runtime.context import Job
+from gpujobs_workers.runtime.context import RunContext
 from gpujobs_workers.runtime.engine import Engine, Routine
 
 _VIEW_OPS = frozenset({"transpose", "slice"})
@@ -60,7 +60,9 @@ class _Stage(NamedTuple):
 
 class HostEngine(Engine):
     @abc.abstractmethod
-    def compute(self, step: OpStep, inputs: list[Array], result: Type, out: Array | None, job: Job) -> Sequence[Array]:
+    def compute(
+        self, step: OpStep, inputs: list[Array], result: TensorType, out: Array | None, job: RunContext
+    ) -> Sequence[Array]:
         """`out`, if given, is where the first result is wanted. Writing it there and returning it saves a copy."""
 
     def admit_users_code(self) -> None:
@@ -73,7 +75,7 @@ class HostEngine(Engine):
         stages, peak_bytes = _stage(graph, graph.steps, set(graph.outputs))
         self.require(peak_bytes)
 
-        def routine(job: Job) -> None:
+        def routine(job: RunContext) -> None:
             # Linux would grant the memory, and kill something later.
             if peak_bytes > _WORTH_CHECKING_BYTES and peak_bytes > self.free_bytes():
                 raise self.busy(peak_bytes)
@@ -90,7 +92,7 @@ class HostEngine(Engine):
         return routine
 
     def _execute(
-        self, graph: Graph, stages: list[_Stage], arrays: dict[int, Array], outs: dict[int, Array], job: Job
+        self, graph: Graph, stages: list[_Stage], arrays: dict[int, Array], outs: dict[int, Array], job: RunContext
     ) -> None:
         for step, body, dying in stages:
             match step:
@@ -117,13 +119,15 @@ class HostEngine(Engine):
             for value in dying:
                 arrays.pop(value, None)
 
-    def _infer(self, graph: Graph, step: ModelStep, arrays: dict[int, Array], job: Job) -> list[Array]:
+    def _infer(self, graph: Graph, step: ModelStep, arrays: dict[int, Array], job: RunContext) -> list[Array]:
         inputs = [plain(arrays[value]) for value in step.inputs]
         laid = [(graph.types[value], each.ctypes.data) for value, each in zip(step.inputs, inputs, strict=True)]
         results = self.models.run(job, step, laid, [graph.types[value] for value in step.outputs])
         return [each.on_host(inputs) for each in results]
 
-    def _time(self, graph: Graph, step: TimedStep, body: list[_Stage], arrays: dict[int, Array], job: Job) -> None:
+    def _time(
+        self, graph: Graph, step: TimedStep, body: list[_Stage], arrays: dict[int, Array], job: RunContext
+    ) -> None:
         evictor = np.ones(_LARGER_THAN_CACHES_BYTES if step.cold_cache else 0, np.uint8)
 
         def once_ms() -> float:

@@ -15,7 +15,7 @@ from gpujobs.core.programs import Program
 from gpujobs_kernels.instructions import UserLaunch
 from gpujobs_workers.ipc.messages import LONGEST_BINARY, Built, Printed
 from gpujobs_workers.ipc.transcript import LONGEST, note_step, take_own_transcript
-from gpujobs_workers.runtime.context import Job
+from gpujobs_workers.runtime.context import RunContext
 from gpujobs_workers.runtime.guards import Guarded, Guards, Regions
 from gpujobs_workers.runtime.primitives import Memory, Primitives
 
@@ -55,13 +55,13 @@ class Launcher(abc.ABC, Generic[Memory, Module]):
             self._built[program, names] = built
         return self._built[program, names]
 
-    def begin(self, job: Job) -> None:
+    def begin(self, job: RunContext) -> None:
         """A program's variables start every job with their initial values."""
         for build in job.run.builds:
             if build.has_variables:
                 self._modules.pop(build.key, None)
 
-    def run(self, launch: UserLaunch, slots: MutableMapping[int, Memory], job: Job, clock: Clock) -> None:
+    def run(self, launch: UserLaunch, slots: MutableMapping[int, Memory], job: RunContext, clock: Clock) -> None:
         step = launch.step
         note_step(step.index)
         try:
@@ -78,7 +78,7 @@ class Launcher(abc.ABC, Generic[Memory, Module]):
             note_step(None)
         _report_output(launch, job.ran.printed)
 
-    def _module(self, key: str, job: Job) -> Module:
+    def _module(self, key: str, job: RunContext) -> Module:
         if key not in self._modules:
             self._modules[key] = self.load(job.binary(key))
         return self._modules[key]

@@ -4,14 +4,14 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from gpujobs.core.graph import Type
+from gpujobs.core.graph import TensorType
 
 
-def _transform(name: str, xp: Any, result: Type, x: Any, **params: Any) -> Any:
+def _transform(name: str, xp: Any, result: TensorType, x: Any, **params: Any) -> Any:
     return getattr(xp.fft, name)(x, **params) if x.size else xp.zeros(result.shape, x.dtype)
 
 
-def _solve(xp: Any, result: Type, a: Any, b: Any) -> Any:
+def _solve(xp: Any, result: TensorType, a: Any, b: Any) -> Any:
     # CuPy does not broadcast, and whether b is a vector is settled here rather than guessed there.
     b = b[:, None] if b.ndim == 1 else b
     batch = xp.broadcast_shapes(a.shape[:-2], b.shape[:-2])

@@ -12,13 +12,13 @@ from gpujobs.core.errors import DeviceUnavailable, Error, KernelFault, RunFailed
 from gpujobs_workers.backends import discover, open_engine
 from gpujobs_workers.devices.spec import DeviceSpec
 from gpujobs_workers.ipc import messages, selftest
-from gpujobs_workers.ipc.busy_polling import is_eager
+from gpujobs_workers.ipc.busy_polling import should_poll
 from gpujobs_workers.ipc.messages import Failed, Request
 from gpujobs_workers.paths import without_paths
 from gpujobs_workers.runtime.channel import Channel
 from gpujobs_workers.runtime.confinement import Confinement, available_protections
 from gpujobs_workers.runtime.engine import Engine
-from gpujobs_workers.runtime.models import Models
+from gpujobs_workers.runtime.models import LoadedModels
 
 Handler = Callable[[Request, list[memoryview]], tuple[Any, ...]]
 """Returns the arguments of `Channel.reply`."""
@@ -35,7 +35,7 @@ def serve(connection: socket.socket, role: str, confinement: Confinement | None)
     match call:
         case messages.Open(DeviceSpec() as device, model_cache_bytes), _:
             engine = _start_engine(device, model_cache_bytes, channel, confinement)
-            channel.is_eager = is_eager(device, role)
+            channel.polls = should_poll(device, role)
             handle = functools.partial(_compute, engine)
         case messages.Open(), _ if role == "monitor":
             from gpujobs_workers.runtime.monitor import Monitor
@@ -67,16 +67,16 @@ def serve(connection: socket.socket, role: str, confinement: Confinement | None)
 def _start_engine(
     device: DeviceSpec, model_cache_bytes: int, channel: Channel, confinement: Confinement | None
 ) -> Engine:
-    def hold_card(wanted: bool) -> messages.Proceed:
-        channel.reply(messages.HoldCard(wanted))
+    def hold_device(wanted: bool) -> messages.Proceed:
+        channel.reply(messages.HoldDevice(wanted))
         match channel.receive():
             case messages.Proceed() as proceed, _:
                 return proceed
         raise WorkerLost("the front end did not say to go on")
 
     engine = open_engine(device)
-    engine.models = Models(engine.gpu, model_cache_bytes)
-    engine.descriptor, engine.hold_card = channel.descriptors.__getitem__, hold_card
+    engine.models = LoadedModels(engine.gpu, model_cache_bytes)
+    engine.descriptor, engine.hold_device = channel.descriptors.__getitem__, hold_device
     engine.give_up = lambda error: channel.reply(Failed.from_error(error, fatal=True, ran=engine.ran))
     channel.pin, channel.on_forget = engine.pin, engine.forget
     if confinement:

@@ -53,10 +53,10 @@ class Monitor:
             nvml.nvmlInit()
             self._events = nvml.nvmlEventSetCreate()
 
-    def __call__(self, request: messages.Request, blocks: list[memoryview]) -> tuple[messages.Sensed]:
-        assert isinstance(request, messages.Sense)
+    def __call__(self, request: messages.Request, blocks: list[memoryview]) -> tuple[messages.TelemetryReadings]:
+        assert isinstance(request, messages.ReadTelemetry)
         self._collect_xids()
-        return (messages.Sensed({uuid: self._read(uuid) for uuid in request.uuids}),)
+        return (messages.TelemetryReadings({uuid: self._read(uuid) for uuid in request.uuids}),)
 
     def _read(self, uuid: str) -> dict[str, Any]:
         found: dict[str, Any] = dict.fromkeys(_FIELDS)

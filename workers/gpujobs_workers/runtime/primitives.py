@@ -13,8 +13,8 @@ from gpujobs.core.dtypes import Array
 from gpujobs_kernels import instructions as do
 from gpujobs_kernels.schedule import Target
 from gpujobs_workers.devices.spec import DeviceSpec
-from gpujobs_workers.ipc.messages import ArrayRef, Ran
-from gpujobs_workers.runtime.context import Job
+from gpujobs_workers.ipc.messages import ArrayRef, RunResult
+from gpujobs_workers.runtime.context import RunContext
 from gpujobs_workers.runtime.engine import Engine
 
 Memory = TypeVar("Memory")
@@ -70,7 +70,7 @@ class Primitives(Engine, Generic[Memory, Kernel]):
     def stop_clock(self) -> Callable[[], float]:
         """Returns what reads it, in milliseconds, once the device has caught up."""
 
-    def kernel(self, source: str, ran: Ran) -> Kernel:
+    def kernel(self, source: str, ran: RunResult) -> Kernel:
         if (kernel := self._generated.get(source)) is None:
             since = time.perf_counter()
             kernel = self._generated[source] = self.compile(source)
@@ -93,7 +93,7 @@ class Primitives(Engine, Generic[Memory, Kernel]):
     def gemm(self, gemm: do.Gemm, buffers: Sequence[Memory]) -> None:
         raise NotImplementedError
 
-    def infer(self, infer: do.Infer, buffers: Sequence[Memory], job: Job) -> None:
+    def infer(self, infer: do.Infer, buffers: Sequence[Memory], job: RunContext) -> None:
         raise NotImplementedError
 
     def call_library(self, call: do.LibraryCall, buffers: Sequence[Memory]) -> None:

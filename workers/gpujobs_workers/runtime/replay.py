@@ -10,7 +10,7 @@ from gpujobs.core.dtypes import ITEMSIZE
 from gpujobs.core.graph import BODY, LITERALS, aligned
 from gpujobs_kernels import instructions as do
 from gpujobs_kernels.schedule import PART_ALIGNMENT, Schedule
-from gpujobs_workers.ipc.messages import Ran
+from gpujobs_workers.ipc.messages import RunResult
 from gpujobs_workers.runtime.engine import Joint, Layout
 from gpujobs_workers.runtime.primitives import Kernel, Memory, Primitives
 
@@ -48,7 +48,9 @@ class Replay(Joint, Generic[Memory, Kernel]):
         ]
         self._work = [each for each in instructions if isinstance(each, do.Launch | do.Gemm)]
 
-    def run(self, count: int, blocks: Sequence[memoryview], outputs: memoryview, layout: Layout, ran: Ran) -> None:
+    def run(
+        self, count: int, blocks: Sequence[memoryview], outputs: memoryview, layout: Layout, ran: RunResult
+    ) -> None:
         rows = (host := np.zeros(count * self._row_bytes, np.uint8)).data
         starts, body_bytes = range(0, len(rows), self._row_bytes), len(blocks[BODY]) // count
         for place, source, nbytes in self._uploads:
@@ -72,7 +74,7 @@ class Replay(Joint, Generic[Memory, Kernel]):
                 start = first + number * layout.step
                 outputs[start : start + nbytes] = rows[row + place : row + place + nbytes]
 
-    def _compute(self, memory: Memory, starts: range, ran: Ran) -> None:
+    def _compute(self, memory: Memory, starts: range, ran: RunResult) -> None:
         engine = self._engine
         slots = {slot: engine.allocate(nbytes) for slot, nbytes in self._temporaries.items()}
         kernels = [engine.kernel(each.source, ran) if isinstance(each, do.Launch) else None for each in self._work]

@@ -18,7 +18,7 @@ from gpujobs_kernels.lowering import lower
 from gpujobs_kernels.schedule import Schedule
 from gpujobs_kernels.settle import EVICTOR_BYTES, settle
 from gpujobs_workers.ipc.messages import Built
-from gpujobs_workers.runtime.context import Job
+from gpujobs_workers.runtime.context import RunContext
 from gpujobs_workers.runtime.engine import Joint, Routine
 from gpujobs_workers.runtime.launcher import Launcher
 from gpujobs_workers.runtime.primitives import Kernel, Memory, Primitives
@@ -47,11 +47,11 @@ class ScheduledEngine(Primitives[Memory, Kernel]):
                 f"the job needs a buffer of {schedule.largest_bytes:,} bytes, "
                 f"but the device's largest is {self.largest_buffer_bytes:,}"
             )
-        return Replay(self, schedule) if can_replay(schedule) else lambda job: _Execution(self, schedule, job).run()
+        return Replay(self, schedule) if can_replay(schedule) else lambda job: _Interpreter(self, schedule, job).run()
 
 
-class _Execution(Generic[Memory, Kernel]):
-    def __init__(self, engine: ScheduledEngine[Memory, Kernel], schedule: Schedule, job: Job) -> None:
+class _Interpreter(Generic[Memory, Kernel]):
+    def __init__(self, engine: ScheduledEngine[Memory, Kernel], schedule: Schedule, job: RunContext) -> None:
         self._engine = engine
         self._schedule = schedule
         self._job = job

@@ -3,7 +3,7 @@
 import asyncio
 
 from gpujobs.core.errors import WorkerLost
-from gpujobs_workers.devices.physical import Card
+from gpujobs_workers.devices.physical import PhysicalDevice
 from gpujobs_workers.ipc.messages import R, Request
 from gpujobs_workers.memory.buffers import Block
 from gpujobs_workers.scheduling.lane import Lane
@@ -15,7 +15,7 @@ _CONVERSION_S = 600
 
 class Converters:
     def __init__(self, policy: Policy) -> None:
-        self._lanes = [Lane("the converter", "converter", None, policy, Card()) for _ in range(_CONVERTERS)]
+        self._lanes = [Lane("the converter", "converter", None, policy, PhysicalDevice()) for _ in range(_CONVERTERS)]
 
     async def convert(self, request: Request, block: Block, expected: type[R], owner: str) -> tuple[R, Block]:
         lane = min(self._lanes, key=lambda lane: lane.load)

@@ -8,16 +8,16 @@ from typing import Any, NamedTuple, TypeVar
 
 from gpujobs.core.check.plan import Plan
 from gpujobs.core.errors import OutOfMemory, QueueTimeout
-from gpujobs.core.graph import Type
+from gpujobs.core.graph import TensorType
 from gpujobs_workers.arrays.storage import Storage
 from gpujobs_workers.devices.device import Device
-from gpujobs_workers.ipc.messages import BuildRef, Ran
-from gpujobs_workers.memory.buffers import Block, Holdings, Window
+from gpujobs_workers.ipc.messages import BuildRef, RunResult
+from gpujobs_workers.memory.buffers import Block, ResourceScope, Window
 from gpujobs_workers.scheduling.policy import Budget
 
 T = TypeVar("T")
 
-Arrays = Sequence[tuple[Storage, Type]]
+Arrays = Sequence[tuple[Storage, TensorType]]
 """Each with the type that it had when the job was accepted."""
 
 _SHORTEST_WAIT_S = 0.01
@@ -40,16 +40,16 @@ class _NoRoom(Exception):
     """For the outputs. The job gives up its turn, and waits for memory."""
 
 
-class Visit(ABC):
-    def __init__(self, holdings: Holdings, budget: Budget, code: Code) -> None:
-        self._holdings = holdings
+class Execution(ABC):
+    def __init__(self, resources: ResourceScope, budget: Budget, code: Code) -> None:
+        self._resources = resources
         self._budget = budget
         self._code = code
         self._unadmitted_bytes = 0
-        holdings.defer(type(self).close, self)
+        resources.defer(type(self).close, self)
 
     @abstractmethod
-    async def run(self, plan: Plan, body: Block, literals: Block, arrays: Arrays) -> tuple[Ran, Block]:
+    async def run(self, plan: Plan, body: Block, literals: Block, arrays: Arrays) -> tuple[RunResult, Block]:
         """The block begins with the outputs. This can be cancelled, and changes nothing."""
 
     @abstractmethod
@@ -66,11 +66,11 @@ class Visit(ABC):
             try:
                 return await call(self._admit)
             except _NoRoom:
-                await wait_for(self._holdings.account.wait_for_room(self._unadmitted_bytes), self._budget)
+                await wait_for(self._resources.account.wait_for_room(self._unadmitted_bytes), self._budget)
 
     def _admit(self) -> None:
         """The outputs take no memory until the job's turn has come."""
-        if self._unadmitted_bytes and not self._holdings.account.try_to_admit(self._unadmitted_bytes):
+        if self._unadmitted_bytes and not self._resources.account.try_to_admit(self._unadmitted_bytes):
             raise _NoRoom
         self._unadmitted_bytes = 0
 

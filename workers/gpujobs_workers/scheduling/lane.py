@@ -7,14 +7,14 @@ from collections.abc import Callable, Sequence
 
 from gpujobs.core.errors import DeviceUnavailable, Error, ShuttingDown, WorkerLost
 from gpujobs.core.records import DeviceState, Role
-from gpujobs_workers.devices.physical import Card
+from gpujobs_workers.devices.physical import PhysicalDevice
 from gpujobs_workers.devices.spec import DeviceSpec
-from gpujobs_workers.ipc.busy_polling import is_eager, stay_awake
-from gpujobs_workers.ipc.messages import Build, Failed, HoldCard, Load, Proceed, R, Request, Result
+from gpujobs_workers.ipc.busy_polling import keep_polling, should_poll
+from gpujobs_workers.ipc.messages import Build, Failed, HoldDevice, Load, Proceed, R, Request, Result
 from gpujobs_workers.memory.buffers import Block, Handle
 from gpujobs_workers.process.start import Spare, start_worker
 from gpujobs_workers.process.watchdog import blame, limit_memory, limit_time, phase_of
-from gpujobs_workers.process.worker import Answer, Exit, Worker
+from gpujobs_workers.process.worker import Reply, Worker, WorkerExit
 from gpujobs_workers.scheduling.line import Line
 from gpujobs_workers.scheduling.policy import Budget, Policy
 
@@ -34,7 +34,7 @@ class Lane(Line):
         role: Role,
         device: DeviceSpec | None,
         policy: Policy,
-        card: Card,
+        physical: PhysicalDevice,
         on_fault: Callable[[Error], None] = lambda _: None,
         spare: Spare | None = None,
     ) -> None:
@@ -47,8 +47,8 @@ class Lane(Line):
         self._role = role
         self._device = device
         self._policy = policy
-        self._card = card
-        card.users.append(self)
+        self._physical = physical
+        physical.users.append(self)
         self._on_fault = on_fault
         self._spare = spare
         self._keeper: asyncio.Task[None] | None = None
@@ -88,7 +88,7 @@ class Lane(Line):
         budget: Budget,
         handles: Sequence[Handle] = (),
         on_turn: Callable[[], None] | None = None,
-    ) -> tuple[R, Answer]:
+    ) -> tuple[R, Reply]:
         """`on_turn` can give the turn up, by raising."""
         self._check_room(budget.owner)
         self.start()
@@ -113,11 +113,13 @@ class Lane(Line):
             raise ShuttingDown("the service is stopping")
         if self.state == "failed":
             raise DeviceUnavailable(f"{self.name} has failed: {self.failure}")
-        return self.state == "ready" and self.worker is not None and self.worker.alive and self._card.is_open_to(self)
+        return (
+            self.state == "ready" and self.worker is not None and self.worker.alive and self._physical.is_open_to(self)
+        )
 
     async def _deliver(
         self, request: Request, blocks: Sequence[Block], handles: Sequence[Handle], budget: Budget
-    ) -> Answer | None:
+    ) -> Reply | None:
         """None if the worker ended before it read the call, which can therefore go to the next one."""
         worker = self.worker
         assert worker is not None
@@ -130,11 +132,11 @@ class Lane(Line):
         cap = None
         if isinstance(request, Build | Load):
             cap = loop.create_task(limit_memory(worker, request, blocks, self._policy.build_memory_bytes))
-        if is_eager(self._device, self._role):
-            stay_awake(loop)
+        if should_poll(self._device, self._role):
+            keep_polling(loop)
         try:
             return await worker.call(request, blocks, handles, self._grant)
-        except Exit as end:
+        except WorkerExit as end:
             if end.call_unread:
                 return None
             error = end.cause or WorkerLost(str(end))
@@ -143,15 +145,15 @@ class Lane(Line):
             raise error from None
         finally:
             self.running = None
-            self._card.release(self)
+            self._physical.release(self)
             deadline.cancel()
             if cap:
                 cap.cancel()
             budget.worked_s += time.monotonic() - since
 
-    async def _grant(self, asked: HoldCard) -> Proceed:
-        self._card.release(self)
-        return await self._card.hold(self) if asked.wanted else Proceed()
+    async def _grant(self, asked: HoldDevice) -> Proceed:
+        self._physical.release(self)
+        return await self._physical.hold(self) if asked.wanted else Proceed()
 
     async def _expect(self, expected: type[R], result: Result) -> R:
         if isinstance(result, expected):
@@ -162,7 +164,7 @@ class Lane(Line):
             await asyncio.shield(worker.exited)
         raise error
 
-    def _lose(self, end: Exit) -> None:
+    def _lose(self, end: WorkerExit) -> None:
         end.cause = end.cause or blame(end, None if end.call_unread else self.running, is_users=self._role == "user")
         fields = {"device": self.name, "role": self._role, "code": end.cause.code, "detail": end.cause.reason}
         log.warning("replacing a worker", extra={"fields": fields})

@@ -6,32 +6,32 @@ from collections.abc import Sequence
 
 from gpujobs.core.check.plan import Plan
 from gpujobs.core.errors import DeviceBusy, WorkerLost
-from gpujobs.core.graph import Type, pack
+from gpujobs.core.graph import TensorType, pack
 from gpujobs_workers.arrays.residency import Residency
 from gpujobs_workers.arrays.storage import DeviceCopy, Storage
 from gpujobs_workers.devices.local import LocalDevice
 from gpujobs_workers.ipc.framing import FDS_IN_MESSAGE, INLINE_BYTES
-from gpujobs_workers.ipc.messages import ArrayRef, Keeping, Ran, Run
-from gpujobs_workers.memory.buffers import Block, Handle, Holdings, view_of
-from gpujobs_workers.scheduling.execution import Arrays, Code, Visit, check_fit, wait_for
+from gpujobs_workers.ipc.messages import ArrayRef, KeepRef, Run, RunResult
+from gpujobs_workers.memory.buffers import Block, Handle, ResourceScope, view_of
+from gpujobs_workers.scheduling.execution import Arrays, Code, Execution, check_fit, wait_for
 from gpujobs_workers.scheduling.policy import Budget
 
 
-class LocalVisit(Visit):
+class LocalExecution(Execution):
     def __init__(
-        self, residency: Residency, device: LocalDevice, holdings: Holdings, budget: Budget, code: Code
+        self, residency: Residency, device: LocalDevice, resources: ResourceScope, budget: Budget, code: Code
     ) -> None:
-        super().__init__(holdings, budget, code)
+        super().__init__(resources, budget, code)
         self._residency = residency
         self._device = device
         # Only the built-in worker is trusted with a private copy: a user's kernel could write to it.
         self._caches = not code.is_users and device.type != "cpu"
         self._handles: list[Handle] = []
-        self._kept: list[tuple[Type, DeviceCopy | None]] = []
+        self._kept: list[tuple[TensorType, DeviceCopy | None]] = []
         self._kept_starts: list[int] = []
         self._outputs: Block = b""
 
-    async def run(self, plan: Plan, body: Block, literals: Block, arrays: Arrays) -> tuple[Ran, Block]:
+    async def run(self, plan: Plan, body: Block, literals: Block, arrays: Arrays) -> tuple[RunResult, Block]:
         check_fit(device := self._device, plan, arrays)
         with contextlib.ExitStack() as pins:
             read = [await self._read(storage, tensor, pins) for storage, tensor in arrays]
@@ -39,14 +39,14 @@ class LocalVisit(Visit):
             downloads = [tensor for (tensor, _), each in zip(self._kept, keeping, strict=True) if each.to_host]
             starts, nbytes = pack(plan.output_types + downloads)
             self._kept_starts = starts[len(plan.output_types) :]
-            buffer = self._holdings.take(nbytes) if nbytes > INLINE_BYTES else b""
+            buffer = self._resources.take(nbytes) if nbytes > INLINE_BYTES else b""
             self._unadmitted_bytes = len(buffer)
 
             run = Run(plan.graph, [ref for ref, _ in read], keeping, count=plan.count)
             blocks = [buffer, body, literals, *[host for _, host in read]]
             owner = None
             if (code := self._code).is_users:
-                owner, run.job = self._holdings.owner, code.job
+                owner, run.job = self._resources.owner, code.job
                 run.builds, run.models = list(code.builds), [each.handle.id for each in code.models]
                 blocks += *code.builds.values(), *code.models
             call = functools.partial(device.run, owner, run, blocks, self._handles, self._budget)
@@ -72,7 +72,7 @@ class LocalVisit(Visit):
             else:
                 values = tensor.array_at(view_of(self._outputs), next(starts))
                 storage = await self._residency.create(tensor, values, on_disk=is_durable)
-            self._holdings.defer(self._residency.release, storage)
+            self._resources.defer(self._residency.release, storage)
             if copy:
                 self._residency.adopt(storage, copy)
             del self._kept[0]  # The copy is no longer this visit's to drop.
@@ -85,7 +85,7 @@ class LocalVisit(Visit):
                 self._residency.drop(copy)
         self._kept = []
 
-    async def _read(self, storage: Storage, tensor: Type, pins: contextlib.ExitStack) -> tuple[ArrayRef, Block]:
+    async def _read(self, storage: Storage, tensor: TensorType, pins: contextlib.ExitStack) -> tuple[ArrayRef, Block]:
         device = self._device
         copy = storage.copies.get(device)
         if (copy is None or copy.nbytes < tensor.nbytes) and self._is_worth_a_copy(tensor):
@@ -103,7 +103,7 @@ class LocalVisit(Visit):
         pins.enter_context(storage.host.pinned())
         return ref, storage.host.block(0, ref.nbytes)
 
-    async def _keep(self, tensor: Type) -> Keeping:
+    async def _keep(self, tensor: TensorType) -> KeepRef:
         copy, residency = None, self._residency
         if self._is_worth_a_copy(tensor) and len(self._kept) < FDS_IN_MESSAGE:
             copy = residency.reserve(self._device, tensor.nbytes)
@@ -112,10 +112,10 @@ class LocalVisit(Visit):
                 copy = residency.reserve(self._device, tensor.nbytes)
         self._kept.append((tensor, copy))
         if copy is None or self._device.type == "cpu" or not tensor.nbytes:
-            return Keeping(to_host=True)
+            return KeepRef(to_host=True)
         self._handles.append(copy)
-        return Keeping(not copy.shared, copy.id, copy.shared)
+        return KeepRef(not copy.shared, copy.id, copy.shared)
 
-    def _is_worth_a_copy(self, tensor: Type) -> bool:
+    def _is_worth_a_copy(self, tensor: TensorType) -> bool:
         shares = self._device.spec.shares(tensor.nbytes)
         return shares or self._caches or self._device.type == "cpu"

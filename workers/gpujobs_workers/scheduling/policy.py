@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from gpujobs_workers.ipc.messages import Ran
+from gpujobs_workers.ipc.messages import RunResult
 from gpujobs_workers.process.spawn import Site
 
 
@@ -35,10 +35,10 @@ class Budget:
     worked_s: float = 0
     build_s: float = 0
     """The part of `worked_s` that went on building."""
-    ran: Ran | None = None
+    ran: RunResult | None = None
     """What a run that failed had reported by then."""
 
-    def count_building(self, ran: Ran | None) -> None:
+    def count_building(self, ran: RunResult | None) -> None:
         """As much as the worker says, if that can be true."""
         if ran and ran.build_s <= self.worked_s - self.build_s:
             self.build_s += ran.build_s

@@ -11,17 +11,17 @@ from gpujobs.core.errors import InvalidJob, brief, suggest
 from gpujobs.core.schema import ID_PATTERN
 from gpujobs_service.db.database import Key
 from gpujobs_service.http.keys import owner_of
-from gpujobs_service.jobs.durable import Spool
+from gpujobs_service.jobs.durable import DurableQueue
 from gpujobs_service.service import Service
-from gpujobs_workers.memory.buffers import Holdings
+from gpujobs_workers.memory.buffers import ResourceScope
 
 
 def service_of(request: Request) -> Service:
     return cast(Service, request.app.state.service)
 
 
-def spool_of(request: Request) -> Spool:
-    return cast(Spool, request.app.state.spool)
+def durable_queue_of(request: Request) -> DurableQueue:
+    return cast(DurableQueue, request.app.state.durable_queue)
 
 
 def check_id(text: str) -> None:
@@ -49,10 +49,10 @@ Owned = Annotated[Key, Depends(_key)]
 """The caller's thing that has the id in the path."""
 
 
-async def _holdings(request: Request, owner: Owner) -> AsyncIterator[Holdings]:
+async def _resources(request: Request, owner: Owner) -> AsyncIterator[ResourceScope]:
     """They last until the answer has been sent."""
-    with Holdings(service_of(request).pool, owner, is_for_jobs=False) as holdings:
-        yield holdings
+    with ResourceScope(service_of(request).pool, owner, is_for_jobs=False) as resources:
+        yield resources
 
 
-Held = Annotated[Holdings, Depends(_holdings)]
+Held = Annotated[ResourceScope, Depends(_resources)]

@@ -17,7 +17,7 @@ from gpujobs_service.http.body import ChunksResponse, receive_upload
 from gpujobs_service.http.responses import write_tensor
 from gpujobs_service.http.route_docs import BAD_BODY, BINARY, described, json_body, tensor_responses
 from gpujobs_service.http.routes import Held, Owner, check_id, refuse_unknown, service_of
-from gpujobs_service.jobs.placement import Choice, Needs
+from gpujobs_service.jobs.placement import Needs, Placement
 from gpujobs_workers.memory.buffers import view_of
 
 router = APIRouter(tags=["arrays"])
@@ -59,8 +59,8 @@ def _tensor_body(example: Any) -> dict[str, Any]:
 
 @router.get("/arrays")
 async def list_arrays(request: Request, owner: Owner) -> ArrayList:
-    catalog = service_of(request).catalog
-    return ArrayList(arrays=[catalog.describe((owner, array_id)) for array_id in catalog.ids(owner)])
+    array_registry = service_of(request).array_registry
+    return ArrayList(arrays=[array_registry.describe((owner, array_id)) for array_id in array_registry.ids(owner)])
 
 
 @router.put(
@@ -74,7 +74,7 @@ async def put_array(
     request: Request,
     response: Response,
     key: ArrayKey,
-    holdings: Held,
+    resources: Held,
     durable: Annotated[bool, Query(description="Whether it is on disk before the answer.")] = True,
     device: Annotated[str | None, Query(description="A selector: where to put it now, ahead of its first job.")] = None,
 ) -> ArrayRecord:
@@ -82,22 +82,22 @@ async def put_array(
     service = service_of(request)
     check_id(key[1])
     selector = None if device is None else parse_selector(device, "device")
-    upload = await receive_upload(request.scope, request.receive, service.settings, holdings, is_json=False)
-    tensor, values = await service.checker.check_array(upload, None, holdings)
-    target = selector and Choice(await service.discovered(), selector, Needs(dtypes={tensor.dtype})).best()
-    service.catalog.check_room(key[0], {key[1]: tensor})
+    upload = await receive_upload(request.scope, request.receive, service.settings, resources, is_json=False)
+    tensor, values = await service.checker.check_array(upload, None, resources)
+    target = selector and Placement(await service.discovered(), selector, Needs(dtypes={tensor.dtype})).best()
+    service.array_registry.check_room(key[0], {key[1]: tensor})
     storage = await service.residency.create(tensor, values, on_disk=durable)
-    holdings.defer(service.residency.release, storage)
+    resources.defer(service.residency.release, storage)
     if target:
-        await service.fleet.place(target, storage)
-    if await service.catalog.bind({key: storage}, durable):
+        await service.manager.place(target, storage)
+    if await service.array_registry.bind({key: storage}, durable):
         response.status_code = 200
-    return service.catalog.describe(key)
+    return service.array_registry.describe(key)
 
 
 @router.get("/arrays/{id}", responses=_ABSENT)
 async def get_array(request: Request, key: ArrayKey) -> ArrayRecord:
-    return service_of(request).catalog.describe(key)
+    return service_of(request).array_registry.describe(key)
 
 
 @router.get(
@@ -105,14 +105,14 @@ async def get_array(request: Request, key: ArrayKey) -> ArrayRecord:
     response_class=Response,
     responses=tensor_responses() | _ABSENT | _NO_ROOM,
 )
-async def get_array_data(request: Request, key: ArrayKey, holdings: Held, encoding: Encoding = "list") -> Response:
+async def get_array_data(request: Request, key: ArrayKey, resources: Held, encoding: Encoding = "list") -> Response:
     service = service_of(request)
-    storage, tensor = service.catalog.hold(key, holdings)
+    storage, tensor = service.array_registry.hold(key, resources)
     media = negotiate(request.headers.get("accept", ""), FOR_ARRAYS)
     check_format([tensor], media, encoding, service.settings)
-    block = holdings.pin(await service.residency.on_host(storage)).block(0, tensor.nbytes)
+    block = resources.pin(await service.residency.on_host(storage)).block(0, tensor.nbytes)
     record = Output(dtype=tensor.dtype, shape=list(tensor.shape))  # type: ignore[typeddict-item]
-    return ChunksResponse(await write_tensor(service.converters, record, block, media, encoding, holdings), media)
+    return ChunksResponse(await write_tensor(service.converters, record, block, media, encoding, resources), media)
 
 
 @router.post(
@@ -121,17 +121,17 @@ async def get_array_data(request: Request, key: ArrayKey, holdings: Held, encodi
     responses={**_ABSENT, **_BAD_BODY, **_NO_ROOM, **described(status_409="An unfinished job will keep it.")},
     openapi_extra=_tensor_body([[5, 6]]),
 )
-async def append_rows(request: Request, key: ArrayKey, holdings: Held) -> Appended:
+async def append_rows(request: Request, key: ArrayKey, resources: Held) -> Appended:
     """Add rows, all or none. Bare values and raw bytes take the array's dtype."""
     service = service_of(request)
-    service.catalog.find(key)
-    upload = await receive_upload(request.scope, request.receive, service.settings, holdings, is_json=False)
+    service.array_registry.find(key)
+    upload = await receive_upload(request.scope, request.receive, service.settings, resources, is_json=False)
     first_row = None
     while first_row is None:  # The array may be replaced meanwhile, by one of another type.
-        storage, tensor = service.catalog.hold(key, holdings)
-        _, rows = await service.checker.check_array(upload, tensor, holdings)
-        first_row = await service.catalog.append(key, storage, rows)
-    return Appended(first_row=first_row, **service.catalog.describe(key))
+        storage, tensor = service.array_registry.hold(key, resources)
+        _, rows = await service.checker.check_array(upload, tensor, resources)
+        first_row = await service.array_registry.append(key, storage, rows)
+    return Appended(first_row=first_row, **service.array_registry.describe(key))
 
 
 @router.patch(
@@ -139,18 +139,18 @@ async def append_rows(request: Request, key: ArrayKey, holdings: Held) -> Append
     responses={**_ABSENT, **_BAD_BODY, **_NO_ROOM},
     openapi_extra=json_body("ArrayPatch", {"durable": True}),
 )
-async def patch_array(request: Request, key: ArrayKey, holdings: Held) -> ArrayRecord:
+async def patch_array(request: Request, key: ArrayKey, resources: Held) -> ArrayRecord:
     """Make it durable, or scratch. Any `PATCH` counts as use."""
     service = service_of(request)
-    _, _, body = await receive_upload(request.scope, request.receive, service.settings, holdings, is_json=True)
+    _, _, body = await receive_upload(request.scope, request.receive, service.settings, resources, is_json=True)
     if len(body) > 1024:
         raise InvalidJob(f'got {len(body):,} bytes, but the body is an object such as {{"durable": true}}')
     patch = validate(ArrayPatch, read_json(view_of(body), service.settings) if len(body) else {}, InvalidJob)
-    await service.catalog.patch(key, patch.durable)
-    return service.catalog.describe(key)
+    await service.array_registry.patch(key, patch.durable)
+    return service.array_registry.describe(key)
 
 
 @router.delete("/arrays/{id}", status_code=204, responses=_ABSENT)
 async def delete_array(request: Request, key: ArrayKey) -> None:
     """Jobs that were accepted before keep its value."""
-    await service_of(request).catalog.delete(key)
+    await service_of(request).array_registry.delete(key)

@@ -23,14 +23,14 @@ async def list_devices(
 ) -> DeviceList:
     """The devices in order of preference, and the backends that have none, with the reason."""
     wanted = parse_selector(selector, "selector")
-    fleet = await service_of(request).discovered()
-    await fleet.refresh(devices := wanted.select(fleet.devices))
-    return DeviceList(devices=[_describe(each, request) for each in devices], unavailable=fleet.unavailable)
+    manager = await service_of(request).discovered()
+    await manager.refresh(devices := wanted.select(manager.devices))
+    return DeviceList(devices=[_describe(each, request) for each in devices], unavailable=manager.unavailable)
 
 
 @router.get("/devices/{id}", responses=described(status_404="There is no such device."))
 async def get_device(request: Request, device_id: DeviceId) -> DeviceRecord:
-    await service_of(request).fleet.refresh([device := await find_device(request, device_id)])
+    await service_of(request).manager.refresh([device := await find_device(request, device_id)])
     return _describe(device, request)
 
 
@@ -42,7 +42,7 @@ async def find_device(request: Request, device_id: str) -> Device:
 
 
 def _describe(device: Device, request: Request) -> DeviceRecord:
-    spec, condition = device.spec, service_of(request).fleet.condition(device)
+    spec, condition = device.spec, service_of(request).manager.condition(device)
     return DeviceRecord(
         id=device.id,
         backend=spec.backend,

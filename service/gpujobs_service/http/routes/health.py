@@ -31,11 +31,11 @@ async def _check(service: Service) -> Health:
     if service.is_discovering:
         raise DeviceUnavailable("the service is still looking for devices")
     reasons = []
-    for device in service.default_selector.select(service.fleet.devices):
+    for device in service.default_selector.select(service.manager.devices):
         if device.state == "starting":  # The job would wait for it.
             raise DeviceUnavailable(f"{device.id} is starting")
         try:
-            await service.fleet.probe(device, unless_at_work=True)
+            await service.manager.probe(device, unless_at_work=True)
         except DeviceUnavailable as error:
             reasons.append(error.reason)
         else:
@@ -56,5 +56,5 @@ async def live() -> Health:
 )
 async def device_health(request: Request, device_id: DeviceId) -> Health:
     """200 when the device got a sum of fresh random numbers right just now."""
-    await service_of(request).fleet.probe(await find_device(request, device_id))
+    await service_of(request).manager.probe(await find_device(request, device_id))
     return _OK

@@ -15,9 +15,9 @@ from gpujobs_service.http.body import ChunksResponse
 from gpujobs_service.http.protocol import Exchange
 from gpujobs_service.http.responses import rendering_bytes, write_job, write_tensor
 from gpujobs_service.http.route_docs import BINARY, described, tensor_responses
-from gpujobs_service.http.routes import Held, Owned, Owner, service_of, spool_of
+from gpujobs_service.http.routes import Held, Owned, Owner, durable_queue_of, service_of
 from gpujobs_service.service import Service
-from gpujobs_workers.memory.buffers import Block, Holdings, part_of
+from gpujobs_workers.memory.buffers import Block, ResourceScope, part_of
 
 router = APIRouter(tags=["jobs"])
 
@@ -58,7 +58,7 @@ async def list_jobs(
 async def get_job(
     request: Request,
     key: Owned,
-    holdings: Held,
+    resources: Held,
     wait: Annotated[float, Query(ge=0, allow_inf_nan=False, description="Seconds to wait for it to end.")] = 0,
     encoding: Encoded = None,
     data: Annotated[bool, Query(description="`false` leaves out the outputs' values.")] = True,
@@ -68,12 +68,12 @@ async def get_job(
     service = service_of(request)
     if wait and (ticket := service.tickets.find(*key)):
         with Exchange.of(request.scope).cancelled_by_hang_up():
-            await spool_of(request).wait(ticket, min(wait, service.settings.max_timeout_s))
+            await durable_queue_of(request).wait(ticket, min(wait, service.settings.max_timeout_s))
     record, own_encoding = await find_record(service, key)
     if data and own_encoding and not record["error"]:
         media = negotiate(request.headers.get("accept", ""), FOR_JOBS)
         with contextlib.suppress(TooLarge):
-            return await results_response(service, record, media, encoding or own_encoding, holdings)
+            return await results_response(service, record, media, encoding or own_encoding, resources)
     return JSONResponse(record)
 
 
@@ -83,7 +83,7 @@ async def get_job(
     responses=tensor_responses()
     | described(status_404="There is no such job or output.", status_409="It has not succeeded."),
 )
-async def get_output(request: Request, key: Owned, name: str, holdings: Held, encoding: Encoded = None) -> Response:
+async def get_output(request: Request, key: Owned, name: str, resources: Held, encoding: Encoded = None) -> Response:
     """One output of an async job."""
     service = service_of(request)
     record, own_encoding = await find_record(service, key)
@@ -97,8 +97,8 @@ async def get_output(request: Request, key: Owned, name: str, holdings: Held, en
     position, encoding = names.index(name), encoding or own_encoding
     media = negotiate(request.headers.get("accept", ""), FOR_OUTPUTS)
     check_format([types[position]], media, encoding, service.settings)
-    values = part_of(await _outputs(service, record, holdings), pack(types)[0][position], types[position].nbytes)
-    chunks = await write_tensor(service.converters, record["outputs"][position], values, media, encoding, holdings)
+    values = part_of(await _outputs(service, record, resources), pack(types)[0][position], types[position].nbytes)
+    chunks = await write_tensor(service.converters, record["outputs"][position], values, media, encoding, resources)
     return ChunksResponse(chunks, media)
 
 
@@ -116,7 +116,7 @@ async def delete_job(request: Request, key: Owned) -> None:
     await _stop(request, key)
     if ticket := tickets.find(*key):
         tickets.forget(ticket)
-    elif not await spool_of(request).delete(key):
+    elif not await durable_queue_of(request).delete(key):
         raise _absent(key)
 
 
@@ -130,22 +130,22 @@ async def find_record(service: Service, key: Key) -> tuple[JobRecord, Encoding |
 
 
 async def results_response(
-    service: Service, record: JobRecord, media: Media, encoding: Encoding, holdings: Holdings
+    service: Service, record: JobRecord, media: Media, encoding: Encoding, resources: ResourceScope
 ) -> Response:
     check_format(types := output_types(record["outputs"]), media, encoding, service.settings)
-    await holdings.account.admit(rendering_bytes(types, media, encoding))
-    outputs = await _outputs(service, record, holdings)
+    await resources.account.admit(rendering_bytes(types, media, encoding))
+    outputs = await _outputs(service, record, resources)
     chunks, content_type = await write_job(
-        service.converters, lambda: record, types, outputs, media, encoding, holdings
+        service.converters, lambda: record, types, outputs, media, encoding, resources
     )
     return ChunksResponse(
         chunks, content_type, {b"gpujobs-job": record["id"], b"gpujobs-device": record["device"] or ""}
     )
 
 
-async def _outputs(service: Service, record: JobRecord, holdings: Holdings) -> Block:
-    key, nbytes = (holdings.owner, record["id"]), pack(output_types(record["outputs"]))[1]
-    if (outputs := await service.store.jobs.payload(key, nbytes, holdings)) is None:
+async def _outputs(service: Service, record: JobRecord, resources: ResourceScope) -> Block:
+    key, nbytes = (resources.owner, record["id"]), pack(output_types(record["outputs"]))[1]
+    if (outputs := await service.store.jobs.payload(key, nbytes, resources)) is None:
         raise _absent(key)
     return outputs
 
@@ -153,7 +153,7 @@ async def _outputs(service: Service, record: JobRecord, holdings: Holdings) -> B
 async def _stop(request: Request, key: Key) -> None:
     if ticket := service_of(request).tickets.find(*key):
         ticket.cancel()
-        await spool_of(request).wait(ticket)
+        await durable_queue_of(request).wait(ticket)
 
 
 def _absent(key: Key) -> NotFound:

@@ -13,5 +13,5 @@ router = APIRouter(tags=["health"])
 async def metrics(request: Request) -> PlainTextResponse:
     """Jobs by op, device and outcome; their times; and each device's queue, memory, restarts and readings."""
     service = service_of(request)
-    await service.fleet.refresh(service.fleet.devices)
+    await service.manager.refresh(service.manager.devices)
     return PlainTextResponse(generate_latest(service.metrics.registry), media_type="text/plain; version=0.0.4")

@@ -12,7 +12,7 @@ from gpujobs_service.http.body import receive_body, refuse_compressed
 from gpujobs_service.http.protocol import Exchange
 from gpujobs_service.http.route_docs import BAD_BODY, BINARY, described
 from gpujobs_service.http.routes import Held, Owned, Owner, check_id, refuse_unknown, service_of
-from gpujobs_service.jobs.placement import Choice, Needs, first_to_take
+from gpujobs_service.jobs.placement import Needs, Placement, first_to_take
 from gpujobs_service.registry.models import describe
 from gpujobs_workers.memory.buffers import Window, view_of
 from gpujobs_workers.scheduling.policy import Budget
@@ -46,7 +46,7 @@ async def put_model(
     request: Request,
     response: Response,
     key: Owned,
-    holdings: Held,
+    resources: Held,
     max_batch: Annotated[int | None, Query(ge=1, le=65_536, description="Join jobs, up to so many rows.")] = None,
     max_wait_ms: Annotated[
         float | None, Query(ge=0, le=10_000, description="For others to join. By default 0.")
@@ -64,13 +64,13 @@ async def put_model(
     if request.headers.get("content-type", "").lower().startswith("multipart/"):
         raise UnsupportedMediaType("a model is the whole body, not a form; with curl, use -T FILE")
     budget = Budget(service.settings.timeout(timeout_s), owner=key[0])
-    devices = Choice(await service.discovered(), service.selector(device), Needs(ops={"onnx"})).ranked()
+    devices = Placement(await service.discovered(), service.selector(device), Needs(ops={"onnx"})).ranked()
 
     async def load(model: Window) -> Interface:
         with Exchange.of(request.scope).cancelled_by_hang_up():
             return await first_to_take(devices, lambda each: each.load_model(model, budget))
 
-    body = await receive_body(request.scope, request.receive, service.settings, holdings, _check_size)
+    body = await receive_body(request.scope, request.receive, service.settings, resources, _check_size)
     if not len(body):
         raise BuildFailed("the body is empty; send an .onnx file, as curl -T FILE does", phase="build")
     batching = Batching(max_batch, max_wait_ms or 0) if max_batch else None

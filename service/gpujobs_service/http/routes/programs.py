@@ -9,7 +9,7 @@ from gpujobs_service.http.body import receive_upload
 from gpujobs_service.http.protocol import Exchange
 from gpujobs_service.http.route_docs import BAD_BODY, described, json_body
 from gpujobs_service.http.routes import Held, Owned, Owner, service_of
-from gpujobs_service.jobs.placement import Choice, Needs, first_to_take
+from gpujobs_service.jobs.placement import Needs, Placement, first_to_take
 from gpujobs_workers.scheduling.policy import Budget
 
 router = APIRouter(tags=["programs"])
@@ -33,14 +33,14 @@ _EXAMPLE = {"language": "opencl", "source": "kernel void twice(global float* x) 
     },
     openapi_extra=json_body("NewProgram", _EXAMPLE),
 )
-async def create_program(request: Request, holdings: Held) -> ProgramRecord:
+async def create_program(request: Request, resources: Held) -> ProgramRecord:
     """Build a program and store it. The same program gets the same id. A form with `source` as a file works too."""
     service = service_of(request)
-    upload = await receive_upload(request.scope, request.receive, service.settings, holdings, is_json=True)
-    posted = await service.checker.check_program(upload, holdings.owner)
-    owner, needs = holdings.owner, Needs(languages={posted.program.language})
+    upload = await receive_upload(request.scope, request.receive, service.settings, resources, is_json=True)
+    posted = await service.checker.check_program(upload, resources.owner)
+    owner, needs = resources.owner, Needs(languages={posted.program.language})
     with Exchange.of(request.scope).cancelled_by_hang_up():
-        devices = Choice(await service.discovered(), service.selector(posted.device), needs).ranked()
+        devices = Placement(await service.discovered(), service.selector(posted.device), needs).ranked()
         return await first_to_take(
             devices, lambda each: service.programs.add(owner, posted, each, Budget(posted.timeout_s, owner=owner))
         )

@@ -12,7 +12,7 @@ from gpujobs.core.wire.inference import DATATYPES, VERSION
 from gpujobs_service.http.route_docs import described
 from gpujobs_service.http.routes import Owner, health, service_of
 from gpujobs_service.http.routes.infer import find_version
-from gpujobs_service.jobs.placement import Choice, Needs
+from gpujobs_service.jobs.placement import Needs, Placement
 
 router = APIRouter(prefix="/v2", tags=["Open Inference Protocol"])
 
@@ -104,7 +104,7 @@ async def model_metadata(named: Named) -> ModelMetadata:
 )
 async def model_ready(request: Request, named: Named) -> ModelReady:
     service = service_of(request)
-    Choice(await service.discovered(), service.default_selector, Needs(ops={"onnx"})).working()
+    Placement(await service.discovered(), service.default_selector, Needs(ops={"onnx"})).working()
     return ModelReady(name=named[0], ready=True)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from gpujobs.core.errors import BuildFailed
-from gpujobs.core.programs import Constant, Contents, Kernel, Program, kernel_not_found
+from gpujobs.core.programs import Constant, Contents, KernelInfo, Program, kernel_not_found
 from gpujobs_kernels.codegen import read_source
 from gpujobs_workers.backends.cuda import declarations, headers
 from gpujobs_workers.backends.cuda.nvrtc import Compiled, compile_source, include_folders
@@ -56,7 +56,9 @@ class _Compilation:
         unasked, constants = self._describe(others, contents.constants)
         return compiled, replace(contents, kernels=(*unasked, *kernels), constants=tuple(constants))
 
-    def _describe(self, kernels: list[Kernel], constants: Sequence[Constant]) -> tuple[list[Kernel], list[Constant]]:
+    def _describe(
+        self, kernels: list[KernelInfo], constants: Sequence[Constant]
+    ) -> tuple[list[KernelInfo], list[Constant]]:
         """A plain C++ kernel's symbol spells out its types. For the rest, it takes a second compilation to ask."""
         named = {each.symbol: declarations.split_function(each.symbol) for each in kernels}
         asking = {s: _describing_kernel(name) for s, (name, types) in named.items() if types is None or "<" in name}
@@ -81,7 +83,7 @@ class _Compilation:
                 questions = others if len(others) < len(questions) else {}
         return {}
 
-    def _described(self, name: str, entry: Kernel, description: str | None) -> Kernel:
+    def _described(self, name: str, entry: KernelInfo, description: str | None) -> KernelInfo:
         types: Sequence[tuple[str, int | None]]
         if description:
             types = declarations.described_types(description)

@@ -19,7 +19,7 @@ from gpujobs_workers.backends.cuda.nvrtc import compile_source
 from gpujobs_workers.backends.cuda.shared import SharedMemory
 from gpujobs_workers.devices.spec import DeviceSpec
 from gpujobs_workers.ipc.messages import ArrayRef
-from gpujobs_workers.runtime.context import Job
+from gpujobs_workers.runtime.context import RunContext
 from gpujobs_workers.runtime.scheduled import ScheduledEngine
 
 driver, runtime = cupy.cuda.driver, cupy.cuda.runtime
@@ -112,7 +112,7 @@ class CudaEngine(ScheduledEngine[Any, Any]):
     def call_library(self, call: LibraryCall, buffers: Sequence[Any]) -> None:
         library.call(call, [buffer.ptr for buffer in buffers])
 
-    def infer(self, infer: Infer, buffers: Sequence[Any], job: Job) -> None:
+    def infer(self, infer: Infer, buffers: Sequence[Any], job: RunContext) -> None:
         self.wait()  # ONNX Runtime has a stream of its own.
         addresses = [buffer.ptr for buffer in buffers]
         results = self.models.run(job, infer.step, list(zip(infer.inputs, addresses, strict=False)), infer.outputs)

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from gpujobs.core.errors import BuildFailed, InvalidLaunch, KernelFault
 from gpujobs.core.graph import Geometry, KernelStep
-from gpujobs.core.programs import Kernel, Program
+from gpujobs.core.programs import KernelInfo, Program
 from gpujobs_workers.backends.cuda.compiler import compile_program
 from gpujobs_workers.backends.cuda.ptx import read_ptx
 from gpujobs_workers.backends.cuda.shared import SharedMemory
@@ -36,7 +36,7 @@ class Pointer(NamedTuple):
     ptr: int
 
 
-class _Regions(Regions[Any]):
+class _CudaRegions(Regions[Any]):
     def __init__(self, engine: Primitives[Any, Any]) -> None:
         self._engine = engine
 
@@ -50,7 +50,7 @@ class _Regions(Regions[Any]):
 
 class CudaLauncher(Launcher[Any, Any]):
     def __init__(self, engine: Primitives[Any, Any], properties: dict[str, Any], architecture: str) -> None:
-        super().__init__(engine, _Regions(engine))
+        super().__init__(engine, _CudaRegions(engine))
         self._engine = engine
         self._properties = properties
         self._architecture = architecture
@@ -111,7 +111,7 @@ class CudaLauncher(Launcher[Any, Any]):
             reason = f"the program compiled, but does not load on this {self._architecture} device: {error}"
             raise BuildFailed(reason, phase="build") from None
 
-    def _measured(self, module: Any, kernel: Kernel) -> Kernel:
+    def _measured(self, module: Any, kernel: KernelInfo) -> KernelInfo:
         with self._loading():
             function = module.get_function(kernel.symbol).ptr
         return replace(

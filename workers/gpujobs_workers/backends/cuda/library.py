@@ -8,7 +8,7 @@ import cupyx
 import numpy as np
 
 from gpujobs.core.errors import RunFailed
-from gpujobs.core.graph import Type
+from gpujobs.core.graph import TensorType
 from gpujobs_kernels.instructions import LibraryCall
 from gpujobs_workers.runtime.library import LIBRARY
 
@@ -35,6 +35,6 @@ def call(instruction: LibraryCall, addresses: Sequence[int]) -> None:
     cupy.copyto(out, result, casting="unsafe")
 
 
-def _array(tensor: Type, address: int) -> Any:
+def _array(tensor: TensorType, address: int) -> Any:
     memory = cupy.cuda.UnownedMemory(address, tensor.nbytes, None, cupy.cuda.runtime.getDevice())
     return cupy.ndarray(tensor.shape, tensor.dtype, cupy.cuda.MemoryPointer(memory, 0))

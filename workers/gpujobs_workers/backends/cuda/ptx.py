@@ -4,7 +4,7 @@ import re
 from collections import Counter
 
 from gpujobs.core.dtypes import DType
-from gpujobs.core.programs import Constant, Contents, Kernel, Parameter
+from gpujobs.core.programs import Constant, Contents, KernelInfo, Parameter
 from gpujobs_workers.runtime.programs import without_comments
 
 _NAME = r"[A-Za-z_$%][\w$]*"
@@ -32,7 +32,7 @@ def read_ptx(text: str, log: str = "") -> Contents:
     kernels = []
     for symbol, declared in (each.group(1, 2) for each in routines if each[1]):
         parameters = tuple(map(_parameter, filter(str.strip, (declared or "").split(","))))
-        kernels.append(Kernel(symbol, symbol, parameters, _syncs_grid(symbol, words)))
+        kernels.append(KernelInfo(symbol, symbol, parameters, _syncs_grid(symbol, words)))
 
     mentions = Counter(re.findall(_NAME, text))
     constants, has_variables = [], False

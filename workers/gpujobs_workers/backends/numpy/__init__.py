@@ -9,10 +9,10 @@ import numpy as np
 from gpujobs.core.dtypes import NUMPY, Array, widened
 from gpujobs.core.elementwise import ELEMENTWISE
 from gpujobs.core.errors import RunFailed
-from gpujobs.core.graph import OpStep, Type
+from gpujobs.core.graph import OpStep, TensorType
 from gpujobs_workers.backends.numpy import ops
 from gpujobs_workers.devices.spec import DeviceSpec
-from gpujobs_workers.runtime.context import Job
+from gpujobs_workers.runtime.context import RunContext
 from gpujobs_workers.runtime.host import HostEngine, host_device
 
 
@@ -24,7 +24,9 @@ def discover() -> list[DeviceSpec]:
 
 
 class NumpyEngine(HostEngine):
-    def compute(self, step: OpStep, inputs: list[Array], result: Type, out: Array | None, job: Job) -> Sequence[Array]:
+    def compute(
+        self, step: OpStep, inputs: list[Array], result: TensorType, out: Array | None, job: RunContext
+    ) -> Sequence[Array]:
         dtype = NUMPY[result.dtype]
         inputs = [each.astype(NUMPY[name], copy=False) for each, name in zip(inputs, step.dtypes, strict=True)]
         try:
@@ -34,7 +36,7 @@ class NumpyEngine(HostEngine):
         first, *others = computed if isinstance(computed, tuple) else (computed,)
         return [np.asarray(first).astype(dtype, copy=False), *others] if first is not out else [out]
 
-    def _call(self, step: OpStep, inputs: list[Array], result: Type, out: Array | None, job: Job) -> Any:
+    def _call(self, step: OpStep, inputs: list[Array], result: TensorType, out: Array | None, job: RunContext) -> Any:
         if step.op in ops.EXACT:
             return ops.EXACT[step.op](result, *inputs, **step.params)
         if step.op in ops.RANDOM:

@@ -8,47 +8,47 @@ from typing import Any
 import numpy as np
 
 from gpujobs.core.dtypes import KIND, NUMPY, Array, widened
-from gpujobs.core.graph import Type
+from gpujobs.core.graph import TensorType
 from gpujobs_workers.runtime.library import LIBRARY
 
 Function = Callable[..., Any]
 
 
-def _full(result: Type, value: bytes) -> Array:
+def _full(result: TensorType, value: bytes) -> Array:
     return np.full(result.shape, np.frombuffer(value, NUMPY[result.dtype])[0])
 
 
-def _arange(result: Type, first_two: bytes) -> Array:
+def _arange(result: TensorType, first_two: bytes) -> Array:
     dtype = "uint8" if result.dtype == "bool" else widened(result.dtype)
     first, second = np.frombuffer(first_two, NUMPY[result.dtype]).astype(dtype)
     values: Array = first + np.arange(result.size).astype(dtype) * (second - first)
     return values
 
 
-def _round(_: Type, x: Array, decimals: int) -> Any:
+def _round(_: TensorType, x: Array, decimals: int) -> Any:
     if x.dtype != NUMPY["bfloat16"] or not decimals:
         return np.round(x, decimals)
     scale = x.dtype.type(10.0 ** abs(decimals))
     return np.rint(x * scale) / scale if decimals > 0 else np.rint(x / scale) * scale
 
 
-def _slice(result: Type, x: Array, picks: Sequence[tuple[int, int | None]]) -> Array:
+def _slice(result: TensorType, x: Array, picks: Sequence[tuple[int, int | None]]) -> Array:
     from_first = x[*(first if step is None else slice(first, None, step) for first, step in picks), ...]
     index: Any = (*map(slice, result.shape), ...)
     return np.asarray(from_first[index])
 
 
-def _take(result: Type, x: Array, indices: Array, shape: Sequence[int], axis: int, **_: object) -> Array:
+def _take(result: TensorType, x: Array, indices: Array, shape: Sequence[int], axis: int, **_: object) -> Array:
     return np.take(x.reshape(shape), indices, axis) if result.size else np.empty(result.shape, x.dtype)
 
 
-def _clip(_: Type, x: Array, *bounds: Array, limits: Sequence[str]) -> Array:
+def _clip(_: TensorType, x: Array, *bounds: Array, limits: Sequence[str]) -> Array:
     for name, bound in zip(limits, bounds, strict=True):
         x = getattr(np, name)(x, bound)
     return x
 
 
-def _gelu(_: Type, x: Array, approximate: str) -> Any:
+def _gelu(_: TensorType, x: Array, approximate: str) -> Any:
     if approximate == "tanh":
         return x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
     return x / 2 * np.fromiter(map(math.erfc, (x * -math.sqrt(0.5)).flat), x.dtype, x.size).reshape(x.shape)
@@ -62,7 +62,7 @@ def _position(function: Function) -> Function:
     return lambda result, x, axes: function(x, axes[0] if len(axes) == 1 else None).reshape(result.shape)
 
 
-def _top_k(_: Type, x: Array, k: int, axis: int, largest: bool) -> tuple[Array, Array]:
+def _top_k(_: TensorType, x: Array, k: int, axis: int, largest: bool) -> tuple[Array, Array]:
     """Every value at least as good as the k-th is a finalist, and only those are sorted."""
     rows = np.moveaxis(x, axis, -1)
     count = math.prod(rows.shape[:-1])
@@ -81,31 +81,33 @@ def _top_k(_: Type, x: Array, k: int, axis: int, largest: bool) -> tuple[Array, 
     return np.take_along_axis(x, indices, axis), indices
 
 
-def _softmax(result: Type, x: Array, axis: int) -> Any:
+def _softmax(result: TensorType, x: Array, axis: int) -> Any:
     x = np.atleast_1d(x)
     raised = np.exp(x - x.max(axis, keepdims=True, initial=-math.inf))
     return (raised / raised.sum(axis, keepdims=True)).reshape(result.shape)
 
 
-def _layer_norm(_: Type, x: Array, *given: Array, eps: float, has_weight: bool, has_bias: bool) -> Any:
+def _layer_norm(_: TensorType, x: Array, *given: Array, eps: float, has_weight: bool, has_bias: bool) -> Any:
     normal = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + eps)
     scaled = normal * given[0] if has_weight else normal
     return scaled + given[-1] if has_bias else scaled
 
 
-def _batch_norm(_: Type, x: Array, *channels: Array, axis: int, eps: float) -> Any:
+def _batch_norm(_: TensorType, x: Array, *channels: Array, axis: int, eps: float) -> Any:
     weight, bias, mean, variance = (
         (each.reshape(-1, *[1] * (x.ndim - axis - 1)) for each in channels) if x.size else [x] * 4
     )
     return (x - mean) * (weight / np.sqrt(variance + eps)) + bias
 
 
-def _einsum(result: Type, *operands: Array, terms: Sequence[Sequence[int]], output: Sequence[int]) -> Any:
+def _einsum(result: TensorType, *operands: Array, terms: Sequence[Sequence[int]], output: Sequence[int]) -> Any:
     interleaved = [each for pair in zip(operands, terms, strict=True) for each in pair]
     return np.einsum(*interleaved, output, optimize=KIND[result.dtype] in "fc")
 
 
-def _compare(_: Type, actual: Array, expected: Array, real: str, rtol: float, atol: float | None) -> tuple[Array, ...]:
+def _compare(
+    _: TensorType, actual: Array, expected: Array, real: str, rtol: float, atol: float | None
+) -> tuple[Array, ...]:
     actual, expected = actual.reshape(-1), np.broadcast_to(expected, actual.shape).reshape(-1)
     if actual.dtype.kind in "fc":
         is_same = (actual == expected) | (np.isnan(actual) & np.isnan(expected))
@@ -120,7 +122,7 @@ def _compare(_: Type, actual: Array, expected: Array, real: str, rtol: float, at
 
 
 def _random_uniform(
-    random: np.random.Generator, result: Type, low: float, high: float, least: float, most: float
+    random: np.random.Generator, result: TensorType, low: float, high: float, least: float, most: float
 ) -> Any:
     fraction = random.random(result.shape)
     return np.clip(low * (1 - fraction) + high * fraction, least, most)

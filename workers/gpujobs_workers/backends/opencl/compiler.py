@@ -9,7 +9,7 @@ import pyopencl as cl
 from msgspec.structs import replace
 
 from gpujobs.core.errors import BuildFailed
-from gpujobs.core.programs import LONGEST_LOG, Contents, Kernel, Parameter, Program
+from gpujobs.core.programs import LONGEST_LOG, Contents, KernelInfo, Parameter, Program
 from gpujobs_workers.backends.opencl import spirv
 from gpujobs_workers.backends.opencl.discovery import has_float64
 from gpujobs_workers.runtime.programs import build_failed, compiling, element_type, tidy, value_bytes
@@ -77,17 +77,17 @@ def largest_group(kernel: Any, device: Any) -> int:
     return int(kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device))
 
 
-def _measured(described: Kernel, kernel: Any, device: Any) -> Kernel:
+def _measured(described: KernelInfo, kernel: Any, device: Any) -> KernelInfo:
     local_bytes = kernel.get_work_group_info(cl.kernel_work_group_info.LOCAL_MEM_SIZE, device)
     return replace(described, shared_bytes=local_bytes, max_block=largest_group(kernel, device))
 
 
-def _read_kernels(built: Any) -> list[Kernel]:
+def _read_kernels(built: Any) -> list[KernelInfo]:
     if not built.get_info(cl.program_info.NUM_KERNELS):  # Asking NVIDIA's driver for the names of none crashes it.
         return []
     kernels = {name: cl.Kernel(built, name) for name in built.get_info(cl.program_info.KERNEL_NAMES).split(";")}
     return [
-        Kernel(name, name, tuple(_parameter(kernel, index) for index in range(kernel.num_args)))
+        KernelInfo(name, name, tuple(_parameter(kernel, index) for index in range(kernel.num_args)))
         for name, kernel in kernels.items()
     ]
 
@@ -103,7 +103,7 @@ def _parameter(kernel: Any, index: int) -> Parameter:
     return Parameter(name, c_type, "local" if is_local else "pointer", dtype, lanes, is_const=bool(is_const))
 
 
-def _resolve_typedefs(context: Any, source: str, options: list[str], kernels: list[Kernel]) -> list[Kernel]:
+def _resolve_typedefs(context: Any, source: str, options: list[str], kernels: list[KernelInfo]) -> list[KernelInfo]:
     """Drivers give a typedef's name and no more, so the compiler is asked what it is, and how large, by a kernel."""
     parameters = {each for kernel in kernels for each in kernel.parameters}
     if not (unknown := [each for each in parameters if each.dtype is None and each.type != "void*"]):

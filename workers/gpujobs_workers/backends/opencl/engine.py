@@ -24,7 +24,7 @@ from gpujobs_workers.runtime.scheduled import ScheduledEngine
 _MOST_QUEUED = 1024
 
 
-class _Generated:
+class _GeneratedKernel:
     """A kernel that takes buffers, and then numbers."""
 
     def __init__(self, program: Any) -> None:
@@ -40,7 +40,7 @@ class _Generated:
         return self._kernel
 
 
-class OpenclEngine(ScheduledEngine[Any, _Generated]):
+class OpenclEngine(ScheduledEngine[Any, _GeneratedKernel]):
     def __init__(self, device: DeviceSpec) -> None:
         if (found := find_devices().get(device.identity)) is None:
             raise DeviceUnavailable("its OpenCL platform no longer lists it")
@@ -113,10 +113,10 @@ class OpenclEngine(ScheduledEngine[Any, _Generated]):
     def download(self, memory: Any, host: Array) -> None:
         self._events.append(cl.enqueue_copy(self._queue, host.reshape(-1).view("u1"), memory, is_blocking=False))
 
-    def compile(self, source: str) -> _Generated:
-        return _Generated(compiler.build(self._context, source, self._options)[0])
+    def compile(self, source: str) -> _GeneratedKernel:
+        return _GeneratedKernel(compiler.build(self._context, source, self._options)[0])
 
-    def launch(self, kernel: _Generated, launch: Launch, buffers: Sequence[Any]) -> None:
+    def launch(self, kernel: _GeneratedKernel, launch: Launch, buffers: Sequence[Any]) -> None:
         self._enqueue(kernel.given(buffers, launch.numbers), (launch.groups * launch.threads,), (launch.threads,))
         if len(self._events) > _MOST_QUEUED:
             self.wait()

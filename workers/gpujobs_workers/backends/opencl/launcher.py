@@ -30,7 +30,7 @@ _MOST_WORK_ITEMS = 2**40
 _MOST_GROUPS = 2**32 - 1
 
 
-class _Regions(Regions[Any]):
+class _OpenclRegions(Regions[Any]):
     def __init__(self, context: Any, *, is_cpu: bool) -> None:
         self._context = context
         self._is_cpu = is_cpu
@@ -58,7 +58,7 @@ class _Module(dict[str, Any]):
 
 class OpenclLauncher(Launcher[Any, _Module]):
     def __init__(self, engine: Primitives[Any, Any], context: Any, enqueue: Enqueue) -> None:
-        super().__init__(engine, _Regions(context, is_cpu=engine.target.is_cpu))
+        super().__init__(engine, _OpenclRegions(context, is_cpu=engine.target.is_cpu))
         self._context = context
         self._enqueue = enqueue
         self._engine = engine

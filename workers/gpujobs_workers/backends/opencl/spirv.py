@@ -6,7 +6,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from gpujobs.core.errors import BuildFailed
-from gpujobs.core.programs import SPIRV_MAGIC, Kernel, Parameter
+from gpujobs.core.programs import SPIRV_MAGIC, KernelInfo, Parameter
 from gpujobs_workers.runtime.programs import element_type, value_bytes
 
 _HEADER_WORDS = 5
@@ -15,7 +15,7 @@ _INTEGERS = {8: "char", 16: "short", 32: "int", 64: "long"}
 _FLOATS = {16: "half", 32: "float", 64: "double"}
 
 
-class Op(IntEnum):
+class Opcode(IntEnum):
     NAME = 5
     ENTRY_POINT = 15
     TYPE_VOID = 19
@@ -36,7 +36,7 @@ class _Type(NamedTuple):
     storage: int | None = None
 
 
-def read_kernels(module: bytes) -> list[Kernel]:
+def read_kernels(module: bytes) -> list[KernelInfo]:
     names: dict[int, str] = {}
     types: dict[int, _Type] = {}
     entries: dict[str, int] = {}
@@ -45,34 +45,36 @@ def read_kernels(module: bytes) -> list[Kernel]:
     current: int | None = None
     for op, operands in _instructions(module):
         match op, operands:
-            case Op.NAME, (target, *text):
+            case Opcode.NAME, (target, *text):
                 names[target] = _string(text)
-            case Op.ENTRY_POINT, (model, function, *text):
+            case Opcode.ENTRY_POINT, (model, function, *text):
                 if model != _KERNEL_MODEL:
                     raise _refused(f"{_string(text)!r} is a shader, for graphics or Vulkan; compile it for OpenCL")
                 entries[_string(text)] = function
-            case Op.TYPE_VOID, (result,):
+            case Opcode.TYPE_VOID, (result,):
                 types[result] = _Type("void")
-            case Op.TYPE_INT | Op.TYPE_FLOAT, (result, bits, *_):
-                types[result] = _Type((_INTEGERS if op == Op.TYPE_INT else _FLOATS).get(bits, f"{bits} bits"))
-            case Op.TYPE_VECTOR, (result, element, lanes):
+            case Opcode.TYPE_INT | Opcode.TYPE_FLOAT, (result, bits, *_):
+                types[result] = _Type((_INTEGERS if op == Opcode.TYPE_INT else _FLOATS).get(bits, f"{bits} bits"))
+            case Opcode.TYPE_VECTOR, (result, element, lanes):
                 types[result] = _Type(f"{types.get(element, _Type()).name}{lanes}")
-            case Op.TYPE_POINTER, (result, storage, pointee):
+            case Opcode.TYPE_POINTER, (result, storage, pointee):
                 types[result] = _Type(types.get(pointee, _Type()).name, storage)
-            case Op.FUNCTION, (_, result, *_):
+            case Opcode.FUNCTION, (_, result, *_):
                 current, functions[result] = result, []
-            case Op.FUNCTION_PARAMETER, (kind, result) if current is not None:
+            case Opcode.FUNCTION_PARAMETER, (kind, result) if current is not None:
                 functions[current].append((kind, result))
-            case Op.FUNCTION_CALL, (_, _, function, *_):
+            case Opcode.FUNCTION_CALL, (_, _, function, *_):
                 called.add(function)
-            case Op.FUNCTION_END, _:
+            case Opcode.FUNCTION_END, _:
                 current = None
     if current is not None or not functions.keys() >= {*entries.values(), *called}:
         raise _refused("it is cut short: a function is missing or unfinished")
     if not entries:
         raise _refused("it has no kernel")
     return [
-        Kernel(name, name, tuple(_parameter(names.get(each), types.get(kind, _Type())) for kind, each in functions[at]))
+        KernelInfo(
+            name, name, tuple(_parameter(names.get(each), types.get(kind, _Type())) for kind, each in functions[at])
+        )
         for name, at in entries.items()
     ]
 

@@ -7,26 +7,26 @@ from typing import TYPE_CHECKING
 from cachetools import LRUCache, TTLCache
 
 from gpujobs.core.errors import Error, RunFailed, brief
-from gpujobs.core.graph import ModelStep, Type
+from gpujobs.core.graph import ModelStep, TensorType
 from gpujobs.core.models import Interface
 from gpujobs_workers.ipc.transcript import note_step
-from gpujobs_workers.runtime.context import Job
+from gpujobs_workers.runtime.context import RunContext
 
 if TYPE_CHECKING:
-    from gpujobs_workers.runtime.models.session import Result, Session
+    from gpujobs_workers.runtime.models.session import ModelOutput, ModelSession
 
 _MOST_SESSIONS = 64  # Each has its own threads.
 _HELD_BYTES, _HELD_S = 1 << 30, 60
 
 
-class Models:
+class LoadedModels:
     def __init__(self, gpu: int | None, most_bytes: int) -> None:
         self._gpu = gpu
         self._most_bytes = most_bytes
-        self._sessions: LRUCache[int, Session] = LRUCache(most_bytes, lambda session: self._weight(session.nbytes))
-        self._held: TTLCache[str, dict[str, list[Result]]] = TTLCache(_HELD_BYTES, _HELD_S, getsizeof=_held_bytes)
+        self._sessions: LRUCache[int, ModelSession] = LRUCache(most_bytes, lambda session: self._weight(session.nbytes))
+        self._held: TTLCache[str, dict[str, list[ModelOutput]]] = TTLCache(_HELD_BYTES, _HELD_S, getsizeof=_held_bytes)
         """By job, what its models gave before one's shapes sent it back to be planned anew. So none runs twice."""
-        self._recalled: dict[str, list[Result]] = {}
+        self._recalled: dict[str, list[ModelOutput]] = {}
 
     def load(self, handle: int, model: memoryview) -> Interface:
         from gpujobs_workers.runtime.models.interface import check_file, read_interface
@@ -39,8 +39,8 @@ class Models:
             self._sessions.pop(handle, None)
 
     def run(
-        self, job: Job, step: ModelStep, inputs: Sequence[tuple[Type, int]], planned: Sequence[Type]
-    ) -> "list[Result]":
+        self, job: RunContext, step: ModelStep, inputs: Sequence[tuple[TensorType, int]], planned: Sequence[TensorType]
+    ) -> "list[ModelOutput]":
         """On tensors in C order at these addresses of the device's."""
         if not job.inferred:
             self._held.expire()
@@ -59,7 +59,7 @@ class Models:
         reason = f"the shapes of the model's outputs went from {brief(expected)} to {brief(shapes)}; {advice}"
         raise RunFailed(reason, step=step.index)
 
-    def _infer(self, job: Job, step: ModelStep, inputs: Sequence[tuple[Type, int]]) -> "list[Result]":
+    def _infer(self, job: RunContext, step: ModelStep, inputs: Sequence[tuple[TensorType, int]]) -> "list[ModelOutput]":
         try:
             if (session := self._sessions.get(handle := job.run.models[step.model])) is None:
                 note_step(step.index, is_loading=True)
@@ -74,17 +74,17 @@ class Models:
         finally:
             note_step(None)
 
-    def _session(self, handle: int, model: memoryview) -> "Session":
-        from gpujobs_workers.runtime.models.session import Session
+    def _session(self, handle: int, model: memoryview) -> "ModelSession":
+        from gpujobs_workers.runtime.models.session import ModelSession
 
         while self._sessions.currsize + self._weight(len(model)) > self._most_bytes:  # Before it takes its memory.
             self._sessions.popitem()
-        session = self._sessions[handle] = Session(bytes(model), self._gpu)
+        session = self._sessions[handle] = ModelSession(bytes(model), self._gpu)
         return session
 
     def _weight(self, nbytes: int) -> int:
         return min(max(nbytes, self._most_bytes // _MOST_SESSIONS), self._most_bytes)
 
 
-def _held_bytes(inferred: "dict[str, list[Result]]") -> int:
+def _held_bytes(inferred: "dict[str, list[ModelOutput]]") -> int:
     return 4096 + sum(each.type.nbytes for results in inferred.values() for each in results)

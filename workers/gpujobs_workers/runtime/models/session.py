@@ -15,7 +15,7 @@ from onnx import TensorProto, helper
 
 from gpujobs.core.dtypes import NUMPY, Array
 from gpujobs.core.errors import BuildFailed, Error, OutOfMemory, Phase, RunFailed, TooLarge, Unsupported
-from gpujobs.core.graph import Type
+from gpujobs.core.graph import TensorType
 from gpujobs.core.models import MOST_AXES
 from gpujobs_workers.paths import without_paths
 
@@ -34,8 +34,8 @@ def _bytes_type(nbytes: int) -> Any:
     return ctypes.c_char * nbytes  # A new class, which is slow to make.
 
 
-class Result(NamedTuple):
-    type: Type
+class ModelOutput(NamedTuple):
+    type: TensorType
     address: int
     is_borrowed: bool
     """Whether it is one of the inputs, handed straight back."""
@@ -50,7 +50,7 @@ class Result(NamedTuple):
         return self.type.array_at(memoryview(memory), 0)
 
 
-class Session:
+class ModelSession:
     def __init__(self, model: bytes, gpu: int | None) -> None:
         self.nbytes = len(model)
         self._device = ("cpu", 0) if gpu is None else ("cuda", gpu)
@@ -64,7 +64,7 @@ class Session:
         if gpu is not None:  # Other workers on the card may need what this run took.
             self._options.add_run_config_entry("memory.enable_memory_arena_shrinkage", f"gpu:{gpu}")
 
-    def run(self, inputs: Mapping[str, tuple[Type, int]]) -> list[Result]:
+    def run(self, inputs: Mapping[str, tuple[TensorType, int]]) -> list[ModelOutput]:
         binding = self.runtime.io_binding()
         with _translating(RunFailed, "the model failed", "run"):
             for name, (tensor, address) in inputs.items():
@@ -75,11 +75,11 @@ class Session:
             binding.synchronize_outputs()
         results, lent = [], {address for _, address in inputs.values()}
         for value in binding.get_outputs():
-            tensor = Type(_DTYPES[value.element_type()], tuple(value.shape()))
+            tensor = TensorType(_DTYPES[value.element_type()], tuple(value.shape()))
             if len(tensor.shape) > MOST_AXES:
                 raise TooLarge(f"the model gave {len(tensor.shape)} dimensions, past the limit max_dimensions")
             address = value.data_ptr() if tensor.size else 0
-            results.append(Result(tensor, address, address in lent, (value, binding)))
+            results.append(ModelOutput(tensor, address, address in lent, (value, binding)))
         return results
 
 
@@ -89,7 +89,7 @@ def try_out(gpu: int) -> None:
     graph = helper.make_graph([helper.make_node("MatMul", ["x", "x"], ["y"])], "square", [x], [y])
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
     with _translating(Unsupported, "ONNX Runtime's CUDA provider does not work", "run"):
-        Session(model.SerializeToString(), gpu).runtime.run(None, {"x": np.ones((1, 1), np.float32)})
+        ModelSession(model.SerializeToString(), gpu).runtime.run(None, {"x": np.ones((1, 1), np.float32)})
 
 
 def _options() -> Any:
