@@ -18,11 +18,13 @@ import uvloop
 from benchmarks import servers
 from benchmarks.client import Client, npy, request
 from benchmarks.ray_cluster import RayCluster, RayNode
+from benchmarks.small import draw, send_all
+from benchmarks.small_jobs import NPY, stored_matrix
 
 MiB = 1 << 20
 NODES = 4
 SMALL = np.arange(16, dtype=np.float32)
-NPY = {"Content_Type": "application/x-npy", "Accept": "application/x-npy"}
+_PRODUCTS = 4000
 # It sleeps, on x86-64, as a host does while a GPU works. So nodes that share a machine's cores do not compete.
 HOLD = """kernel void hold(global long* span) { long call = 35;
     __asm__ volatile("syscall" : "+a"(call) : "D"(span), "S"(0L) : "rcx", "r11", "memory"); }"""
@@ -32,10 +34,9 @@ def job(**fields: Any) -> bytes:
     return request("/jobs", json.dumps(fields).encode())
 
 
-def add(x: np.ndarray, *, by_shortcut: bool = False) -> tuple[bytes, bytes]:
+def add(x: np.ndarray) -> tuple[bytes, bytes]:
     """The request, and how its answer ends."""
-    deadline = "" if by_shortcut else "&queue_timeout_s=60"
-    return request(f"/jobs?op=add&device=numpy{deadline}", npy(x, x), **NPY), (x + x).tobytes()
+    return request("/jobs?op=add&device=numpy", npy(x, x), **NPY), (x + x).tobytes()
 
 
 def seconds(client: Client, prepared: bytes, ending: bytes = b"") -> float:
@@ -127,8 +128,10 @@ def saturation(server: servers.Server, rounds: int) -> Iterator[str]:
     yield f"16-element adds, on 16 connections | {spread(list(rate), 'a second', 0)}"
     yield f"the front end's processor time for each | {spread([each * 1000 for each in all_s], 'ms')}"
     yield f"of which on its event loop | {spread([each * 1000 for each in loop_s], 'ms')}"
-    rates = [flood(server, 16, 4, *add(SMALL, by_shortcut=True))[0] for _ in range(rounds)]
-    yield f"the same adds by their shortcut | {spread(rates, 'a second', 0)}"
+    with contextlib.closing(Client(server.port)) as client:
+        product = stored_matrix(client, "numpy")
+    rates = [_PRODUCTS / send_all(server, draw(product, _PRODUCTS)) for _ in range(rounds + 1)][1:]
+    yield f"a stored 256 x 256 matrix times a new vector, on 16 connections | {spread(rates, 'a second', 0)}"
     large = np.ones(4 * MiB, np.float32)
     gigabytes = 3 * large.nbytes / 1e9
     rate, _, all_s = zip(*[flood(server, 4, 4, *add(large)) for _ in range(rounds)], strict=True)

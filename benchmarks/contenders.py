@@ -78,7 +78,6 @@ def _peer(name: str, distribution: str, module: str, encode: Callable[[np.ndarra
 
 
 GPUJOBS = Contender("gpujobs", "gpujobs", "gpujobs serve", _as_npy("/jobs?op=add"))
-NO_SHORTCUT = GPUJOBS._replace(name="without its shortcut", encode=_as_npy("/jobs?op=add&queue_timeout_s=60"))
 PEERS = [
     _peer("mosec", "mosec", "mosec_add", _raw("/inference"), "--workers 4 --batch 4"),
     _peer("Triton", "nvidia-pytriton", "triton_add", _for_triton, "--workers 4 --batch 16"),

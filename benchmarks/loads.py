@@ -1,8 +1,6 @@
 """Ways to load a server with adds. Each checks the answers, outside the time that it takes if they are large."""
 
 import contextlib
-import select
-import statistics
 import threading
 import time
 from collections.abc import Callable
@@ -48,30 +46,6 @@ def round_trips_s(server: Server, add: Add, go_on: Callable[[], bool], pause_s: 
             if pause_s:
                 time.sleep(pause_s)
     return times
-
-
-def median_s(server: Server, add: Add, seconds: float) -> float:
-    deadline = time.monotonic() + seconds
-    return statistics.median(round_trips_s(server, add, lambda: time.monotonic() < deadline))
-
-
-def jobs_a_second(server: Server, adds: list[Add], seconds: float) -> float:
-    """Each add has a connection, which sends it again as soon as it is answered. One thread serves them all."""
-    with contextlib.ExitStack() as stack, select.epoll() as poll:
-        callers = {(client := stack.enter_context(add.connect(server))).fileno(): (client, add) for add in adds}
-        count, since = 0, time.perf_counter()
-        for client, add in callers.values():
-            poll.register(client, select.EPOLLIN)
-            client.send(add.prepared)
-        while (elapsed := time.perf_counter() - since) < seconds:
-            for fd, _ in poll.poll(1):
-                client, add = callers[fd]
-                add.check(client.receive())
-                client.send(add.prepared)
-                count += 1
-        for client, add in callers.values():
-            add.check(client.receive())
-    return count / elapsed
 
 
 def bytes_a_second(

@@ -1,4 +1,4 @@
-"""The same add through gpujobs and its peers, beside a bare socket that moves the same bytes.
+"""A large add through gpujobs and its peers, beside a bare socket that moves the same bytes.
 
 The contenders take turns, round after round, so that whatever else the machine does falls on all of them.
 """
@@ -13,25 +13,23 @@ from collections import defaultdict
 from pathlib import Path
 
 from benchmarks import loads
-from benchmarks.contenders import BARE_SOCKET, GPUJOBS, NO_SHORTCUT, PEERS, Contender
+from benchmarks.contenders import BARE_SOCKET, GPUJOBS, PEERS, Contender
 from benchmarks.loads import Add, operands
 from benchmarks.servers import Server
 
 SMALL_BYTES, LARGE_BYTES = 64, 64 << 20
-CONNECTIONS, BULK_CONNECTIONS, GROWTH = 16, 4, 10
+BULK_CONNECTIONS, GROWTH = 4, 10
 _FEW_ROUNDS = 3
 _SETTLE_S = 3
 _SLOWEST_GB_A_SECOND = 0.2
 """One that takes over a second for a large job is not given several at once."""
 
-LATENCY = "16-element add, median, µs"
-THROUGHPUT = f"the same on {CONNECTIONS} connections, jobs a second"
 ONE_STREAM = "two 64 MiB inputs, GB/s"
 STREAMS = f"the same on {BULK_CONNECTIONS} connections, GB/s"
 BESIDE = "a small add beside those, 99th percentile, ms"
 MEMORY = "memory for one such job, times its bytes"
 START = "start to first result, s"
-ROWS = LATENCY, THROUGHPUT, ONE_STREAM, STREAMS, BESIDE, MEMORY, START
+ROWS = ONE_STREAM, STREAMS, BESIDE, MEMORY, START
 
 Figures = dict[str, dict[str, list[float]]]
 """By row and contender, each round's."""
@@ -39,14 +37,6 @@ Figures = dict[str, dict[str, list[float]]]
 
 def adds_for(contender: Contender, nbytes: int, count: int = 1) -> list[Add]:
     return [Add(contender, pair, pair[0] + pair[1]) for pair in (operands(nbytes // 4) for _ in range(count))]
-
-
-def small_figures(contender: Contender, server: Server, crowded: Server, seconds: float) -> dict[str, float]:
-    adds = adds_for(contender, SMALL_BYTES, CONNECTIONS)
-    found = {LATENCY: loads.median_s(server, adds[0], seconds / 2) * 1e6}
-    if contender.computes:  # The bare socket's threads are no limit for this.
-        found[THROUGHPUT] = loads.jobs_a_second(crowded, adds, seconds / 2)
-    return found
 
 
 def large_figures(contender: Contender, server: Server, large: Add, seconds: float) -> dict[str, float]:
@@ -72,22 +62,16 @@ def compare(contenders: list[Contender], backend: str, rounds: int, seconds: flo
             figures[row][contender.name].append(value)
 
     with contextlib.ExitStack() as stack:
-        entrants = []
-        for each in contenders:
-            server = stack.enter_context(each.running(backend))
-            crowded = stack.enter_context(each.running(backend, *each.crowded)) if each.crowded else server
-            entrants.append((each, server, crowded, *adds_for(each, LARGE_BYTES)))
+        entrants = [
+            (each, stack.enter_context(each.running(backend)), *adds_for(each, LARGE_BYTES)) for each in contenders
+        ]
         time.sleep(_SETTLE_S)
-        for each, server, crowded, large in entrants:
+        for each, server, large in entrants:
             note(each, {MEMORY: loads.peak_growth_bytes(server, large) / large.moved_bytes})
-            small_figures(each, server, crowded, seconds)
             if each not in PEERS:  # They keep no buffers to fill.
                 loads.bytes_a_second(server, large, BULK_CONNECTIONS, 0)
         for _ in range(rounds):
-            for each, server, crowded, large in entrants:
-                note(each, small_figures(each, server, crowded, seconds))
-                if each is GPUJOBS:
-                    note(NO_SHORTCUT, small_figures(NO_SHORTCUT, server, server, seconds))
+            for each, server, large in entrants:
                 note(each, large_figures(each, server, large, seconds))
     for _ in range(_FEW_ROUNDS):
         for each in contenders:
@@ -132,7 +116,7 @@ def main() -> None:
     figures = compare(contenders, backend, options.rounds, options.seconds)
     if options.figures:
         options.figures.write_text(json.dumps({"device": device["name"], "figures": figures}))
-    names = [GPUJOBS.name, NO_SHORTCUT.name, *[each.name for each in contenders[1:]]]
+    names = [each.name for each in contenders]
     print(f"\n| | {' | '.join(names)} |\n|---{'|---' * len(names)}|")
     for row, values in figures.items():
         print(f"| {row} | {' | '.join(spread(values[name]) if name in values else '' for name in names)} |", flush=True)

@@ -31,6 +31,13 @@ KIND = {name: "f" if name == "bfloat16" else dtype.kind for name, dtype in NUMPY
 _PYTHON_SCALAR = {"bool": False, "int64": 0, "float64": 0.0}
 
 
+class Extremes(Protocol):
+    """The range of bare integers. A rule can only ask about it, so that its plan serves all that answer alike."""
+
+    def outside(self, least: float, most: float) -> int | None:
+        """One of the integers that is not within these bounds, if there is any. Use its value only in an error."""
+
+
 class Operand(Protocol):
     """What an op's rule may know about an input."""
 
@@ -45,8 +52,8 @@ class Operand(Protocol):
         """Whether it is a bare number or list, whose `dtype` only applies when nothing else gives it one."""
 
     @property
-    def extremes(self) -> tuple[int, int] | None:
-        """The least and the greatest of bare integers."""
+    def extremes(self) -> Extremes | None:
+        """The range of its values, if they are bare integers."""
 
 
 def component(dtype: str) -> str:

@@ -17,7 +17,7 @@ class Error(Exception):
     code: ClassVar[str]
     status: ClassVar[int]
     job: str | None = None
-    """The job's id, where a client was told it."""
+    """The id of the job that it ended, if there was one."""
 
     def __init_subclass__(cls, status: int = 0) -> None:
         """One without a status never comes from the service."""
@@ -157,6 +157,10 @@ class OutOfMemory(Error, status=422):
 
 class QueueFull(Error, status=429):
     """Too many jobs are waiting"""
+
+
+class HeadTooLarge(Error, status=431):
+    """The request's headers are too long"""
 
 
 class DataLost(Error, status=500):

@@ -1,6 +1,6 @@
 """A checked job, as a worker receives it: numbered values of known type, and the steps between them.
 
-A graph holds no tensor data, only where to find it, so equal jobs on different data have equal graphs.
+A graph holds no tensor, scalar or seed, only where to find it, so equal jobs on different values have equal graphs.
 """
 
 import math
@@ -71,7 +71,8 @@ class Argument(Struct, frozen=True, array_like=True):
     declaration: str
     source: int | None = None
     result: int | None = None
-    by_value: bytes | None = None
+    by_value: tuple[int, int] | None = None
+    """Where its bytes start and end in the literals."""
     local_bytes: int | None = None
 
 

@@ -19,17 +19,16 @@ class Inference(Struct, frozen=True, array_like=True):
     model: str
     inputs: tuple[tuple[str, TensorAt], ...]
     device: str | None
-    timeout_s: float | None
 
     def as_job(self) -> dict[str, object]:
-        fields = {"device": self.device, "timeout_s": self.timeout_s}
-        return {"op": "onnx", "model": self.model, "inputs": dict(self.inputs), **fields}
+        return {"op": "onnx", "model": self.model, "inputs": dict(self.inputs), "device": self.device}
 
 
 class InferenceCall(Struct, frozen=True, array_like=True):
     """A request to `/v2`."""
 
     inference: Inference
+    timeout_s: float | None
     id: str | None
     outputs: dict[str, bool]
     """Those that are wanted, and whether in binary. With none, all are."""

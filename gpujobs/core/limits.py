@@ -1,5 +1,7 @@
 """How large a request may be."""
 
+from typing import Any
+
 from pydantic import BaseModel, Field, PositiveFloat, PositiveInt
 
 from gpujobs.core.errors import TooLarge
@@ -18,6 +20,10 @@ class Limits(BaseModel):
     max_parts: PositiveInt = Field(1024, description="Parts of a form, or .npy files in a body.")
     max_source_bytes: PositiveInt = Field(4 * MiB, description="A program's code, with its headers.")
     max_timeout_s: PositiveFloat = Field(3600, description="The largest `timeout_s`.")
+
+    def values(self) -> dict[str, Any]:
+        """The limits alone, as they are sent to a converter."""
+        return self.model_dump(include=set(Limits.model_fields))
 
     def timeout(self, asked_s: float | None) -> float:
         self.check("max_timeout_s", asked_s or 0, "seconds", field="timeout_s")

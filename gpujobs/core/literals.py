@@ -5,6 +5,7 @@
 
 import itertools
 import math
+import struct
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,10 @@ from gpujobs.core.dtypes import KIND, NUMPY, Array, Shape, integer_range
 from gpujobs.core.errors import InvalidTensor, brief
 
 NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+_STRUCT_CODES = {
+    "int8": "b", "int16": "h", "int32": "i", "int64": "q", "uint8": "B", "uint16": "H", "uint32": "I", "uint64": "Q",
+    "float16": "e", "float32": "f", "float64": "d",
+}  # fmt: skip
 
 
 @dataclass(slots=True, eq=False)
@@ -25,6 +30,13 @@ class Literal:
     shape: Shape
     dtype: str
     """The dtype that it has alone."""
+
+    def to_bytes(self, dtype: str, as_operand: bool = False) -> bytes:
+        """The bytes of `to_array`. For values that plainly fit, `struct` gives them several times as fast."""
+        try:
+            return struct.pack(f"<{len(self.values)}{_STRUCT_CODES[dtype]}", *self.values)
+        except (KeyError, OverflowError, struct.error):
+            return self.to_array(dtype, as_operand=as_operand).tobytes()
 
     def to_array(self, dtype: str, *, as_operand: bool = False) -> Array:
         """The flat values as `dtype`, refusing any that do not fit.
@@ -100,16 +112,16 @@ def _number(value: object) -> float:
 
 def to_lists(array: Array) -> Any:
     """Nested lists of exact values that strict JSON can hold."""
-    kind = KIND[array.dtype.name]
-    if kind == "c":
+    if array.dtype.kind == "c":
         array = np.stack([array.real, array.imag], axis=-1)
-    if kind in "fc":
-        with np.errstate(invalid="ignore"):  # Widening a signalling NaN raises the flag.
-            array = array.astype(np.float64, copy=False)
-        if not np.isfinite(array).all():
-            boxed = array.astype(object)
-            boxed[np.isnan(array)] = "NaN"
-            boxed[array == math.inf] = "Infinity"
-            boxed[array == -math.inf] = "-Infinity"
-            return boxed.tolist()
-    return array.tolist()
+    if array.dtype.kind in "biu" or (array.dtype.kind == "f" and np.isfinite(array).all()):
+        return array.tolist()
+    with np.errstate(invalid="ignore"):  # Widening a signalling NaN raises the flag.
+        array = array.astype(np.float64, copy=False)
+    if np.isfinite(array).all():
+        return array.tolist()
+    boxed = array.astype(object)
+    boxed[np.isnan(array)] = "NaN"
+    boxed[array == math.inf] = "Infinity"
+    boxed[array == -math.inf] = "-Infinity"
+    return boxed.tolist()

@@ -9,7 +9,7 @@ from gpujobs.core.selector import Backend, DeviceType
 
 Encoding = Literal["list", "base64"]
 DeviceState = Literal["starting", "ready", "restarting", "failed"]
-Role = Literal["builtin", "user", "spare", "probe", "converter", "monitor"]
+Role = Literal["builtin", "user", "spare", "secondary", "converter", "monitor"]
 Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 
 

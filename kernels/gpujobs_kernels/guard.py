@@ -36,11 +36,11 @@ def start_in_region(target: Target, nbytes: int) -> int:
     return (region_bytes(target, nbytes) - nbytes) // 2 // PART_ALIGNMENT * PART_ALIGNMENT
 
 
+@functools.cache
 def guard_source(target: Target) -> str:
     return assemble(target, {"THREADS": target.threads}, read_source("guard.cl"))
 
 
-@functools.lru_cache(maxsize=4096)
 def guard_launches(target: Target, passed: Passed) -> tuple[Launch, Launch]:
     """For before and after. Each takes the region, the source (or else the region again), and the verdicts."""
     source, nbytes = guard_source(target), passed.type.nbytes

@@ -22,6 +22,7 @@ class Draw(NamedTuple):
     """A random generator's key, which is only known at launch."""
 
     seed: int | None
+    """The byte at which the seed starts in the job's literals."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -28,7 +28,7 @@ def residency(kind: type[R], settings: Settings, pool: BufferPool, folder: Path)
     return kind(pool, folder, settings.device_memory_bytes, settings.host_memory_bytes)
 
 
-def policy(settings: Settings, scratch: Path) -> Policy:
+def policy(settings: Settings, scratch: Path, *, is_shared: bool) -> Policy:
     return Policy(
         site=Site(scratch, settings.driver_paths),
         max_queued=settings.max_queued_jobs,
@@ -37,4 +37,5 @@ def policy(settings: Settings, scratch: Path) -> Policy:
         build_memory_bytes=settings.build_memory_bytes,
         model_cache_bytes=settings.model_cache_bytes,
         health_interval_s=settings.health_interval_s,
+        is_shared=is_shared,
     )

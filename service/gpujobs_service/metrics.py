@@ -11,7 +11,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from gpujobs_service.jobs.job import Ticket
+from gpujobs_service.jobs.job import Job
+from gpujobs_service.jobs.planner import Planner
 from gpujobs_workers.devices.device import Device
 from gpujobs_workers.devices.manager import DeviceManager
 from gpujobs_workers.memory.admission import Admission
@@ -34,17 +35,17 @@ class _Histogram:
         self._counts = [0] * (len(_SECONDS) + 1)
         self.sum = 0.0
 
-    def observe(self, seconds: float, count: int) -> None:
-        self._counts[bisect.bisect_left(_SECONDS, seconds)] += count
-        self.sum += seconds * count
+    def observe(self, seconds: float) -> None:
+        self._counts[bisect.bisect_left(_SECONDS, seconds)] += 1
+        self.sum += seconds
 
     def buckets(self) -> list[tuple[str, int]]:
         return list(zip([*map(floatToGoString, _SECONDS), "+Inf"], itertools.accumulate(self._counts), strict=True))
 
 
 class Metrics(Collector):
-    def __init__(self, manager: DeviceManager[Device], admission: Admission) -> None:
-        self.shortcut_jobs = 0
+    def __init__(self, manager: DeviceManager[Device], admission: Admission, planner: Planner) -> None:
+        self._planner = planner
         self._manager = manager
         self._admission = admission
         self._jobs: defaultdict[tuple[str, str, str], int] = defaultdict(int)
@@ -54,22 +55,18 @@ class Metrics(Collector):
         ProcessCollector(registry=self.registry)
         self.registry.register(self)
 
-    def note(self, ticket: Ticket, ids: Sequence[str]) -> None:
-        outcome = ticket.error.code if ticket.error else "succeeded"
-        self._jobs[ticket.op, ticket.device or "none", outcome] += len(ids)
-        if ticket.device:
-            self._queue[ticket.device].observe(ticket.budget.queued_s, len(ids))
-            if ticket.is_running:
-                self._run[ticket.device].observe(ticket.budget.worked_s, len(ids))
-        if log.isEnabledFor(level := logging.INFO if ticket.error or ticket.is_spooled else logging.DEBUG):
-            fields = {"key": ticket.owner, "op": ticket.op, "device": ticket.device, "outcome": outcome}
-            detail = {"detail": str(ticket.error)} if ticket.error else {}
-            for job_id in ids:
-                log.log(
-                    level,
-                    "a job ended",
-                    extra={"fields": {"job": job_id, **fields, **detail, **ticket.record()["timing"]}},
-                )
+    def note(self, job: Job) -> None:
+        """Count and log a job that has ended."""
+        outcome, context = job.error.code if job.error else "succeeded", job.context
+        self._jobs[job.op, job.device or "none", outcome] += 1
+        if job.device:
+            self._queue[job.device].observe(context.queued_s)
+            if context.is_running:
+                self._run[job.device].observe(context.worked_s)
+        if log.isEnabledFor(level := logging.INFO if job.error or job.is_durable else logging.DEBUG):
+            fields = {"job": job.id, "key": job.owner, "op": job.op, "device": job.device, "outcome": outcome}
+            detail = {"detail": str(job.error)} if job.error else {}
+            log.log(level, "a job ended", extra={"fields": {**fields, **detail, **job.record()["timing"]}})
 
     def collect(self) -> Iterator[Metric]:
         yield from self._of_jobs()
@@ -81,7 +78,7 @@ class Metrics(Collector):
         for labels, count in self._jobs.items():
             jobs.add_metric(labels, count)
         yield jobs
-        yield CounterMetricFamily("gpujobs_shortcut_jobs", "Those that took a shortcut.", self.shortcut_jobs)
+        yield CounterMetricFamily("gpujobs_plan_misses", "Plans that were not in the cache.", self._planner.misses)
         for name, meaning, histograms in (
             ("queue", "A job's wait.", self._queue),
             ("run", "A job's time in its worker, building included.", self._run),

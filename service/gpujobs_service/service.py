@@ -9,9 +9,10 @@ from gpujobs.core.limits import GiB
 from gpujobs.core.selector import Selector, parse_selector
 from gpujobs_service import machine
 from gpujobs_service.db import Store
+from gpujobs_service.http.checker import Checker
 from gpujobs_service.http.keys import load_keys
-from gpujobs_service.jobs.checker import Checker
-from gpujobs_service.jobs.job import Tickets
+from gpujobs_service.jobs.history import History
+from gpujobs_service.jobs.planner import Planner
 from gpujobs_service.metrics import Metrics
 from gpujobs_service.registry.arrays import ArrayRegistry
 from gpujobs_service.registry.models import ModelRegistry
@@ -42,7 +43,8 @@ class Service:
         self.keys = load_keys(settings)
         self.quota = Quota(settings.key_storage_bytes or (_DEFAULT_QUOTA_BYTES if self.keys else None))
         self.default_selector = parse_selector(settings.default_device)
-        self.pool, policy = machine.new_pool(settings), machine.policy(settings, store.scratch)
+        self.pool = machine.new_pool(settings)
+        policy = machine.policy(settings, store.scratch, is_shared=len(set(self.keys.values())) > 1)
         self.converters = Converters(policy)
         self.checker = Checker(settings, self.converters)
         self.manager = _new_manager(settings, policy, self.pool, store.arrays.folder)
@@ -52,14 +54,12 @@ class Service:
             store.programs, Builds(store.builds, settings.build_cache_bytes), settings.max_programs, self.quota
         )
         self.models = ModelRegistry(store.models, settings.max_models, self.quota)
-        self.metrics = Metrics(self.manager, self.pool.admission)
-        self.tickets = Tickets(self.metrics.note)
+        self.planner = Planner(settings, self.converters, self.array_registry, store.jobs.folder)
+        self.metrics = Metrics(self.manager, self.pool.admission, self.planner)
+        self.history = History(self.metrics.note)
+        self.is_discovering = True
         self._expiry = asyncio.create_task(self.array_registry.expire())
         self._discovery = asyncio.create_task(self._discover())
-
-    @property
-    def is_discovering(self) -> bool:
-        return not self._discovery.done()
 
     def selector(self, text: str | None) -> Selector:
         return self.default_selector if text is None else parse_selector(text, "device")
@@ -79,6 +79,8 @@ class Service:
             await self.manager.start(lambda node, spec: self.store.device_number(node, spec.backend, spec.identity))
         except Exception:
             log.exception("the search for devices failed")
+        finally:
+            self.is_discovering = False
 
 
 def _new_manager(settings: Settings, policy: Policy, pool: BufferPool, arrays: Path) -> DeviceManager[Any]:
@@ -86,5 +88,5 @@ def _new_manager(settings: Settings, policy: Policy, pool: BufferPool, arrays: P
         from gpujobs_service.cluster.manager import Cluster
         from gpujobs_service.cluster.residency import ClusterResidency
 
-        return Cluster(settings, machine.residency(ClusterResidency, settings, pool, arrays))
+        return Cluster(settings, policy.is_shared, machine.residency(ClusterResidency, settings, pool, arrays))
     return Supervisor(parse_selector(settings.devices), policy, machine.residency(Residency, settings, pool, arrays))

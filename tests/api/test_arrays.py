@@ -211,7 +211,7 @@ def test_a_job_that_fails_keeps_nothing(gpu, computer, name):
     assert gpu.http.get(f"/arrays/{name}y").status_code == 404
 
 
-def test_an_accepted_job_keeps_its_values_and_its_results_cannot_be_read_early(gpu, name):
+def test_an_accepted_job_keeps_its_values_and_what_it_will_keep_cannot_be_appended_to(gpu, name):
     x = np.arange(100_000)
     gpu.put(name, x, device="numpy")
     gpu.put(f"{name}sum", np.arange(2))
@@ -221,8 +221,7 @@ def test_an_accepted_job_keeps_its_values_and_its_results_cannot_be_read_early(g
         job = pool.submit(gpu.post, op="sum", inputs=[{"array": name}], keep=f"{name}sum", device="numpy")
         reader = {"op": "add", "inputs": [{"array": f"{name}sum"}, 0], "device": "onnx"}
         try:
-            eventually(lambda: gpu.post(reader).status_code == 409)
-            refused(gpu.post(reader), "conflict", "unfinished job", status=409)
+            eventually(lambda: gpu.post(reader, queue_timeout_s=0).status_code == 503)
             refused(gpu.http.post(f"/arrays/{name}sum/append", json=[7]), "conflict", status=409)
             gpu.http.post(f"/arrays/{name}/append", json=[7])
             gpu.put(name, x * 0)

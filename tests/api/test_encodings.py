@@ -1,5 +1,6 @@
 """Request bodies and answers, in every format."""
 
+import gzip
 import io
 import json
 import subprocess
@@ -179,10 +180,34 @@ def test_a_form_with_a_preamble_and_data_like_its_boundary(gpu):
 
 @pytest.mark.parametrize(
     ("headers", "phrase"),
-    [({"Content-Type": "text/csv"}, "'text/csv'"), ({"Content-Encoding": "gzip"}, "'gzip'"), (NPY, "application/json")],
+    [({"Content-Type": "text/csv"}, "'text/csv'"), ({"Content-Encoding": "br"}, "'br'"), (NPY, "application/json")],
 )
 def test_a_body_of_another_type(gpu, headers, phrase):
-    refused(gpu.http.post("/jobs", content=ADD, headers=headers), "unsupported_media_type", phrase, status=415)
+    problem = refused(
+        gpu.http.post("/jobs", content=ADD, headers=headers), "unsupported_media_type", phrase, status=415
+    )
+    assert "job" not in problem or gpu.record(f"/jobs/{problem['job']}")["error"] == problem
+
+
+def test_bodies_as_fetch_and_requests_send_them(gpu):
+    plain = {"Content-Type": "text/plain;charset=UTF-8"}
+    for response in (
+        gpu.http.post("/jobs", content=ADD, headers=plain),
+        gpu.http.post("/jobs", data={"op": "add", "inputs": "[[1, 2], [3, 4]]"}),
+        gpu.http.post("/jobs", content=gzip.compress(ADD.encode()), headers={"Content-Encoding": "gzip"}),
+    ):
+        assert succeeded(response)["outputs"][0]["data"] == [4, 6]
+    refused(
+        gpu.http.post("/jobs", content=ADD, headers=plain | {"Origin": "http://elsewhere.test"}),
+        "forbidden",
+        status=403,
+    )
+
+
+def test_a_compressed_array(gpu):
+    x = np.arange(100_000)
+    gpu.http.put("/arrays/compressed", content=gzip.compress(npy(x)), headers={"Content-Encoding": "gzip"})
+    assert_same(gpu.fetch("compressed"), x)
 
 
 @pytest.mark.parametrize(

@@ -192,7 +192,7 @@ def test_wrong_routes_and_methods_are_problems_too(gpu):
     refused(gpu.http.get("/job"), "not_found", "'/job'", status=404)
     response = gpu.http.put("/jobs")
     refused(response, "method_not_allowed", "POST", status=405)
-    assert response.headers["allow"] == "GET, POST"
+    assert response.headers["allow"] == "GET, HEAD, POST"
 
 
 @pytest.mark.skipif(psutil.virtual_memory().total < 20 * 2**30, reason="needs 20 GiB of memory")

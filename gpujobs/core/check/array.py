@@ -9,8 +9,9 @@ from gpujobs.core.check.values import Values
 from gpujobs.core.errors import InvalidJob, InvalidTensor, UnsupportedMediaType, brief
 from gpujobs.core.graph import Input, TensorType
 from gpujobs.core.limits import Limits
-from gpujobs.core.wire.npy import MAGIC
-from gpujobs.core.wire.request import FilePart, Format, Submission, body_format, read_fields, read_json
+from gpujobs.core.wire.npy import MAGIC, FilePart
+from gpujobs.core.wire.request import Format, Submission, body_format, read_fields, read_json
+from gpujobs.core.wire.template import make_template
 
 _DESCRIPTORS = ("dtype", "shape", "strides", "offset")
 _OPENS_JSON = re.compile(rb"(\xef\xbb\xbf)?\s*([\[{][\s -~]*|-?\d[-+.\deE]*\s*|true|false)")
@@ -52,7 +53,8 @@ def check_array(
         raw.setdefault("dtype", extending.dtype)
 
     values = Values(limits)
-    tensor = Scope(Submission({}, [FilePart("the body", 0, len(body))], body, frozenset()), values, {}).read(raw)
+    submission = Submission(make_template({}, limits), (FilePart("the body", 0, len(body)),), body)
+    tensor = Scope(submission, values, {}).read(raw)
     found = values.types[values.place(tensor, tensor.dtype)]
     limits.check("max_body_bytes", found.nbytes, "bytes in the array")
     stored = _as_rows(found, extending, any_flat=is_bytes and "shape" not in raw) if extending else found

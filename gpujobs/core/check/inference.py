@@ -34,8 +34,8 @@ def check_inference(model: str, body: memoryview, json_bytes: int, limits: Limit
     is_binary = bool(settings.binary_data_output)
     wishes = {each.name: _offered(each.parameters).binary_data for each in request.outputs or ()}
     outputs = {name: is_binary if wish is None else wish for name, wish in wishes.items()}
-    inference = Inference(model, tuple(inputs.items()), settings.device, settings.timeout_s)
-    return InferenceCall(inference, request.id, outputs, is_binary), values.literals
+    inference = Inference(model, tuple(inputs.items()), settings.device)
+    return InferenceCall(inference, settings.timeout_s, request.id, outputs, is_binary), values.literals
 
 
 def _read_input(sent: InferenceInput, start: int, values: Values) -> TensorAt:
@@ -51,7 +51,7 @@ def _read_input(sent: InferenceInput, start: int, values: Values) -> TensorAt:
         literal = parse_literal(sent.data)
         if len(literal.values) != tensor.size:
             raise InvalidTensor(f"got {len(literal.values):,} values, but the shape {sent.shape} holds {tensor.size:,}")
-        return TensorAt(tensor, *values.store(literal.to_array(tensor.dtype)))
+        return TensorAt(tensor, *values.store_as(literal, tensor.dtype, None))
     if nbytes != tensor.nbytes:
         raise InvalidTensor(f"got {nbytes:,} bytes, but {sent.datatype} of shape {sent.shape} takes {tensor.nbytes:,}")
     return TensorAt(tensor, BODY, start)

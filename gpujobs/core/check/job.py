@@ -1,18 +1,18 @@
 """A whole job, from its submission to its plan."""
 
-from collections.abc import Mapping
 from typing import NamedTuple
 
 import msgspec
 
 from gpujobs.core import schema
+from gpujobs.core.check.binding import Binder
 from gpujobs.core.check.parse import ParsedStep, parse_job
 from gpujobs.core.check.plan import Batchable, JobSpec, Plan, Resolved
 from gpujobs.core.check.steps import StepChecker, Unshaped
 from gpujobs.core.check.tensors import Scope, StoredTypes
 from gpujobs.core.check.values import AnyTensor, Values
 from gpujobs.core.errors import Error, InvalidJob, InvalidTensor, TooLarge
-from gpujobs.core.graph import Graph, ModelStep, Step
+from gpujobs.core.graph import Graph, ModelStep, Step, pack
 from gpujobs.core.limits import Limits
 from gpujobs.core.wire.request import Submission
 
@@ -20,16 +20,16 @@ from gpujobs.core.wire.request import Submission
 class Checked(NamedTuple):
     spec: JobSpec
     plan: Plan | None
-    """None until the outline's kernels and models are known: what is given to them takes its types from them."""
-    literals: bytes | bytearray
-    decoded: Mapping[str, list[slice]] = {}
-    """Where in the literals each piece of base64 went."""
+    """None until the job's kernels, models and arrays are known, since its types depend on them."""
+    literals: bytes | bytearray = b""
+    binder: Binder | None = None
 
 
 def check_job(submission: Submission, limits: Limits, resolved: Resolved, stored: StoredTypes) -> Checked:
     job, written, spec = parse_job(submission, limits)
-    if (spec.kernels and not resolved.signatures) or (spec.models and not resolved.interfaces):
-        return Checked(spec, None, b"")
+    is_unresolved = (spec.kernels and not resolved.signatures) or (spec.models and not resolved.interfaces)
+    if is_unresolved or None in stored.values():
+        return Checked(spec, None, binder=Values(limits).binder)
     if spec.models:
         _name_models_outputs(written, spec, resolved)
 
@@ -43,7 +43,7 @@ def check_job(submission: Submission, limits: Limits, resolved: Resolved, stored
         # Exporters often declare wrong shapes, so a job is only refused for those that have been seen.
         scope = Scope(submission, Values(limits), stored)
         plan = _plan(job, written, scope, StepChecker(scope, spec, resolved, trusts_models=False))
-    return Checked(spec, plan, scope.values.literals, scope.decoded)
+    return Checked(spec, plan, scope.values.literals, scope.values.binder)
 
 
 def _name_models_outputs(written: list[ParsedStep], spec: JobSpec, resolved: Resolved) -> None:
@@ -71,11 +71,13 @@ def _plan(job: schema.JobSchema, written: list[ParsedStep], scope: Scope, checke
     values = scope.values
     outputs = [_value_of(name, scope, f"outputs[{position}]") for position, name in enumerate(names)]
     kept = [_value_of(name, scope, "keep") for name in kept_names]
+    output_types = [values.types[value] for value in outputs]
     return Plan(
         graph=msgspec.msgpack.encode(Graph(values.types, values.inputs, steps, outputs, kept)),
-        array_ids=scope.array_ids,
+        arrays=scope.arrays,
         output_names=names,
-        output_types=[values.types[value] for value in outputs],
+        output_types=output_types,
+        output_bytes=pack(output_types)[1],
         kept_names=kept_names,
         kept_types=[values.types[value] for value in kept],
         dtypes=frozenset(values.dtypes),
@@ -107,7 +109,7 @@ def _batchable(job: schema.JobSchema, written: list[ParsedStep], step: Step, sco
     fields, values = written[0].fields, scope.values
     if not isinstance(step, ModelStep) or len(written) > 1 or fields.op != "onnx" or fields.benchmark:
         return None
-    if job.keep or job.outputs is not None or scope.array_ids:
+    if job.keep or job.outputs is not None or scope.arrays:
         return None
     sources = {each.value: each for each in values.inputs}
     inputs = [(name, values.types[each], sources[each]) for name, each in zip(step.names, step.inputs, strict=True)]

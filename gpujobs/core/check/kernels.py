@@ -1,19 +1,22 @@
 """A `kernel` step, checked against the signature that the compiler found."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 from msgspec.structs import replace
 
 from gpujobs.core import schema
-from gpujobs.core.check.tensors import Scope, decode_base64
+from gpujobs.core.check.binding import Encoder
+from gpujobs.core.check.tensors import Scope
 from gpujobs.core.check.values import Value
 from gpujobs.core.dtypes import ITEMSIZE, KIND
 from gpujobs.core.errors import Error, InvalidJob, InvalidLaunch, InvalidTensor, brief, suggest
 from gpujobs.core.graph import Argument, Filling, Geometry, KernelStep, TensorType
-from gpujobs.core.literals import NON_FINITE, parse_literal
+from gpujobs.core.literals import Literal
 from gpujobs.core.ops.kinds import fits
 from gpujobs.core.programs import RUNTIME, Constant, Language, Parameter, Signature
+from gpujobs.core.wire.template import BoundValue
 
 _FORMS: dict[str, type[schema.Schema]] = {
     "in": schema.In,
@@ -79,12 +82,14 @@ def check_kernel(
 def _parse_form(raw: Any) -> schema.Schema | None:
     if raw is None:
         return None
-    if isinstance(raw, int | float) or (isinstance(raw, str) and raw in NON_FINITE):
-        return schema.Scalar(scalar=raw)
+    if isinstance(raw, tuple):
+        return schema.validate(schema.Scalar, {"scalar": raw}, InvalidJob)
     if not isinstance(raw, dict) or not raw:
         raise InvalidJob(f'got {brief(raw)}, but an argument is a number, null or an object such as {{"in": TENSOR}}')
     for key, form in _FORMS.items():
         if key in raw:
+            if key == "bytes" and isinstance(raw[key], tuple):
+                return schema.validate(form, raw | {key: ""}, InvalidJob).model_copy(update={key: raw[key]})
             return schema.validate(form, raw, InvalidJob)
     key = next(iter(raw))
     raise InvalidJob(f"{brief(key)} is not a kind of argument; {suggest(key, _FORMS)}")
@@ -107,10 +112,16 @@ def _argument(form: schema.Schema | None, parameter: Parameter, scope: Scope, ch
             return Argument(declaration, result=values.new(result).id)
         case "local", schema.Local(local=nbytes):
             return Argument(declaration, local_bytes=nbytes)
-        case "value" | "either", schema.Scalar() as scalar:
-            return _by_value(_scalar_bytes(scalar, parameter), parameter)
+        case "value" | "either", schema.Scalar(scalar=raw, dtype=stated):
+            if not (parameter.dtype or stated):
+                raise InvalidLaunch(f'the parameter {parameter} has no known dtype; send {{"scalar", "dtype"}}')
+            encode = functools.partial(_scalar_bytes, parameter, stated)
+            try:
+                return _by_value(*scope.literal(raw), encode, parameter, scope)
+            except InvalidTensor as error:
+                raise InvalidLaunch(f"for the parameter {parameter}, {error}") from None
         case "value" | "either", schema.Bytes(bytes=text):
-            return _by_value(decode_base64(text, InvalidJob), parameter)
+            return _by_value(*scope.decoded(text, InvalidJob), bytes, parameter, scope)
     raise InvalidLaunch(f"the parameter {parameter} takes {_WANTED[parameter.kind]}")
 
 
@@ -155,30 +166,26 @@ def _can_point_to(pointer: Parameter, dtype: str) -> bool:
     return dtype in (pointee, pointee if pointer.has_sign else f"u{pointee}")
 
 
-def _scalar_bytes(scalar: schema.Scalar, parameter: Parameter) -> bytes:
-    dtype: str | None = parameter.dtype or scalar.dtype
-    if dtype is None:
-        raise InvalidLaunch(f'the parameter {parameter} has no known dtype; send {{"scalar", "dtype"}}')
-    lanes = parameter.lanes
+def _scalar_bytes(parameter: Parameter, stated: str | None, literal: Literal) -> bytes:
+    dtype, lanes = parameter.dtype or stated or "", parameter.lanes
     if KIND[dtype] == "c":
         dtype, lanes = f"float{4 * ITEMSIZE[dtype]}", 2
-    try:
-        literal = parse_literal(scalar.scalar)
-        if scalar.dtype is not None:
-            literal.to_array(scalar.dtype)
-        if not parameter.has_sign and KIND[dtype] == "i" and min(literal.values, default=0) >= 0:
-            dtype = f"u{dtype}"
-        data = literal.to_array(dtype).tobytes()
-    except InvalidTensor as error:
-        raise InvalidLaunch(f"for the parameter {parameter}, {error}") from None
+    if stated is not None:
+        literal.to_bytes(stated)
+    if not parameter.has_sign and KIND[dtype] == "i" and min(literal.values, default=0) >= 0:
+        dtype = f"u{dtype}"
+    data = literal.to_bytes(dtype)
     if len(literal.values) != lanes:
         raise InvalidLaunch(f"got {len(literal.values)} values, but {parameter} takes {lanes}")
     # OpenCL's vectors of three are as large as those of four.
     return data.ljust(parameter.nbytes, b"\0") if lanes == 3 and parameter.nbytes else data
 
 
-def _by_value(data: bytes, parameter: Parameter) -> Argument:
-    if not data or parameter.nbytes not in (None, len(data)):
-        size = parameter.nbytes or "at least 1"
-        raise InvalidLaunch(f"got {len(data)} bytes, but the parameter {parameter} takes {size}")
-    return Argument(str(parameter), by_value=data)
+def _by_value(value: BoundValue, slot: int | None, encode: Encoder, parameter: Parameter, scope: Scope) -> Argument:
+    _, start = scope.values.store(value, encode, slot)
+    nbytes = len(scope.values.literals) - start
+    if not nbytes or parameter.nbytes not in (None, nbytes):
+        raise InvalidLaunch(
+            f"got {nbytes} bytes, but the parameter {parameter} takes {parameter.nbytes or 'at least 1'}"
+        )
+    return Argument(str(parameter), by_value=(start, start + nbytes))

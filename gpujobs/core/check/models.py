@@ -7,7 +7,7 @@ from gpujobs.core.check.tensors import Scope
 from gpujobs.core.dtypes import Shape
 from gpujobs.core.errors import Error, InvalidJob, InvalidTensor, brief, suggest
 from gpujobs.core.models import Interface, Port, Shapes
-from gpujobs.core.wire.request import FilePart
+from gpujobs.core.wire.npy import FilePart
 
 
 def read_inputs(written: list[Any] | dict[str, Any], interface: Interface, scope: Scope) -> dict[str, int]:

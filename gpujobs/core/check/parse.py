@@ -53,30 +53,24 @@ def parse_job(submission: Submission, limits: Limits) -> tuple[schema.JobSchema,
     every = [each for step in steps for each in step.walk()]
     limits.check("max_steps", len(every), "steps", field="steps")
 
-    kept = [job.keep] if isinstance(job.keep, str) else list(job.keep.values())
-    if len(set(kept)) < len(kept):
-        raise InvalidJob("two values would be kept under the same id", field="keep")
     inferring = [step for step in every if step.fields.op == "onnx"]
     spec = JobSpec(
         device=job.device,
-        label=job.label,
         encoding=job.encoding,
-        timeout_s=limits.timeout(job.timeout_s),
-        queue_timeout_s=job.queue_timeout_s,
         ops=frozenset([step.fields.op for step in every]),
         kernels={step.kernel: step.index for step in reversed(every) if step.kernel},
         programs={step.kernel.program_id: step.program for step in every if step.kernel and step.program},
         models={step.fields.model: step.index for step in reversed(inferring)},
         model_steps=len(inferring),
-        kept_ids=kept,
         durable=job.durable,
+        is_timed=any(step.fields.benchmark for step in steps),
     )
     return job, steps, spec
 
 
 def _read_job(submission: Submission) -> tuple[schema.JobSchema, bool]:
     """The job as a list of steps, and whether it was written as a single one."""
-    raw = submission.job
+    raw = submission.template.job
     if one_step := "op" in raw:
         step = {key: value for key, value in raw.items() if key not in _JOB_FIELDS}
         raw = {key: value for key, value in raw.items() if key in _JOB_FIELDS} | {"steps": [step]}
@@ -89,7 +83,7 @@ def _read_job(submission: Submission) -> tuple[schema.JobSchema, bool]:
     if submission.files and isinstance(first, dict) and "inputs" not in first:
         op = OPS.get(str(first.get("op")))
         if first.get("op") == "onnx" or (op is not None and (op.inputs or one_step)):
-            job.steps[0] = {**first, "inputs": submission.files}
+            job.steps[0] = {**first, "inputs": list(submission.files)}
     return job, one_step
 
 

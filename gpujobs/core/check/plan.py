@@ -12,10 +12,7 @@ class JobSpec(Struct, frozen=True, array_like=True):
     """What is known of a job before its kernels are built and its models looked up."""
 
     device: str | None
-    label: str | None
     encoding: Encoding
-    timeout_s: float
-    queue_timeout_s: float | None
     ops: frozenset[str]
     kernels: dict[KernelRef, int]
     """With the first step that launches each."""
@@ -24,8 +21,9 @@ class JobSpec(Struct, frozen=True, array_like=True):
     models: dict[str, int]
     """By id, with the first step that runs each."""
     model_steps: int
-    kept_ids: list[str]
     durable: bool | None
+    is_timed: bool
+    """Whether a step has `benchmark`."""
 
 
 class Resolved(Struct, frozen=True, array_like=True):
@@ -48,18 +46,17 @@ class Batchable(Struct, frozen=True, array_like=True):
 class Plan(Struct, frozen=True, array_like=True):
     graph: bytes
     """A `Graph`, encoded: only the worker looks inside."""
-    array_ids: list[str]
-    """The stored arrays that it reads, in the order of their blocks."""
+    arrays: list[int]
+    """The stored arrays that it reads, in the order of their blocks, as positions among the job's array ids."""
     output_names: list[str]
     output_types: list[TensorType]
+    output_bytes: int
     kept_names: list[str]
     kept_types: list[TensorType]
     dtypes: frozenset[str]
     batchable: Batchable | None = None
     is_partial: bool = False
     """Whether it only goes as far as a model whose outputs' shapes have to be seen."""
-    count: int = 1
-    """Of jobs that differ only in their bodies' values. Their bodies, and their outputs, follow one another."""
 
 
 class ProgramRequest(Struct, frozen=True, array_like=True):

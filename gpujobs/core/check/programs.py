@@ -5,11 +5,11 @@ import shlex
 
 from gpujobs.core import schema
 from gpujobs.core.check.plan import ProgramRequest
-from gpujobs.core.check.tensors import decode_base64
 from gpujobs.core.errors import Error, InvalidJob, brief
 from gpujobs.core.limits import Limits
 from gpujobs.core.programs import Language, Program
 from gpujobs.core.wire.request import read_submission
+from gpujobs.core.wire.template import decode_base64
 
 _HEADER_NAME = re.compile(r"(?!/)(?!(?:.*/)?\.{0,2}(?:/|$))[^\0\n\\]+")
 _COMPILED = ("ptx", "spirv")
@@ -19,7 +19,7 @@ def check_program(content_type: str, query: str, body: memoryview, limits: Limit
     submission = read_submission(content_type, query, body, limits)
     for file in submission.files:
         raise InvalidJob("a program's file goes in the part named source", field=file.name[:128])
-    fields = schema.validate(schema.NewProgram, submission.job, InvalidJob)
+    fields = schema.validate(schema.NewProgram, submission.template.job, InvalidJob)
     timeout_s = limits.timeout(fields.timeout_s)
     return ProgramRequest(read_program(fields, limits), tuple(fields.names), fields.device, timeout_s, fields.store)
 

@@ -112,7 +112,10 @@ class StepChecker:
         self._values.dtypes.update(dtypes)
         results = [self._values.new(each) for each in typing.results]
         outputs = tuple([result.id for result in results])
-        return [OpStep(index, op.name, tuple(inputs), tuple(dtypes), outputs, dict(typing.params))], results
+        params = dict(typing.params)
+        if params.get("seed") is not None:  # In the graph, a seed is the byte at which it starts in the literals.
+            params["seed"] = self._scope.store_seed(params["seed"])
+        return [OpStep(index, op.name, tuple(inputs), tuple(dtypes), outputs, params)], results
 
     def _repeat(self, step: ParsedStep) -> tuple[list[Step], Sequence[AnyTensor]]:
         scope = self._scope

@@ -1,41 +1,43 @@
 """Every way to write a tensor, and the names that a job gives them."""
 
-import binascii
 import contextlib
 from collections import ChainMap, Counter
 from collections.abc import Iterator, Mapping, MutableMapping
-from typing import Any
+from typing import Any, cast
 
 from gpujobs.core.check.values import AnyTensor, InputTensor, Values
 from gpujobs.core.dtypes import ITEMSIZE, KIND, Shape, component
-from gpujobs.core.errors import ArrayNotFound, Conflict, InvalidJob, InvalidTensor, brief, suggest
+from gpujobs.core.errors import ArrayNotFound, InvalidJob, InvalidTensor, brief, suggest
 from gpujobs.core.graph import BODY, FIRST_ARRAY, TensorType, c_strides
 from gpujobs.core.inference import TensorAt
 from gpujobs.core.literals import NON_FINITE, Literal, parse_literal
 from gpujobs.core.schema import TensorObject, validate
-from gpujobs.core.wire.npy import MAGIC, read_npy
-from gpujobs.core.wire.request import FilePart, Submission
+from gpujobs.core.wire.npy import MAGIC, FilePart, read_npy
+from gpujobs.core.wire.request import Submission
+from gpujobs.core.wire.template import decode_base64
 
 _SOURCES = ("data", "base64", "part", "array")
 
 StoredTypes = Mapping[str, TensorType | None]
-"""By id, the stored arrays that a job mentions. None stands for one that an unfinished job will keep."""
+"""The types of the stored arrays that a job mentions, by id. None stands for a type that is not known yet."""
 
 
 class Scope:
     def __init__(self, submission: Submission, values: Values, stored: StoredTypes) -> None:
         self.values = values
-        self.decoded: dict[str, list[slice]] = {}
+        self._template = submission.template
         self._stored = stored
         self._arrays: dict[str, InputTensor] = {}
-        self._body = submission.body
+        self._body = memoryview(submission.body)
         self._uploads = submission.files
         self._files = {file.name: file for file in submission.files}
         self._names: MutableMapping[str, AnyTensor] = {}
 
     @property
-    def array_ids(self) -> list[str]:
-        return list(self._arrays)
+    def arrays(self) -> list[int]:
+        """The stored arrays that have been read, as positions among the ids that the job mentions."""
+        positions = {array_id: position for position, array_id in enumerate(self._template.array_ids)}
+        return [positions[array_id] for array_id in self._arrays]
 
     @contextlib.contextmanager
     def trial(self) -> Iterator[None]:
@@ -71,10 +73,31 @@ class Scope:
             case TensorAt():
                 return self._dense(raw.type.dtype, raw.type.shape, (raw.block, raw.start))
             case _:
-                return self._bare(parse_literal(raw))
+                return self._bare(raw)
+
+    def literal(self, raw: object) -> tuple[Literal, int | None]:
+        """The values that a slot, or raw JSON, stands for, and the slot's position."""
+        if isinstance(raw, tuple):
+            return cast(Literal, self._template.values[raw[0]]), raw[0]
+        return parse_literal(raw), None
+
+    def decoded(self, raw: Any, refusal: type[InvalidTensor] | type[InvalidJob]) -> tuple[bytes, int | None]:
+        """The bytes that a slot, or base64 text, stands for, and the slot's position."""
+        if isinstance(raw, tuple):
+            return cast(bytes, self._template.values[raw[0]]), raw[0]
+        return decode_base64(raw, refusal), None
+
+    def store_seed(self, slot: int) -> int:
+        """Put a seed among the literals, and return where it starts."""
+        return self.values.store(self._template.values[slot], bytes, slot)[1]
 
     def _object(self, raw: dict[str, Any]) -> InputTensor:
-        spec = validate(TensorObject, raw, InvalidTensor)
+        written = dict(raw)
+        if isinstance(raw.get("array"), tuple):
+            written["array"] = self._template.array_ids[raw["array"][0]]
+        if isinstance(raw.get("base64"), tuple):
+            written["base64"] = ""
+        spec = validate(TensorObject, written, InvalidTensor)
         if len(sources := [name for name in _SOURCES if raw.get(name) is not None]) != 1:
             raise InvalidTensor(f"a tensor needs one of {', '.join(_SOURCES)}; got {' and '.join(sources) or 'none'}")
         if spec.shape is not None:
@@ -84,39 +107,38 @@ class Scope:
         elif spec.part is not None:
             whole = self._part(self._file(spec.part), spec.dtype)
         elif spec.base64 is not None:
-            data = decode_base64(spec.base64, InvalidTensor)
-            _, start = source = self.values.store(data)
-            self.decoded.setdefault(spec.base64, []).append(slice(start, start + len(data)))
-            whole = self._raw(source, len(data), spec.dtype)
+            data, slot = self.decoded(raw["base64"], InvalidTensor)
+            whole = self._raw(self.values.store(data, bytes, slot), len(data), spec.dtype)
         elif spec.dtype is None:
-            whole = self._bare(parse_literal(spec.data))
+            whole = self._bare(spec.data)
         else:
-            whole = self._typed(parse_literal(spec.data), spec.dtype)
+            whole = self._typed(spec.data, spec.dtype)
         return whole.view(spec.shape, spec.strides, spec.offset)
 
     def _array(self, array_id: str, dtype: str | None) -> InputTensor:
-        if array_id not in self._stored:
-            raise ArrayNotFound(
-                f"no array has the id {array_id!r}; store one with PUT /arrays/{array_id}, or with keep"
-            )
-        if (stored := self._stored[array_id]) is None:
-            raise Conflict(f"an unfinished job will keep {array_id!r}; wait for its answer, then send this job again")
+        if (stored := self._stored.get(array_id)) is None:
+            raise array_not_found(array_id)
         if dtype not in (None, stored.dtype):
             raise InvalidTensor(f"got {dtype}, but the array is {stored.dtype}; convert it with astype", field="dtype")
         if array_id not in self._arrays:
             self._arrays[array_id] = self._dense(stored.dtype, stored.shape, (FIRST_ARRAY + len(self._arrays), 0))
         return self._arrays[array_id]
 
-    def _bare(self, literal: Literal) -> InputTensor:
-        return self._dense(literal.dtype, literal.shape, literal)
+    def _bare(self, raw: object) -> InputTensor:
+        literal, slot = self.literal(raw)
+        tensor = self._dense(literal.dtype, literal.shape, literal)
+        tensor.slot = slot
+        tensor.guards = self.values.guards
+        return tensor
 
-    def _typed(self, literal: Literal, dtype: str) -> InputTensor:
+    def _typed(self, raw: object, dtype: str) -> InputTensor:
+        literal, slot = self.literal(raw)
         shape = literal.shape
         if KIND[dtype] == "c" and literal.values:
             if shape[-1:] != (2,):
                 raise InvalidTensor(f"a complex value is [re, im], but the data has the shape {shape}", field="data")
             shape = shape[:-1]
-        return self._dense(dtype, shape, self.values.store(literal.to_array(component(dtype))))
+        return self._dense(dtype, shape, self.values.store_as(literal, component(dtype), slot))
 
     def _raw(self, source: tuple[int, int], nbytes: int, dtype: str | None) -> InputTensor:
         if dtype is None:
@@ -156,13 +178,5 @@ class Scope:
         return self._files[name]
 
 
-_FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
-
-
-def decode_base64(text: str, refusal: type[InvalidTensor] | type[InvalidJob]) -> bytes:
-    """Either alphabet, padded or not, and wrapped into lines as the `base64` command does."""
-    try:
-        digits = text.encode("ascii").translate(_FROM_URL_SAFE, b" \t\r\n").rstrip(b"=")
-        return binascii.a2b_base64(digits + b"=" * (-len(digits) % 4), strict_mode=True)
-    except ValueError as error:
-        raise refusal(f"{brief(text)} is not base64: {error}") from None
+def array_not_found(array_id: str) -> ArrayNotFound:
+    return ArrayNotFound(f"no array has the id {array_id!r}; store one with PUT /arrays/{array_id}, or with keep")

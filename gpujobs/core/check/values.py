@@ -1,12 +1,14 @@
 """The values of a graph while it is being built, and where the inputs among them lie."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
-from gpujobs.core.dtypes import ITEMSIZE, Array, Shape
+from gpujobs.core.check.binding import Binder, Binding, Encoder, RangeGuard
+from gpujobs.core.dtypes import ITEMSIZE, Shape
 from gpujobs.core.errors import InvalidTensor, TooLarge, brief
 from gpujobs.core.graph import ALIGNMENT, LITERALS, Input, TensorType, c_strides
 from gpujobs.core.limits import Limits
@@ -25,6 +27,21 @@ class Value:
     extremes: ClassVar[None] = None
 
 
+class _Extremes(NamedTuple):
+    """Answers a rule's questions about a literal, and records each as a guard on the plan."""
+
+    literal: Literal
+    slot: int | None
+    guards: list[RangeGuard] | None
+
+    def outside(self, least: float, most: float) -> int | None:
+        ends = min(self.literal.values), max(self.literal.values)
+        outlier = next((end for end in ends if not least <= end <= most), None)
+        if self.slot is not None and self.guards is not None:
+            self.guards.append(RangeGuard(self.slot, least, most, outlier is None))
+        return outlier
+
+
 @dataclass(slots=True, eq=False)
 class InputTensor:
     """A tensor in the request: a strided view of bytes in a block, or of bare values that await a dtype."""
@@ -36,16 +53,19 @@ class InputTensor:
     """The values, or the block and the byte in it where they start."""
     offset: int = 0
     big_endian: bool = False
+    slot: int | None = None
+    """The position of its bare values among the job's."""
+    guards: list[RangeGuard] | None = None
 
     @property
     def weak(self) -> bool:
         return isinstance(self.source, Literal)
 
     @property
-    def extremes(self) -> tuple[int, int] | None:
+    def extremes(self) -> _Extremes | None:
         source, is_plain = self.source, self.strides == c_strides(self.shape)
         if isinstance(source, Literal) and source.dtype == "int64" and is_plain and len(source.values) == self.span:
-            return min(source.values), max(source.values)
+            return _Extremes(source, self.slot, self.guards)
         return None
 
     @property
@@ -86,6 +106,8 @@ class Values:
         self.inputs: list[Input] = []
         self.literals = bytearray()
         self.dtypes: set[str] = set()
+        self.guards: list[RangeGuard] = []
+        self._bindings: list[Binding] | None = []
         self._limits = limits
         self._placed: dict[tuple[InputTensor, str], int] = {}
 
@@ -112,13 +134,25 @@ class Values:
         if math.prod(filter(None, shape)) > LARGEST_INDEX // 16:
             raise TooLarge(f"shape {brief(shape)} is past the limit of {LARGEST_INDEX // 16:,} elements")
 
-    def store(self, data: Array | bytes) -> tuple[int, int]:
-        """Put decoded values into the block of literals."""
+    @property
+    def binder(self) -> Binder | None:
+        """How to make the literals of another job with this structure. None if some did not come from a slot."""
+        return None if self._bindings is None else Binder(len(self.literals), self._bindings, self.guards)
+
+    def store(self, value: Literal | bytes, encode: Encoder, slot: int | None = None) -> tuple[int, int]:
+        """Put a value into the block of literals. Returns that block, and the byte at which the value starts."""
         self.literals += bytes(-len(self.literals) % ALIGNMENT)
         start = len(self.literals)
-        self.literals += data if isinstance(data, bytes) else data.view("u1").data
+        self.literals += encode(value)
         self._limits.check("max_body_bytes", len(self.literals), "bytes of tensors decoded from JSON")
+        if slot is None:
+            self._bindings = None
+        elif self._bindings is not None:
+            self._bindings.append(Binding(slot, encode, slice(start, len(self.literals))))
         return LITERALS, start
+
+    def store_as(self, literal: Literal, dtype: str, slot: int | None, *, as_operand: bool = False) -> tuple[int, int]:
+        return self.store(literal, functools.partial(Literal.to_bytes, dtype=dtype, as_operand=as_operand), slot)
 
     def place(self, tensor: AnyTensor, dtype: str, *, as_operand: bool = False) -> int:
         """The graph's value for a tensor. Bare values become `dtype`; any other tensor keeps its own."""
@@ -130,7 +164,7 @@ class Values:
         if (tensor, dtype) not in self._placed:
             value = self._placed[tensor, dtype] = self.new(TensorType(dtype, tensor.shape)).id
             if isinstance(source, Literal):
-                source = self.store(source.to_array(dtype, as_operand=as_operand))
+                source = self.store_as(source, dtype, tensor.slot, as_operand=as_operand)
             block, start = source
             span = tensor.span
             # The stride of an axis that is never stepped along may be anything, and would only overflow later.

@@ -26,7 +26,7 @@ def _typing(name: str, *operands: Operand) -> Typing:
     params = {}
     if name == "power" and KIND[dtype] == "i":
         exponent = operands[1]
-        if exponent.extremes and exponent.extremes[0] < 0 and 0 not in shape:
+        if exponent.extremes and 0 not in shape and exponent.extremes.outside(0, math.inf) is not None:
             raise InvalidJob("an integer cannot be raised to a negative integer; use floats", field="inputs[1]")
         params["may_be_negative"] = exponent.extremes is None and KIND[exponent.dtype] == "i"
     elif name == "power" and dtype in ("float32", "float64"):
@@ -86,12 +86,16 @@ def clip(a: Operand, /, min: Operand | None = None, max: Operand | None = None) 
     dtype, shape = promote(present), broadcast(*[each.shape for each in present])
     if KIND[dtype] in "iu":  # A bare bound that lies beyond the dtype limits nothing.
         least, most = integer_range(dtype)
-        min = None if min and not min.shape and min.extremes and min.extremes[0] <= least else min
-        max = None if max and not max.shape and max.extremes and max.extremes[0] >= most else max
+        min = None if _is_bare_and_within(min, -math.inf, least) else min
+        max = None if _is_bare_and_within(max, most, math.inf) else max
     limits = [name for name, bound in (("maximum", min), ("minimum", max)) if bound]
     return Typing(
         (TensorType(dtype, shape),), (dtype, dtype if min else None, dtype if max else None), {"limits": limits}
     )
+
+
+def _is_bare_and_within(bound: Operand | None, least: float, most: float) -> bool:
+    return bool(bound and not bound.shape and bound.extremes and bound.extremes.outside(least, most) is None)
 
 
 @op

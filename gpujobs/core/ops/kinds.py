@@ -35,5 +35,4 @@ def fits(operand: Operand, dtype: str) -> bool:
     """False for bare integers outside an integer dtype's range."""
     if operand.extremes is None or KIND[dtype] not in "iu":
         return True
-    least, most = integer_range(dtype)
-    return least <= operand.extremes[0] and operand.extremes[1] <= most
+    return operand.extremes.outside(*integer_range(dtype)) is None

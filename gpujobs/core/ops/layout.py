@@ -64,9 +64,11 @@ def take(a: Operand, /, indices: Operand, *, axis: int | None = None) -> Typing:
         raise InvalidJob(f"got {indices.dtype}, but indices are integers", field="indices")
     shape, along = flat_or_axis(axis, a.shape)
     result = with_size(shape, along, *indices.shape)
-    for index in indices.extremes or ((0,) if math.prod(result) and not shape[along] else ()):
-        if math.prod(result) and not -shape[along] <= index < shape[along]:
-            raise InvalidJob(f"{brief(index)} is outside an axis of size {shape[along]}", field="indices")
+    if math.prod(result):
+        size = shape[along]
+        index = indices.extremes.outside(-size, size - 1) if indices.extremes else None if size else 0
+        if index is not None:
+            raise InvalidJob(f"{brief(index)} is outside an axis of size {size}", field="indices")
     params = {"shape": shape, "axis": along, "may_be_outside": indices.extremes is None}
     return Typing((TensorType(a.dtype, result),), (a.dtype, "int64"), params)
 

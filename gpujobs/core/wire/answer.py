@@ -32,6 +32,8 @@ FOR_JOBS = (Media.JSON, Media.NPY, Media.MULTIPART)
 FOR_OUTPUTS = (Media.JSON, Media.NPY, Media.RAW)
 FOR_ARRAYS = (Media.NPY, Media.JSON, Media.RAW)
 
+_SMALL_ANSWER_BYTES, _SMALL_ANSWER_VALUES = 64 * 1024, 8192
+_BYTES_A_LIST_VALUE = 20
 _QUALITY = re.compile(r";\s*q\s*=\s*([01](?:\.\d*)?|\.\d+)")
 
 
@@ -61,6 +63,16 @@ def check_format(types: Sequence[TensorType], media: Media, encoding: Encoding, 
     if media is Media.JSON and encoding == "list":
         advice = f'accept {Media.NPY}, or set "encoding": "base64"'
         limits.check("max_list_values", list_values(types), "values to write as JSON lists", advice=advice)
+
+
+def rendering_bytes(types: Sequence[TensorType], media: Media, encoding: Encoding) -> int:
+    """About how much memory an answer takes besides its tensors; or 0 if it is small enough to write at once."""
+    if media is not Media.JSON:
+        return 0
+    nbytes, values = pack(types)[1], list_values(types)
+    if nbytes <= _SMALL_ANSWER_BYTES and values <= _SMALL_ANSWER_VALUES:
+        return 0
+    return values * _BYTES_A_LIST_VALUE if encoding == "list" else nbytes * 4 // 3 + _SMALL_ANSWER_BYTES
 
 
 def list_values(types: Sequence[TensorType]) -> int:

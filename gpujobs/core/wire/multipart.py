@@ -4,8 +4,10 @@ The usual parsers hand each part over as a stream of copies. A tensor has to sta
 """
 
 import contextlib
+import email.message
 import email.parser
 import email.utils
+import functools
 import re
 from collections.abc import Iterator
 from mmap import mmap
@@ -26,8 +28,7 @@ class Part(NamedTuple):
 
 def split_form(body: memoryview, content_type: str) -> Iterator[Part]:
     """The parts of `body`, which must be a view from the start of a `bytes` or an `mmap`."""
-    with _parsing("the Content-Type"):
-        boundary = email.parser.HeaderParser().parsestr(f"Content-Type: {content_type}").get_boundary()
+    boundary = _read_boundary(content_type)
     if not boundary or not boundary.isascii():
         raise MalformedRequest("the Content-Type has no boundary; let your HTTP library set that header itself")
     delimiter = b"\r\n--" + boundary.encode()
@@ -57,6 +58,14 @@ def split_form(body: memoryview, content_type: str) -> Iterator[Part]:
         yield Part(name, is_file, start, max(start, end))
 
 
+def _read_boundary(content_type: str) -> str | None:
+    with _parsing("the Content-Type"):
+        message = email.message.Message()
+        message["Content-Type"] = content_type
+        return message.get_boundary()
+
+
+@functools.lru_cache(maxsize=256)
 def _read_head(text: str) -> tuple[str, bool]:
     headers = email.parser.HeaderParser().parsestr(text.lstrip())
     with _parsing("a part's Content-Disposition"):

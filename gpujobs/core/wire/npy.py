@@ -7,6 +7,7 @@ import re
 import warnings
 from typing import NamedTuple
 
+from msgspec import Struct
 from numpy.lib import format as npy_format
 
 from gpujobs.core.dtypes import ITEMSIZE, NUMPY, Shape
@@ -18,6 +19,20 @@ MAGIC = b"\x93NUMPY"
 _LONGEST_HEADER = 10_000
 _CURL = " (with curl, use --data-binary, since -d drops bytes)"
 _OPENS_JSON = re.compile(rb"(\xef\xbb\xbf)?\s{0,100}[\[{]")
+_MOST_HEADS = 1024
+_FILE_BYTES: dict[bytes, int] = {}
+
+
+class FilePart(Struct, frozen=True, gc=False):
+    """A file in a request's body, without its values."""
+
+    name: str
+    start: int
+    end: int
+    head: bytes = b""
+    """Its header, if it is a .npy file."""
+    is_named: bool = True
+    """Whether the caller chose its name."""
 
 
 class Npy(NamedTuple):
@@ -55,18 +70,43 @@ def read_npy(body: memoryview, start: int, end: int) -> Npy:
     return Npy(dtype, shape, fortran_order, big_endian, data_start, data_start + nbytes)
 
 
-def split_npy(body: memoryview, limits: Limits) -> list[Npy]:
-    """The files that lie back to back in `body`. Each starts where the last one ends."""
-    files: list[Npy] = []
-    while (start := files[-1].end if files else 0) < len(body):
-        try:
-            files.append(read_npy(body, start, len(body)))
-        except InvalidTensor as error:
-            if _OPENS_JSON.match(body):
-                raise UnsupportedMediaType("the body is JSON, not .npy; send it as application/json") from None
-            raise error.within(f"inputs[{len(files)}]") from None
-        limits.check("max_parts", len(files), ".npy files or more")
-    return files
+def read_head(body: bytes | memoryview, start: int) -> bytes:
+    """All that comes before the values of the .npy file at `start`, or nothing if no such file starts there."""
+    lead = bytes(body[start : start + 12])
+    if len(lead) < 12 or not lead.startswith(MAGIC):
+        return b""
+    length = 10 + lead[8] + 256 * lead[9] if lead[6] == 1 else 12 + int.from_bytes(lead[8:], "little")
+    return bytes(body[start : start + length]) if length <= 12 + _LONGEST_HEADER else b""
+
+
+def split_npy(body: bytes | memoryview, limits: Limits) -> tuple[FilePart, ...]:
+    """The files that lie back to back in `body`."""
+    files: list[FilePart] = []
+    start = 0
+    while start < len(body):
+        head = read_head(body, start)
+        nbytes = _FILE_BYTES.get(head)
+        if nbytes is None or start + nbytes > len(body):
+            nbytes = _measure(memoryview(body), start, len(files), head)
+        files.append(FilePart(f"in{len(files)}", start, start + nbytes, head, False))
+        start += nbytes
+        if len(files) > limits.max_parts:
+            limits.check("max_parts", len(files), ".npy files or more")
+    return tuple(files)
+
+
+def _measure(body: memoryview, start: int, position: int, head: bytes) -> int:
+    """Check the file at `start`, and remember its size by its head."""
+    try:
+        nbytes = read_npy(body, start, len(body)).end - start
+    except InvalidTensor as error:
+        if _OPENS_JSON.match(body):
+            raise UnsupportedMediaType("the body is JSON, not .npy; send it as application/json") from None
+        raise error.within(f"inputs[{position}]") from None
+    if len(_FILE_BYTES) >= _MOST_HEADS:
+        _FILE_BYTES.clear()
+    _FILE_BYTES[head] = nbytes
+    return nbytes
 
 
 @functools.lru_cache(maxsize=256)

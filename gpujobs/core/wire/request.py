@@ -1,18 +1,23 @@
-"""Each of the three kinds of request body, reduced to one thing: a job's JSON and the files that came with it."""
+"""Each of the three kinds of request body, reduced to one thing: a job's template and the files that came with it."""
 
 import base64
 import enum
-import itertools
 import json
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
 from urllib.parse import parse_qsl
 
+from msgspec import Struct
+from msgspec.structs import replace
+
 from gpujobs.core.errors import InvalidJob, MalformedRequest, UnsupportedMediaType, brief
+from gpujobs.core.graph import ALIGNMENT
 from gpujobs.core.limits import Limits
 from gpujobs.core.programs import SPIRV_MAGIC
 from gpujobs.core.wire.multipart import split_form
-from gpujobs.core.wire.npy import MAGIC, split_npy
+from gpujobs.core.wire.npy import MAGIC, FilePart, read_head, split_npy
+from gpujobs.core.wire.template import Template, make_template
 
 _TEXT_FIELDS = frozenset(
     {
@@ -33,6 +38,8 @@ _TEXT_FIELDS = frozenset(
 )
 _TEXT_FILES = frozenset({"job", "op", "source", "args", "steps", "defines"})
 _NAME_LISTS = frozenset({"inputs", "outputs", "index"})
+_OPENS_FIELDS = re.compile(rb"[a-z_0-9]+=")
+_WORTH_GATHERING_BYTES = 48 << 10
 _PYTHON_WORDS = {"True": True, "False": False, "None": None}
 
 
@@ -41,23 +48,16 @@ class Format(enum.Enum):
     NPY = enum.auto()
     FORM = enum.auto()
     UNSTATED = enum.auto()
-    """No type, or the one that `curl -d` sends whatever its data."""
+    """No type, or one that `curl -d` or `fetch` sends whatever its data."""
 
 
-class FilePart(NamedTuple):
-    name: str
-    start: int
-    end: int
-    is_named: bool = True
-    """By the caller."""
+class Submission(Struct, frozen=True):
+    """A request, split into what decides its plan and what is bound for each job."""
 
-
-class Submission(NamedTuple):
-    job: dict[str, Any]
-    files: list[FilePart]
-    body: memoryview
-    array_ids: frozenset[str]
-    """Every id that might be a stored array's, so that their types can be looked up before the job is checked."""
+    template: Template
+    files: tuple[FilePart, ...]
+    body: bytes | memoryview
+    """The bytes that the files lie in."""
 
 
 _FORMATS = {
@@ -66,58 +66,82 @@ _FORMATS = {
     "application/octet-stream": Format.NPY,
     "multipart/form-data": Format.FORM,
     "application/x-www-form-urlencoded": Format.UNSTATED,
+    "text/plain": Format.UNSTATED,
     "": Format.UNSTATED,
 }
 
 
 def body_format(content_type: str) -> Format:
-    if found := _FORMATS.get(content_type.partition(";")[0].strip().lower()):
+    if found := _FORMATS.get(content_type) or _FORMATS.get(content_type.partition(";")[0].strip().lower()):
         return found
     raise UnsupportedMediaType(
         f"the Content-Type is {brief(content_type)}; send application/json, application/x-npy or multipart/form-data"
     )
 
 
-def is_npy(stated: Format, body: memoryview) -> bool:
+def is_npy(stated: Format, body: bytes | memoryview) -> bool:
     return stated is Format.NPY or (stated is Format.UNSTATED and body[: len(MAGIC)] == MAGIC)
 
 
-def read_submission(content_type: str, query: str, body: memoryview, limits: Limits) -> Submission:
+def read_query(query: str, limits: Limits) -> Template:
+    """The job that a query describes by itself, as it does beside a .npy body."""
+    return make_template(_with_fields({}, _query_fields(query), limits), limits)
+
+
+def read_submission(
+    content_type: str,
+    query: str,
+    body: bytes | memoryview,
+    limits: Limits,
+    read_query: Callable[[str, Limits], Template] = read_query,
+) -> Submission:
+    """Read a request. A caller that sees the same queries again and again can pass a `read_query` that remembers."""
     stated = body_format(content_type)
-    fields = parse_qsl(query, keep_blank_values=True) if query else []
+    if is_npy(stated, body):
+        files = split_npy(body, limits)
+        return Submission(read_query(query, limits), files, body)
+    fields = _query_fields(query)
     job: dict[str, Any] = {}
-    files: list[FilePart] = []
+    parts: list[FilePart] = []
     if stated is Format.FORM:
-        job = _read_form(content_type, body, limits, fields, files)
-    elif is_npy(stated, body):
-        extents = itertools.pairwise([0, *[file.end for file in split_npy(body, limits)]])
-        files = [FilePart(f"in{index}", *extent, is_named=False) for index, extent in enumerate(extents)]
+        job = _read_form(content_type, memoryview(body), limits, fields, parts)
+        if len(body) <= _WORTH_GATHERING_BYTES:
+            parts, body = _gather(parts, body)
+    elif stated is Format.UNSTATED and _OPENS_FIELDS.match(body):
+        limits.check("max_json_bytes", len(body), "bytes of text in the form")
+        fields += _query_fields(str(body, "utf-8", "replace"))
     elif body or not fields:
         job = _read_job(body, limits)
+    return Submission(make_template(_with_fields(job, fields, limits), limits), tuple(parts), body)
 
+
+def _query_fields(query: str) -> list[tuple[str, str]]:
+    return parse_qsl(query, keep_blank_values=True) if query else []
+
+
+def _with_fields(job: dict[str, Any], fields: list[tuple[str, str]], limits: Limits) -> dict[str, Any]:
+    if not fields:
+        return job
     for text in (text for name, text in fields if name == "job" and text):
         if job:
             raise InvalidJob("the request holds two jobs; send one", field="job")
-        job = _read_job(memoryview(text.encode()), limits)
-    fields = [field for field in fields if field[0] != "job"]
-    for name, value in _read_fields(fields).items():
+        job = _read_job(text.encode(), limits)
+    for name, value in _read_fields(field for field in fields if field[0] != "job").items():
         if name in job:
             raise InvalidJob("given both in the JSON and beside it; keep one", field=name[:128])
         job[name] = value
-    return Submission(job, files, body, frozenset(_array_ids(job)))
+    return job
 
 
-def _array_ids(job: dict[str, Any]) -> Iterator[str]:
-    pending: list[Any] = [job]
-    while pending:
-        node = pending.pop()
-        if isinstance(node.get("array"), str):
-            yield node["array"]
-        for key, value in node.items():
-            if type(value) is dict:
-                pending.append(value)
-            elif key in ("steps", "inputs", "args") and type(value) is list:
-                pending += [item for item in value if type(item) is dict]
+def _gather(files: list[FilePart], body: bytes | memoryview) -> tuple[list[FilePart], bytes]:
+    """Copy a form's files together, so that their places do not depend on its boundary or the length of its text."""
+    gathered = bytearray()
+    moved = []
+    for file in files:
+        gathered += bytes(-len(gathered) % ALIGNMENT)
+        moved.append(replace(file, start=len(gathered), end=len(gathered) + file.end - file.start))
+        gathered += body[file.start : file.end]
+    return moved, bytes(gathered)
 
 
 def _read_form(
@@ -131,7 +155,7 @@ def _read_form(
         content = body[part.start : part.end]
         # Some parts are text even when they come from a file, as with `curl -F source=@saxpy.cu`.
         if content[: len(MAGIC)] == MAGIC or (part.is_file and part.name not in _TEXT_FILES):
-            files.append(FilePart(part.name, part.start, part.end))
+            files.append(FilePart(part.name, part.start, part.end, read_head(content, 0)))
             continue
         text_bytes += len(content)
         limits.check("max_json_bytes", text_bytes, "bytes of text in the form")
@@ -146,7 +170,7 @@ def _read_form(
     return job or {}
 
 
-def _read_job(text: memoryview, limits: Limits) -> dict[str, Any]:
+def _read_job(text: bytes | memoryview, limits: Limits) -> dict[str, Any]:
     if not text:
         raise MalformedRequest('the job is empty; send one such as {"op": "add", "inputs": [[1, 2], [3, 4]]}')
     if not isinstance(job := read_json(text, limits), dict):
@@ -154,7 +178,7 @@ def _read_job(text: memoryview, limits: Limits) -> dict[str, Any]:
     return job
 
 
-def read_json(text: memoryview, limits: Limits, *, advice: str = "send large tensors as .npy") -> Any:
+def read_json(text: bytes | memoryview, limits: Limits, *, advice: str = "send large tensors as .npy") -> Any:
     limits.check("max_json_bytes", len(text), "bytes of JSON", advice=advice)
     try:
         return json.loads(bytes(text))
@@ -168,7 +192,7 @@ def read_json(text: memoryview, limits: Limits, *, advice: str = "send large ten
 
 
 def read_fields(query: str) -> dict[str, Any]:
-    return _read_fields(parse_qsl(query, keep_blank_values=True))
+    return _read_fields(_query_fields(query))
 
 
 def _read_fields(pairs: Iterable[tuple[str, str]]) -> dict[str, Any]:

@@ -1,6 +1,8 @@
 """What runs on a node. Ray ends it with the front end, and its workers end with it."""
 
 import asyncio
+import functools
+import itertools
 import shutil
 from collections import defaultdict
 from typing import Any
@@ -8,50 +10,56 @@ from typing import Any
 from pydantic import ValidationError
 
 from gpujobs.core.errors import DeviceUnavailable
-from gpujobs.core.graph import pack
 from gpujobs.core.selector import parse_selector
 from gpujobs_service import machine
 from gpujobs_service.cluster import calls, node_setup, transport
 from gpujobs_service.cluster.calls import Done, NodeCall, NodeReply, Result
 from gpujobs_service.cluster.node_store import NodeStore
 from gpujobs_service.cluster.transport import Actor, Packet, Payload, Payloads
-from gpujobs_service.jobs.job import Ticket, as_error
+from gpujobs_service.jobs.job import Cancellable, Job, as_error
 from gpujobs_service.settings import Settings
 from gpujobs_workers.arrays.moves import as_bytes
 from gpujobs_workers.devices.local import LocalDevice
 from gpujobs_workers.devices.supervisor import Supervisor
 from gpujobs_workers.ipc.messages import Failed, Loaded
 from gpujobs_workers.memory.buffers import ResourceScope, part_of
-from gpujobs_workers.scheduling.execution import Code
+from gpujobs_workers.scheduling.call import Estimate
+from gpujobs_workers.scheduling.execution import BoundPlan, UserCode
 
 
 class NodeActor:
     def __init__(self) -> None:
         self._log_buffer = node_setup.LogBuffer()
         self._machine: _Machine | None = None
-        self._tickets: dict[int | None, Ticket] = {}
+        self._jobs: dict[int | None, Job] = {}
 
     async def answer(self, packet: Packet) -> Packet:
         call, payloads = transport.unpack_call(packet)
-        ticket = self._tickets[call.id] = Ticket(call.budget.owner if call.budget else "")
-        ticket.budget = call.budget or ticket.budget
+        reply, payload = await self._answer(call, payloads)
+        return transport.pack(reply, [payload])
+
+    async def _answer(self, call: NodeCall, payloads: Payloads) -> tuple[NodeReply, Payload]:
+        job = self._jobs[call.id] = Job(call.context.owner if call.context else "")
+        job.context = call.context or job.context
         try:
-            result, payload = await self._do(call, payloads, ticket)
+            result, payload = await self._do(call, payloads, job)
         except Exception as exception:
             result, payload = Failed.from_error(as_error(exception)), b""
         finally:
-            self._tickets.pop(call.id, None)
-        return transport.pack(NodeReply(result, call.budget), [payload])
+            self._jobs.pop(call.id, None)
+        return NodeReply(result, call.context), payload
 
-    async def _do(self, call: NodeCall, payloads: Payloads, ticket: Ticket) -> tuple[Result, Payload]:
+    async def _do(self, call: NodeCall, payloads: Payloads, job: Job) -> tuple[Result, Payload]:
         if isinstance(call.request, calls.Hello):
-            self._machine = _Machine(call.request.settings)
+            self._machine = _Machine(call.request.settings, is_shared=call.request.is_shared)
             return Done(), b""
         assert self._machine is not None
         here, supervisor = self._machine, self._machine.supervisor
         for number in call.forgotten:
             here.store.forget(number)
         match call.request:
+            case calls.RunBatch(jobs):
+                return calls.BatchDone(await asyncio.gather(*itertools.starmap(self._answer, jobs))), b""
             case calls.Find():
                 return calls.Found(await supervisor.discover(), supervisor.unavailable), b""
             case calls.Start(devices):
@@ -59,14 +67,14 @@ class NodeActor:
                 await supervisor.settled()
                 return self._status(here), b""
             case calls.Heartbeat(cancelled, is_thorough):
-                for call_id in self._tickets.keys() & cancelled:
-                    self._tickets[call_id].cancel()
+                for call_id in self._jobs.keys() & cancelled:
+                    self._jobs[call_id].cancel()
                 if is_thorough:
                     await supervisor.refresh(supervisor.devices)
                 return self._status(here), b""
             case request:
-                with ResourceScope(here.pool, ticket.owner) as resources:
-                    return await here.work(request, payloads, ticket, resources)
+                with ResourceScope(here.pool, job.owner) as resources:
+                    return await here.work(request, payloads, job, resources)
 
     def _status(self, here: "_Machine") -> calls.Status:
         conditions = {device.id: here.supervisor.condition(device) for device in here.supervisor.devices}
@@ -74,7 +82,7 @@ class NodeActor:
 
 
 class _Machine:
-    def __init__(self, given: dict[str, Any]) -> None:
+    def __init__(self, given: dict[str, Any], *, is_shared: bool) -> None:
         """A setting that the front end was not given comes from this node's environment, or its size."""
         node_setup.prepare_process()
         try:
@@ -84,33 +92,34 @@ class _Machine:
             raise DeviceUnavailable(f"GPUJOBS_{str(fault['loc'][0]).upper()} is not valid: {fault['msg']}") from None
         self._doors: defaultdict[object, asyncio.Lock] = defaultdict(asyncio.Lock)
         """Jobs enter a lane in the order that they came, however long their bodies take."""
+        self._estimate = functools.lru_cache(4096)(lambda plan_id: Estimate())
         self._folder = node_setup.claim_folder(settings.data_dir / "node")
         self.pool = machine.new_pool(settings)
         self.store = machine.residency(NodeStore, settings, self.pool, self._folder)
         self.supervisor = Supervisor(
-            parse_selector(settings.devices), machine.policy(settings, self._folder), self.store
+            parse_selector(settings.devices), machine.policy(settings, self._folder, is_shared=is_shared), self.store
         )
 
     async def work(
-        self, request: calls.Request, payloads: Payloads, ticket: Ticket, resources: ResourceScope
+        self, request: calls.Request, payloads: Payloads, job: Job, resources: ResourceScope
     ) -> tuple[Result, Payload]:
         """What changes the shelf is not cancellable, and so is never half done."""
-        store, budget = self.store, ticket.budget
+        store, context = self.store, job.context
         match request:
             case calls.RunJob():
-                return await self._run(request, payloads, ticket, resources)
+                return await self._run(request, payloads, job, resources)
             case calls.Compile(device, build):
-                with ticket.cancellable():
-                    return await self._device(device).build(build, budget), b""
+                with Cancellable(job):
+                    return await self._device(device).build(build, context), b""
             case calls.LoadModel(device, file):
-                with ticket.cancellable():
+                with Cancellable(job):
                     model = store.open_file(file, resources)
-                    return Loaded(await self._device(device).load_model(model, budget)), b""
+                    return Loaded(await self._device(device).load_model(model, context)), b""
             case calls.Read(array, start, end):
                 host = resources.pin(await store.on_host(store.arrays[array]))
                 return Done(), await transport.wrap(host.block(start, end))
             case calls.Write(array, start, end, whole_bytes, pulls):
-                with ticket.cancellable():
+                with Cancellable(job):
                     payload = payloads[0] if pulls is None else await _pull(payloads[0], calls.Read(pulls, start, end))
                     content = await transport.unwrap(payload)
                 await store.write(array, start, content, whole_bytes)
@@ -127,26 +136,28 @@ class _Machine:
         return Done(), b""
 
     async def _run(
-        self, job: calls.RunJob, payloads: Payloads, ticket: Ticket, resources: ResourceScope
-    ) -> tuple[calls.JobRan, Payload]:
-        store = self.store
-        builds = {ref: store.open_file(number, resources) for ref, number in job.builds}
-        code = Code(job.job, builds, [store.open_file(number, resources) for number in job.models])
-        arrays = [(store.arrays[number], as_bytes(nbytes)) for number, nbytes in job.arrays]
-        execution = self.supervisor.execution(self._device(job.device), resources, ticket.budget, code)
-        with ticket.cancellable():
-            async with self._doors[job.device, code.is_users and ticket.owner]:
+        self, request: calls.RunJob, payloads: Payloads, job: Job, resources: ResourceScope
+    ) -> tuple[calls.JobDone, Payload]:
+        store, device = self.store, self._device(request.device)
+        builds = {ref: store.open_file(number, resources) for ref, number in request.builds}
+        models = [store.open_file(number, resources) for number in request.models]
+        code = UserCode(request.job, builds, models) if builds or models else None
+        arrays = [(store.arrays[number], as_bytes(nbytes)) for number, nbytes in request.arrays]
+        estimate = None if request.plan_id is None else self._estimate(request.plan_id)
+        with Cancellable(job):
+            async with self._doors[request.device, code and job.owner]:
                 body, literals = [
-                    await transport.as_block(await transport.unwrap(each), resources) for each in payloads
+                    await transport.as_block(await transport.unwrap(sent), resources) for sent in payloads
                 ]
-            ran, outputs = await execution.run(job.plan, body, literals, arrays)
-        payload = await transport.wrap(
-            part_of(outputs, 0, pack(job.plan.output_types)[1])
-        )  # What it keeps comes after.
-        for number, storage in zip(job.kept, await execution.collect([False] * len(job.kept)), strict=True):
+            bound = BoundPlan(request.plan, body, literals, arrays, code, estimate)
+            execution = self.supervisor.execution(device, bound, resources, job.context)
+            outputs = await execution.run()
+        payload = await transport.wrap(part_of(outputs, 0, request.plan.output_bytes))  # What it keeps comes after.
+        kept = await execution.collect([False] * len(request.kept)) if request.kept else []
+        for number, storage in zip(request.kept, kept, strict=True):
             storage.holders += 1
             store.enter(number, storage)
-        return calls.JobRan(ran, store.locations([*dict(job.arrays), *job.kept])), payload
+        return calls.JobDone(store.locations([*dict(request.arrays), *request.kept])), payload
 
     def _device(self, device_id: str) -> LocalDevice:
         return next(device for device in self.supervisor.devices if device.id == device_id)

@@ -8,8 +8,8 @@ from gpujobs.core.check.plan import Plan
 from gpujobs.core.records import Unavailable
 from gpujobs_workers.devices.device import Condition
 from gpujobs_workers.devices.spec import DeviceSpec
-from gpujobs_workers.ipc.messages import Build, BuildRef, Built, Failed, Loaded, Message, RunResult
-from gpujobs_workers.scheduling.policy import Budget
+from gpujobs_workers.ipc.messages import Build, BuildRef, Built, Failed, Loaded, Message
+from gpujobs_workers.scheduling.call import CallContext
 
 Locations = dict[int, list[str]]
 """The ids of the devices that have each of some arrays."""
@@ -17,6 +17,7 @@ Locations = dict[int, list[str]]
 
 class Hello(Message):
     settings: dict[str, Any]
+    is_shared: bool
 
 
 class Find(Message):
@@ -78,10 +79,11 @@ class RunJob(Message):
     job: str
     builds: list[tuple[BuildRef, int]]
     models: list[int]
+    plan_id: int | None
+    """The same for all jobs that take equally long. None if the job has to run alone."""
 
 
-class JobRan(Message):
-    ran: RunResult
+class JobDone(Message):
     moved: Locations
 
 
@@ -122,22 +124,45 @@ class Done(Message):
     pass
 
 
+class RunBatch(Message):
+    """Small jobs, each with its body and literals. They share one call, since Ray takes longer than they do."""
+
+    jobs: list[tuple["NodeCall", list[bytes]]]
+
+
+class BatchDone(Message):
+    replies: list[tuple["NodeReply", bytes]]
+
+
 Request = (
-    Hello | Find | Start | Heartbeat | Stop | Probe | Compile | LoadModel | RunJob | Write | Read | Place | PutFile
+    Hello
+    | Find
+    | Start
+    | Heartbeat
+    | Stop
+    | Probe
+    | Compile
+    | LoadModel
+    | RunJob
+    | RunBatch
+    | Write
+    | Read
+    | Place
+    | PutFile
 )
-Result = Found | Status | Built | Loaded | JobRan | Placed | Done | Failed
+Result = Found | Status | Built | Loaded | JobDone | BatchDone | Placed | Done | Failed
 
 
 class NodeCall(Struct, array_like=True):
     request: Request
     id: int | None = None
-    """By which it can be cancelled."""
-    budget: Budget | None = None
+    """The number by which it can be cancelled."""
+    context: CallContext | None = None
     forgotten: list[int] = []
     """Arrays and files that no call will name again."""
 
 
 class NodeReply(Struct, array_like=True):
     result: Result
-    budget: Budget | None
-    """With what has been spent of it."""
+    context: CallContext | None
+    """The call's, with the time that the node has added."""

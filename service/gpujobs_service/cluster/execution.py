@@ -1,49 +1,84 @@
-"""A visit to another node's device: what the job needs goes there first, and what it keeps stays there."""
+"""A job's run on another node's device. What the job needs goes there first, and what it keeps stays there."""
 
-import contextlib
 import functools
 import itertools
 from collections.abc import Sequence
 
-from gpujobs.core.check.plan import Plan
 from gpujobs.core.errors import ArrayNotFound, DeviceUnavailable
-from gpujobs.core.graph import TensorType, pack
 from gpujobs_service.cluster import calls, transport
-from gpujobs_service.cluster.device import RemoteDevice, lost_after_its_start
+from gpujobs_service.cluster.device import RemoteDevice
+from gpujobs_service.cluster.lane import lost_after_its_start
 from gpujobs_service.cluster.residency import ClusterResidency, Replica
 from gpujobs_service.cluster.transport import Payload
 from gpujobs_workers.arrays.storage import Storage
 from gpujobs_workers.ipc.framing import INLINE_BYTES
-from gpujobs_workers.ipc.messages import RunResult
-from gpujobs_workers.memory.buffers import Block, ResourceScope, Window
-from gpujobs_workers.scheduling.execution import Arrays, Code, Execution, check_fit, wait_for
-from gpujobs_workers.scheduling.policy import Budget
+from gpujobs_workers.memory.buffers import Block, ResourceScope
+from gpujobs_workers.scheduling.call import CallContext, Wait
+from gpujobs_workers.scheduling.execution import BoundPlan, Execution, UserCode
+
+_NO_CODE = UserCode("", {}, ())
 
 
 class RemoteExecution(Execution):
     def __init__(
-        self, residency: ClusterResidency, device: RemoteDevice, resources: ResourceScope, budget: Budget, code: Code
+        self,
+        residency: ClusterResidency,
+        device: RemoteDevice,
+        bound: BoundPlan,
+        resources: ResourceScope,
+        context: CallContext,
     ) -> None:
-        super().__init__(resources, budget, code)
+        super().__init__(device, bound, resources, context)
+        self.blocks = [bound.body, bound.literals]
+        # A batch is answered as a whole, so a kernel that turns out to be long must not be in one.
+        self.is_pipelined = self.is_pipelined and bound.code is None
         self._residency = residency
         self._device = device
         self._node = device.node
-        self._kept: list[tuple[TensorType, Replica]] = []
+        self._read: list[Replica] = []
+        self._kept: list[Replica] = []
 
-    async def run(self, plan: Plan, body: Block, literals: Block, arrays: Arrays) -> tuple[RunResult, Block]:
-        check_fit(self._device, plan, arrays)
-        nbytes = pack(plan.output_types)[1]
-        self._unadmitted_bytes = nbytes if nbytes > INLINE_BYTES else 0
-        ran, payload = await self._residency.with_room(self._node, lambda: self._try(plan, [body, literals], arrays))
+    async def run(self) -> Block:
+        payload = await self._residency.with_room(self._node, self._try)
+        self._update_estimate()
+        self._resources.defer(RemoteExecution.close, self)
         try:
-            return ran, await transport.as_block(await self._node.unwrap(payload), self._resources)
+            return await transport.as_block(await self._node.unwrap(payload), self._resources)
         except DeviceUnavailable as error:
             raise lost_after_its_start(error) from None
 
+    def prepare(self) -> Wait | None:
+        bound, node = self._bound, self._node
+        plan, code = bound.plan, bound.code or _NO_CODE
+        for storage, tensor in bound.arrays[len(self._read) :]:
+            if not (replica := self._residency.replica(storage, node)) or replica.nbytes < tensor.nbytes:
+                return Wait(functools.partial(self._residency.replicate, storage, node))
+            replica.pins += 1
+            self._read.append(replica)
+        for file in (*code.builds.values(), *code.models):
+            if not node.share(file).done():
+                return Wait(functools.partial(node.share, file))
+        if plan.output_bytes > INLINE_BYTES and (wait := self._admit(plan.output_bytes)):
+            return wait
+        self._kept = [Replica(node, tensor.nbytes) for tensor in plan.kept_types]
+        self.request = calls.RunJob(
+            device=self._device.id,
+            plan=plan,
+            arrays=[(replica.id, tensor.nbytes) for replica, (_, tensor) in zip(self._read, bound.arrays, strict=True)],
+            kept=[replica.id for replica in self._kept],
+            job=code.job,
+            builds=[(ref, binary.handle.id) for ref, binary in code.builds.items()],
+            models=[model.handle.id for model in code.models],
+            plan_id=bound.estimate.id if bound.estimate else None,
+        )
+        self.is_prepared = True
+        return None
+
     async def collect(self, on_disk: Sequence[bool]) -> list[Storage]:
-        storages = [self._resources.defer(self._residency.release, Storage(tensor)) for tensor, _ in self._kept]
+        release = self._residency.release
+        storages = [self._resources.defer(release, Storage(tensor)) for tensor in self._bound.plan.kept_types]
         try:
-            for storage, (_, replica) in zip(storages, self._kept, strict=True):
+            for storage, replica in zip(storages, self._kept, strict=True):
                 self._residency.enter(storage, replica)
             self._kept = []
             for storage in itertools.compress(storages, on_disk):
@@ -53,31 +88,22 @@ class RemoteExecution(Execution):
         return storages
 
     def close(self) -> None:
-        for _, replica in self._kept:
+        for replica in self._kept:
             replica.close()
         self._kept = []
 
-    async def _try(self, plan: Plan, blocks: Sequence[Block], arrays: Arrays) -> tuple[RunResult, Payload]:
-        device, code = self._device, self._code
-        self.close()
-        with contextlib.ExitStack() as pins:
-            read = [(await self._bring(storage, tensor, pins), tensor.nbytes) for storage, tensor in arrays]
-            builds = [(ref, await self._share(binary)) for ref, binary in code.builds.items()]
-            models = [await self._share(model) for model in code.models]
-            self._kept = [(tensor, Replica(self._node, tensor.nbytes)) for tensor in plan.kept_types]
-            job = calls.RunJob(device.id, plan, read, [each.id for _, each in self._kept], code.job, builds, models)
-            lane = device.lane(self._resources.owner if code.is_users else None)
-            call = functools.partial(lane.call, job, calls.JobRan, blocks, self._budget)
-            result, payload = await self._once_admitted(call)
-            self._node.locations |= result.moved
-        return result.ran, payload
-
-    async def _bring(self, storage: Storage, tensor: TensorType, pins: contextlib.ExitStack) -> int:
-        while not (replica := self._residency.replica(storage, self._node)) or replica.nbytes < tensor.nbytes:
-            await wait_for(self._residency.replicate(storage, self._node), self._budget)
-        return pins.enter_context(replica.pinned()).id
-
-    async def _share(self, file: Window) -> int:
-        if not (sharing := self._node.share(file)).done():
-            await wait_for(sharing, self._budget)
-        return file.handle.id
+    async def _try(self) -> Payload:
+        device = self._device
+        lane = device.user_lane(self.context.owner) if self._bound.code else device.builtin
+        self.is_prepared = False
+        try:
+            done, reply = await lane.call(self, calls.JobDone)
+        except BaseException:
+            self.close()
+            raise
+        finally:
+            while self._read:
+                self._read.pop().unpin()
+        locations = self._node.locations
+        locations |= {number: devices for number, devices in done.moved.items() if number in locations}
+        return reply.data

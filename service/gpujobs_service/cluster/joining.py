@@ -19,7 +19,7 @@ _SHARED_SETTINGS = {
 
 
 async def join(
-    node: Node, member: Member, settings: Settings, number: Numbering
+    node: Node, member: Member, settings: Settings, number: Numbering, *, is_shared: bool
 ) -> tuple[dict[str, DeviceSpec], list[Unavailable]]:
     wanted, patience_s = parse_selector(settings.devices), settings.start_timeout_s
     most_gpus = sys.maxsize if settings.ray_gpus is None else settings.ray_gpus
@@ -29,7 +29,7 @@ async def join(
     try:
         node.actor, gpus = await node.unless_lost(members.start_actor(member, wanted_gpus))
         given = settings.model_dump(mode="json", include=_SHARED_SETTINGS, exclude_unset=True)
-        await node.call(calls.Hello(given), calls.Done)
+        await node.call(calls.Hello(given, is_shared), calls.Done)
     finally:
         deadline.cancel()
     node.watch()

@@ -21,8 +21,8 @@ from gpujobs_workers.arrays.storage import Storage
 from gpujobs_workers.devices.device import Condition
 from gpujobs_workers.devices.manager import DeviceManager, Numbering, listing_order
 from gpujobs_workers.memory.buffers import ResourceScope
-from gpujobs_workers.scheduling.execution import Code
-from gpujobs_workers.scheduling.policy import Budget
+from gpujobs_workers.scheduling.call import CallContext
+from gpujobs_workers.scheduling.execution import BoundPlan
 
 log = logging.getLogger("gpujobs")
 
@@ -37,9 +37,10 @@ class Cluster(DeviceManager[RemoteDevice]):
     can_grow = True
     residency: ClusterResidency
 
-    def __init__(self, settings: Settings, residency: ClusterResidency) -> None:
+    def __init__(self, settings: Settings, is_shared: bool, residency: ClusterResidency) -> None:
         super().__init__(residency)
         self._settings = settings
+        self._is_shared = is_shared
         self._hosted: dict[str, tuple[Node, asyncio.Task[None]]] = {}
         """By Ray's id."""
         self._named: dict[str, Node] = {}
@@ -89,8 +90,10 @@ class Cluster(DeviceManager[RemoteDevice]):
 
         await self.residency.with_room(device.node, attempt)
 
-    def execution(self, device: RemoteDevice, resources: ResourceScope, budget: Budget, code: Code) -> RemoteExecution:
-        return RemoteExecution(self.residency, device, resources, budget, code)
+    def execution(
+        self, device: RemoteDevice, bound: BoundPlan, resources: ResourceScope, context: CallContext
+    ) -> RemoteExecution:
+        return RemoteExecution(self.residency, device, bound, resources, context)
 
     async def _follow(self, number: Numbering) -> None:
         while True:
@@ -121,7 +124,7 @@ class Cluster(DeviceManager[RemoteDevice]):
         """One actor's life."""
         await self._claim_name(node)
         try:
-            specs, unavailable = await join(node, member, self._settings, number)
+            specs, unavailable = await join(node, member, self._settings, number, is_shared=self._is_shared)
         except Exception as exception:
             node.lose((error := as_error(exception)).reason)
             self._report(node, [Unavailable(backend="ray", reason=error.reason, hint=_JOINING_HINT)])
@@ -133,6 +136,8 @@ class Cluster(DeviceManager[RemoteDevice]):
             log.info("a node joined", extra={"fields": {"node": node.name}})
             self._report(node, unavailable)
             await asyncio.shield(node.lost)
+            for lane in (lane for device in self._devices[node.name] for lane in device.lanes):
+                lane.dispatch()  # Its waiting calls are refused, and go elsewhere.
             self._report(node, [])
             await self._dismiss(node, "a node was lost")
 
@@ -157,5 +162,8 @@ class Cluster(DeviceManager[RemoteDevice]):
     def _publish(self) -> None:
         self.devices = sorted(itertools.chain(*self._devices.values()), key=listing_order)
         self.unavailable = list(itertools.chain(*self._unavailable.values()))
+        for device in self.devices:
+            for lane in device.lanes:
+                lane.recall()
         changed, self.changed = self.changed, asyncio.Future()
         changed.set_result(None)

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import itertools
 import logging
 import math
@@ -21,7 +20,6 @@ from gpujobs_workers.devices.device import Condition
 from gpujobs_workers.ipc.framing import INLINE_BYTES
 from gpujobs_workers.ipc.messages import Failed, R
 from gpujobs_workers.memory.buffers import Block, Window, view_of
-from gpujobs_workers.scheduling.policy import Budget
 
 log = logging.getLogger("gpujobs")
 
@@ -43,7 +41,7 @@ class Node:
         self.conditions: dict[str, Condition] = {}
         self.locations: calls.Locations = {}
         self._silence_s = silence_s
-        self._ids = itertools.count()
+        self._ids = itertools.count(1)
         self._cancelled: set[int] = set()
         self._forgotten: list[int] = []
         self._files: dict[int, asyncio.Task[None]] = {}
@@ -86,14 +84,12 @@ class Node:
         request: calls.Request,
         expected: type[R],
         payloads: Payloads = (),
-        budget: Budget | None = None,
         source: "Node | None" = None,
     ) -> tuple[R, Payload]:
         """However this returns, the node is done with the call. The loss of a `source` cancels it."""
         self.check()
-        call_id, forgotten, self._forgotten = next(self._ids), self._forgotten, []
-        call = NodeCall(request, call_id, budget and dataclasses.replace(budget, on_work=None), forgotten)
-        pending = asyncio.create_task(self._exchange(call, payloads, budget))
+        call_id = self.new_call_id()
+        pending = asyncio.create_task(self._exchange(NodeCall(request, call_id), payloads))
         try:
             await self._until(pending, (source or self).lost)
         finally:
@@ -106,6 +102,22 @@ class Node:
             raise reply.result.to_error()
         assert isinstance(reply.result, expected)
         return reply.result, payload
+
+    async def send(self, call: NodeCall, payloads: Payloads) -> tuple[NodeReply, Payload]:
+        """Make a lane's call. It is only ever cancelled through `recall`."""
+        self.check()
+        return await self.unless_lost(self._exchange(call, payloads))
+
+    def new_call_id(self) -> int:
+        return next(self._ids)
+
+    def recall(self, call_id: int) -> None:
+        """Ask the node to cancel a call. Each heartbeat repeats this until `end_call`, in case it comes first."""
+        self._cancelled.add(call_id)
+        self._urged.set()
+
+    def end_call(self, call_id: int) -> None:
+        self._cancelled.discard(call_id)
 
     async def wrap(self, block: Block) -> Payload:
         return bytes(view_of(block)) if len(block) <= INLINE_BYTES else await self.unless_lost(transport.wrap(block))
@@ -146,12 +158,9 @@ class Node:
         for level, message, fields in status.log:
             log.log(level, message, extra={"fields": {"node": self.name, **fields}})
 
-    async def _exchange(self, call: NodeCall, payloads: Payloads, budget: Budget | None) -> tuple[NodeReply, Payload]:
-        reply, payload = await transport.exchange(self.actor, call, payloads)
-        if budget and (spent := reply.budget):
-            budget.queued_s, budget.worked_s, budget.build_s = spent.queued_s, spent.worked_s, spent.build_s
-            budget.ran = spent.ran
-        return reply, payload
+    async def _exchange(self, call: NodeCall, payloads: Payloads) -> tuple[NodeReply, Payload]:
+        call.forgotten, self._forgotten = self._forgotten, []
+        return await transport.exchange(self.actor, call, payloads)
 
     async def _until(self, *any_of: asyncio.Future[Any]) -> None:
         await asyncio.wait([*any_of, self.lost], return_when=asyncio.FIRST_COMPLETED)
@@ -166,11 +175,9 @@ class Node:
             return task.result()
 
     async def _recall(self, call_id: int, pending: asyncio.Task[T]) -> None:
-        """Every look repeats this, in case it overtakes the call."""
-        self._cancelled.add(call_id)
-        self._urged.set()
+        self.recall(call_id)
         await self._until(pending)
-        self._cancelled.discard(call_id)
+        self.end_call(call_id)
         pending.cancel()
 
     async def _put(self, file: Window) -> None:

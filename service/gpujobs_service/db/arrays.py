@@ -2,11 +2,11 @@
 
 import json
 import sqlite3
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from gpujobs.core.graph import TensorType
-from gpujobs_service.db.database import Database, Key, Work
+from gpujobs_service.db.database import Database, Key, Transaction
 from gpujobs_workers.arrays.host import OnDisk
 
 Row = tuple[TensorType, Path]
@@ -32,7 +32,7 @@ class ArrayTable:
                 before_cutting(path)
                 file.cut_back(tensor)
 
-    async def change(self, changes: Mapping[Key, Row | None], along: Work | None = None) -> None:
+    async def change(self, changes: Mapping[Key, Row | None], along: Sequence[Transaction] = ()) -> None:
         """In one transaction, with `along`. None makes an array no longer durable."""
 
         def write(connection: sqlite3.Connection) -> None:
@@ -43,8 +43,8 @@ class ArrayTable:
                     tensor, path = stored
                     row = (*key, tensor.dtype, json.dumps(tensor.shape), path.name)
                     connection.execute("REPLACE INTO arrays VALUES (?, ?, ?, ?, ?)", row)
-            if along:
-                along(connection)
+            for transaction in along:
+                transaction(connection)
 
         if changes or along:
             await self._database.transact(write, frees_space=not along and not any(changes.values()))

@@ -20,7 +20,7 @@ _RESERVE_BYTES = 1 << 20
 
 Key = tuple[str, str]
 """An owner, and one of its ids."""
-Work = Callable[[sqlite3.Connection], object]
+Transaction = Callable[[sqlite3.Connection], object]
 """Part of a transaction."""
 
 # Each entry takes the database one version further. Released entries never change.
@@ -56,6 +56,12 @@ MIGRATIONS = (
     """
     CREATE TABLE models (owner TEXT NOT NULL, id TEXT NOT NULL, description TEXT NOT NULL, PRIMARY KEY (owner, id));
     CREATE INDEX jobs_by_status ON jobs (owner, status, id);
+    """,
+    """
+    CREATE TABLE job_inputs (
+        job TEXT NOT NULL, position INTEGER NOT NULL, dtype TEXT NOT NULL, shape TEXT NOT NULL,
+        PRIMARY KEY (job, position)
+    );
     """,
 )
 

@@ -17,7 +17,7 @@ DATABASE = "gpujobs.sqlite"
 _OWN_NAMES = {
     "arrays": re.compile(r"[0-9a-f]{24}\.npy"),
     "models": re.compile(r"[0-9a-f]{24}\.onnx"),
-    "jobs": re.compile(r"[0-9a-f]{24}\.(request|literals|outputs|\d+\.npy|\d+\.onnx)"),
+    "jobs": re.compile(r"[0-9a-f]{24}\.(request|outputs|\d+\.npy|\d+\.onnx)"),
     "worker-scratch": re.compile(r"[a-z]+-[a-z0-9_]{8}"),
 }
 _FOLDERS = (*_OWN_NAMES, "builds")

@@ -5,6 +5,8 @@ A small payload is in the job's row. A large one is a file, as is a hard link to
 
 import asyncio
 import contextlib
+import json
+import sqlite3
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -17,7 +19,8 @@ from gpujobs.core.errors import StorageFull
 from gpujobs.core.graph import TensorType
 from gpujobs.core.models import Model
 from gpujobs.core.records import Encoding, JobRecord, Status
-from gpujobs_service.db.database import Database, Key, Work
+from gpujobs_service.db.database import Database, Key, Transaction
+from gpujobs_workers.cancelling import to_the_end
 from gpujobs_workers.ipc.framing import INLINE_BYTES
 from gpujobs_workers.memory import disk
 from gpujobs_workers.memory.buffers import Block, ResourceScope, Window, view_of
@@ -27,21 +30,24 @@ _WHERE = "WHERE (owner, id) = (?, ?)"
 _EXPIRED_AT_ONCE = 500
 
 
-class Request(Struct, frozen=True, rename={"is_users": "has_kernels"}):
+class SavedRequest(Struct, frozen=True):
     """What it takes to run a job again, besides the body. It is stored as JSON, so a new field needs a default."""
 
     content_type: str
     query: str
     arrays: dict[str, TensorType]
-    kept_ids: list[str]
-    device: str
-    """The one whose queue it waits in."""
-    is_users: bool
-    """Whether it has kernels or models, and so waits for its owner's confined worker."""
+    kept_ids: Sequence[str]
     label: str | None
     encoding: Encoding
-    queue_timeout_s: float | None
     models: dict[str, Model] = {}
+    awaited: dict[str, str] = {}
+    """The ids that it reads which were only promised, each with the job that is to keep it."""
+    order: int = 0
+    """Rises with each job that is accepted."""
+
+    def position_of(self, array_id: str) -> int:
+        """Where an array comes among the job's links."""
+        return [*self.arrays, *self.awaited].index(array_id)
 
 
 class Idempotency(NamedTuple):
@@ -51,7 +57,7 @@ class Idempotency(NamedTuple):
 
 class Unfinished(NamedTuple):
     key: Key
-    request: Request
+    request: SavedRequest
     nbytes: int
     starts: int
 
@@ -59,15 +65,21 @@ class Unfinished(NamedTuple):
 class JobTable:
     def __init__(self, database: Database, folder: Path) -> None:
         self._database = database
-        self._folder = folder
+        self.folder = folder
 
     def unfinished(self) -> list[Unfinished]:
-        """The jobs that have not ended, oldest first."""
+        """The jobs that have not ended, in the order in which they were accepted."""
         query = "SELECT owner, id, request, nbytes, starts FROM jobs WHERE ended_at IS NULL ORDER BY id"
-        return [
-            Unfinished((owner, job_id), msgspec.json.decode(request, type=Request), nbytes, starts)
+        jobs = [
+            Unfinished((owner, job_id), msgspec.json.decode(request, type=SavedRequest), nbytes, starts)
             for owner, job_id, request, nbytes, starts in self._database.execute_now(query)
         ]
+        return sorted(jobs, key=lambda job: job.request.order)
+
+    def delivered_inputs(self) -> dict[tuple[str, int], TensorType]:
+        """The types of the awaited arrays that have been kept and linked, by their reader and position."""
+        rows = self._database.execute_now("SELECT job, position, dtype, shape FROM job_inputs")
+        return {(job, position): TensorType(dtype, tuple(json.loads(shape))) for job, position, dtype, shape in rows}
 
     def bytes_by_owner(self) -> dict[str, int]:
         return dict(self._database.execute_now("SELECT owner, SUM(nbytes) FROM jobs GROUP BY owner"))
@@ -78,28 +90,45 @@ class JobTable:
         return outputs.union(*(self._inputs(job.key[1], job.request) for job in self.unfinished()))
 
     def array_file(self, job_id: str, position: int) -> Path:
-        return self._folder / f"{job_id}.{position}.npy"
+        return self.folder / f"{job_id}.{position}.npy"
 
     def model_file(self, job_id: str, position: int) -> Path:
-        return self._folder / f"{job_id}.{position}.onnx"
+        return self.folder / f"{job_id}.{position}.onnx"
 
     async def add(
-        self, key: Key, request: Request, body: Block, used: Sequence[Path], once: Idempotency | None, nbytes: int
+        self, key: Key, request: SavedRequest, body: Block, used: Sequence[Path], once: Idempotency | None, nbytes: int
     ) -> None:
-        """`used` are the files of its arrays, and then those of its models."""
-        files = file, *links = self._inputs(key[1], request)
+        """Store a job. `used` are the files of its arrays, and then those of its models."""
+        job_id = key[1]
+        links = [self.array_file(job_id, position) for position in range(len(request.arrays))]
+        links += [self.model_file(job_id, position) for position in range(len(request.models))]
 
         def write() -> None:
-            disk.require_space(self._folder, nbytes)
             for target, link in zip(used, links, strict=True):
                 link.hardlink_to(target)
-            if not self._write(file, body) and links:
-                disk.sync(self._folder)
+            if not self._write(self._body(job_id), body):
+                disk.sync(self.folder)
 
-        with _undoing(lambda: _unlink(files)):
-            await asyncio.to_thread(write)
+        with _undoing(lambda: _unlink(self._inputs(job_id, request))):
+            disk.require_space(self.folder, nbytes)
+            if links or len(body) > INLINE_BYTES:
+                await to_the_end(asyncio.to_thread(write))
             row = (*key, nbytes, *(once or (None, None)), msgspec.json.encode(request).decode(), _inline(body))
             await self._database.execute("INSERT INTO jobs VALUES (?, ?, 'queued', NULL, 0, ?, ?, ?, ?, NULL, ?)", row)
+
+    async def deliver_input(self, job_id: str, position: int, tensor: TensorType, file: Path) -> Transaction:
+        """Link an awaited array for its reader. The result belongs in the transaction that keeps the array."""
+        link = self.array_file(job_id, position)
+
+        def write() -> None:
+            link.unlink(missing_ok=True)
+            link.hardlink_to(file)
+            disk.sync(self.folder)
+
+        with _undoing(lambda: _unlink([link])):
+            await asyncio.to_thread(write)
+        row = job_id, position, tensor.dtype, json.dumps(tensor.shape)
+        return lambda connection: connection.execute("REPLACE INTO job_inputs VALUES (?, ?, ?, ?)", row).rowcount
 
     def note_starts(self, key: Key, starts: int) -> asyncio.Future[Any]:
         statement = f"UPDATE jobs SET starts = ? {_WHERE}"
@@ -113,20 +142,29 @@ class JobTable:
             with _undoing(lambda: _unlink([self._outputs(key[1])])):
                 await asyncio.to_thread(self._write, self._outputs(key[1]), outputs)
 
-    def ending(self, key: Key, record: JobRecord, outputs: Block, nbytes: int, *, is_released: bool) -> Work:
+    def ending(
+        self, key: Key, request: SavedRequest, record: JobRecord, outputs: Block, nbytes: int, *, is_released: bool
+    ) -> Transaction:
         """For `commit`, or for the transaction of what the job keeps. `is_released` frees its idempotency key."""
         row = record["status"], time.time(), nbytes, msgspec.json.encode(record).decode(), _inline(outputs), is_released
         statement = (
             "UPDATE jobs SET status = ?, ended_at = ?, nbytes = ?, record = ?, payload = ?, "
             f"idempotency_key = CASE WHEN ? THEN NULL ELSE idempotency_key END {_WHERE}"
         )
-        return lambda connection: connection.execute(statement, (*row, *key)).rowcount
 
-    async def commit(self, work: Work, *, frees_space: bool = False) -> None:
+        def end(connection: sqlite3.Connection) -> None:
+            connection.execute(statement, (*row, *key))
+            if request.awaited:
+                connection.execute("DELETE FROM job_inputs WHERE job = ?", key[1:])
+
+        return end
+
+    async def commit(self, work: Transaction, *, frees_space: bool = False) -> None:
         await self._database.transact(work, frees_space=frees_space)
 
-    async def clean_up(self, job_id: str, request: Request, *, has_failed: bool) -> None:
-        await asyncio.to_thread(_unlink, self._inputs(job_id, request) + [self._outputs(job_id)] * has_failed)
+    async def clean_up(self, job_id: str, request: SavedRequest, body_bytes: int, *, has_failed: bool) -> None:
+        if has_failed or body_bytes > INLINE_BYTES or request.arrays or request.awaited or request.models:
+            await asyncio.to_thread(_unlink, self._inputs(job_id, request) + [self._outputs(job_id)] * has_failed)
 
     async def payload(self, key: Key, nbytes: int, resources: ResourceScope) -> Block | None:
         """The job's payload, which should have `nbytes`; or None if the job is gone."""
@@ -143,7 +181,7 @@ class JobTable:
         """Of a job that has ended."""
         query = f"SELECT record, request FROM jobs {_WHERE} AND ended_at IS NOT NULL"
         for record, request in await self._database.execute(query, key):
-            return msgspec.json.decode(record), msgspec.json.decode(request, type=Request).encoding
+            return msgspec.json.decode(record), msgspec.json.decode(request, type=SavedRequest).encoding
         return None
 
     async def records(self, owner: str, status: Status | None, before: str, limit: int) -> list[JobRecord]:
@@ -178,19 +216,19 @@ class JobTable:
 
     def _write(self, file: Path, payload: Block) -> bool:
         if is_large := _inline(payload) is None:
-            disk.require_space(self._folder, len(payload))
+            disk.require_space(self.folder, len(payload))
             file.write_bytes(view_of(payload))
-            disk.sync(file, self._folder)
+            disk.sync(file, self.folder)
         return is_large
 
     def _body(self, job_id: str) -> Path:
-        return self._folder / f"{job_id}.request"
+        return self.folder / f"{job_id}.request"
 
     def _outputs(self, job_id: str) -> Path:
-        return self._folder / f"{job_id}.outputs"
+        return self.folder / f"{job_id}.outputs"
 
-    def _inputs(self, job_id: str, request: Request) -> list[Path]:
-        arrays = [self.array_file(job_id, position) for position in range(len(request.arrays))]
+    def _inputs(self, job_id: str, request: SavedRequest) -> list[Path]:
+        arrays = [self.array_file(job_id, position) for position in range(len(request.arrays) + len(request.awaited))]
         return [self._body(job_id), *arrays, *(self.model_file(job_id, each) for each in range(len(request.models)))]
 
 

@@ -1,50 +1,82 @@
-"""The application."""
+"""The application, and the two ways into it: ASGI for any request, and a direct one for small jobs."""
 
 import functools
 
 from fastapi_offline import FastAPIOffline
 from starlette.routing import Route
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 import gpujobs
+from gpujobs.core.errors import Error
 from gpujobs_service.http import openapi
-from gpujobs_service.http.auth import RequireKey, SameOrigin
-from gpujobs_service.http.errors import handle_errors
+from gpujobs_service.http.auth import Authenticator, RequireKey, SameOrigin
+from gpujobs_service.http.errors import handle_errors, problem_response
+from gpujobs_service.http.exchange import Exchange
+from gpujobs_service.http.protocol import Handler
 from gpujobs_service.http.routes import arrays, devices, health, infer, jobs, metrics, models, ops, page, programs, v2
-from gpujobs_service.http.routes.submit import SubmitJob
-from gpujobs_service.jobs.attend import Attendant
+from gpujobs_service.http.routes.job_route import JobRoute
+from gpujobs_service.http.routes.submit import SubmitRoute
 from gpujobs_service.jobs.durable import DurableQueue
-from gpujobs_service.jobs.shortcuts import Shortcuts
+from gpujobs_service.jobs.runner import Runner
 from gpujobs_service.service import Service
+from gpujobs_workers.ipc.framing import INLINE_BYTES
 
 
-def create_app(service: Service, durable_queue: DurableQueue, shortcuts: Shortcuts) -> ASGIApp:
-    # /docs serves its own scripts: one from elsewhere, running on this origin, could submit kernels.
-    app = FastAPIOffline(
-        title="gpujobs",
-        version=gpujobs.__version__,
-        description="A team's GPUs behind plain HTTP.",
-        redoc_url=None,
-        swagger_ui_parameters={"tryItOutEnabled": True, "validatorUrl": None},
-        telemetry={"tracing": False, "metrics": False, "logs": False},
-    )
-    app.state.service, app.state.durable_queue = service, durable_queue
-    attendant = Attendant(service)
-    run_job, run_model = SubmitJob(service, durable_queue, attendant, shortcuts), infer.InferRoute(service, attendant)
-    app.router.routes += [  # So that other methods get a 405.
-        Route("/jobs", run_job, methods=["POST"]),
-        Route("/v2/models/{id}/infer", run_model, methods=["POST"]),
-        Route("/v2/models/{id}/versions/{version}/infer", run_model, methods=["POST"]),
-    ]
-    for module in (jobs, ops, arrays, programs, models, v2, devices, health, metrics, page):
-        app.include_router(module.router)
-    app.openapi = functools.cache(lambda: openapi.describe(app, has_keys=bool(service.keys)))  # type: ignore[method-assign]
-    handle_errors(app)
+class Application:
+    def __init__(self, service: Service, runner: Runner, durable_queue: DurableQueue) -> None:
+        settings = service.settings
+        self._authenticate: Authenticator = RequireKey(service.keys) if service.keys else SameOrigin(settings)
+        self._submit = SubmitRoute(service, runner, durable_queue)
+        self._infer = infer.InferRoute(service, runner)
+        self._longest_direct_body = min(INLINE_BYTES, settings.max_body_bytes, settings.max_json_bytes)
+        # /docs serves its own scripts: one from elsewhere, running on this origin, could submit kernels.
+        app = self._app = FastAPIOffline(
+            title="gpujobs",
+            version=gpujobs.__version__,
+            description="A team's GPUs behind plain HTTP.",
+            redoc_url=None,
+            swagger_ui_parameters={"tryItOutEnabled": True, "validatorUrl": None},
+            telemetry={"tracing": False, "metrics": False, "logs": False},
+        )
+        app.state.service = service
+        app.state.durable_queue = durable_queue
+        app.router.routes += [  # So that other methods get a 405.
+            Route("/jobs", self._submit, methods=["POST"]),
+            Route("/v2/models/{id}/infer", self._infer, methods=["POST"]),
+            Route("/v2/models/{id}/versions/{version}/infer", self._infer, methods=["POST"]),
+        ]
+        for module in (jobs, ops, arrays, programs, models, v2, devices, health, metrics, page):
+            app.include_router(module.router)
+        app.openapi = functools.cache(lambda: openapi.describe(app, has_keys=bool(service.keys)))  # type: ignore[method-assign]
+        handle_errors(app)
 
-    async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
-        path = scope["path"] if scope["method"] == "POST" else ""
-        await (run_job if path == "/jobs" else run_model if infer.PATH.match(path) else app)(scope, receive, send)
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        exchange = Exchange.of(scope)
+        try:
+            exchange.owner = self._authenticate(exchange)
+        except Error as error:
+            return await problem_response(error)(scope, receive, send)
+        if scope["method"] == "HEAD":  # uvicorn has the original scope, and so leaves the body out.
+            scope = {**scope, "method": "GET"}
+        route = self._job_route(exchange.path) if scope["method"] == "POST" else None
+        return await (route or self._app)(scope, receive, send)
 
-    if service.keys:
-        return RequireKey(dispatch, service.keys)
-    return SameOrigin(dispatch, service.settings)
+    def route_directly(self, exchange: Exchange, url: bytes) -> Handler | None:
+        """The handler for a small job. Anything that would be refused before its body is read is left to ASGI."""
+        path, _, query = url.partition(b"?")
+        exchange.path = path.decode("latin-1")
+        headers = exchange.headers
+        length = headers.get(b"content-length")
+        if length is None or int(length) > self._longest_direct_body or b"content-encoding" in headers:
+            return None
+        if not (route := self._job_route(exchange.path)) or b"%" in path or b"#" in query:
+            return None
+        try:
+            exchange.owner = self._authenticate(exchange)
+        except Error:
+            return None
+        exchange.query = str(query, "utf-8", "replace")
+        return route.handle
+
+    def _job_route(self, path: str) -> JobRoute | None:
+        return self._submit if path == "/jobs" else self._infer if infer.PATH.match(path) else None

@@ -1,12 +1,11 @@
 """Who is let in: whoever has a key, or, if there are none, anything but a web page from elsewhere."""
 
 import re
-
-from starlette.types import ASGIApp, Receive, Scope, Send
+from typing import Protocol
 
 from gpujobs.core.errors import Forbidden, Unauthorized, brief
-from gpujobs_service.http.errors import problem_response
-from gpujobs_service.http.keys import identify, is_stranger
+from gpujobs_service.http.exchange import Exchange
+from gpujobs_service.http.keys import SOLE_OWNER, digest
 from gpujobs_service.settings import Settings, is_loopback
 
 PUBLIC = ("/", "/health", "/health/live", "/v2/health/live", "/v2/health/ready", "/docs", "/openapi.json")
@@ -15,41 +14,38 @@ _HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([^:]+?)\.?)(?::\d*)?")
 _ADDRESS = re.compile(r"[\d.]+|.*:.*")  # Only a name can be made to point here.
 
 
+class Authenticator(Protocol):
+    def __call__(self, exchange: Exchange) -> str:
+        """Return the owner that the request acts for, or raise `Error`."""
+
+
 class RequireKey:
     """A browser adds no bearer token by itself, so with keys it does not matter where a request comes from."""
 
-    def __init__(self, app: ASGIApp, keys: dict[bytes, str]) -> None:
-        self._app = app
+    def __init__(self, keys: dict[bytes, str]) -> None:
         self._keys = keys
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scheme, _, secret = dict(scope["headers"]).get(b"authorization", b"").strip().partition(b" ")
-        identify(scope, self._keys, secret.strip() if scheme.lower() == b"bearer" else None)
-        if not is_stranger(scope) or scope["path"] in PUBLIC or scope["path"].startswith(_PUBLIC_FOLDERS):
-            await self._app(scope, receive, send)
-        else:
-            fault = "this key is not known" if scheme.lower() == b"bearer" else "the request has no key"
-            await problem_response(Unauthorized(f"{fault}; send Authorization: Bearer SECRET"))(scope, receive, send)
+    def __call__(self, exchange: Exchange) -> str:
+        scheme, _, secret = exchange.headers.get(b"authorization", b"").strip().partition(b" ")
+        has_key = scheme.lower() == b"bearer"
+        if has_key and (owner := self._keys.get(digest(secret.strip()))):
+            return owner
+        if exchange.path in PUBLIC or exchange.path.startswith(_PUBLIC_FOLDERS):
+            return ""
+        fault = "this key is not known" if has_key else "the request has no key"
+        raise Unauthorized(f"{fault}; send Authorization: Bearer SECRET")
 
 
 class SameOrigin:
     """A page on any site can post to localhost, or rename itself to it, and this service runs code."""
 
-    def __init__(self, app: ASGIApp, settings: Settings) -> None:
-        self._app = app
+    def __init__(self, settings: Settings) -> None:
         self._allowed = {_name(host.lower()) for host in settings.allowed_hosts}
         self._is_open = not is_loopback(settings.host)
         self._last_good_host: bytes | None = None
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            self._check(dict(scope["headers"]))
-        except Forbidden as error:
-            await problem_response(error)(scope, receive, send)
-        else:
-            await self._app(scope, receive, send)
-
-    def _check(self, headers: dict[bytes, bytes]) -> None:
+    def __call__(self, exchange: Exchange) -> str:
+        headers = exchange.headers
         host = headers.get(b"host", b"localhost").lower()  # Only HTTP/1.0 omits it, and no browser does.
         if host != self._last_good_host:
             name = _name(host.decode("latin-1"))
@@ -59,6 +55,7 @@ class SameOrigin:
         origin = headers.get(b"origin")
         if origin is not None and origin.lower().partition(b"://")[2] != host:
             raise Forbidden(f"the request comes from a page at {brief(origin.decode('latin-1'))}, another origin")
+        return SOLE_OWNER
 
 
 def _name(host: str) -> str:

@@ -2,35 +2,29 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
 
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from gpujobs.core.errors import RequestTimeout, UnsupportedMediaType, brief
+from gpujobs.core.errors import RequestTimeout
 from gpujobs.core.wire.answer import Chunk
 from gpujobs.core.wire.request import Format, body_format
 from gpujobs_service.http.bulk import MinRateTimeout
-from gpujobs_service.http.protocol import Exchange
+from gpujobs_service.http.compression import decompress, read_encoding
+from gpujobs_service.http.exchange import Exchange
+from gpujobs_service.jobs.job import RequestBody
 from gpujobs_service.settings import Settings
 from gpujobs_workers.ipc.framing import INLINE_BYTES
 from gpujobs_workers.memory.buffers import Block, Buffer, ResourceScope, new_memfd
-
-
-class RequestBody(NamedTuple):
-    content_type: str
-    query: str
-    body: Block
 
 
 async def receive_upload(
     scope: Scope, receive: Receive, settings: Settings, resources: ResourceScope, *, is_json: bool
 ) -> RequestBody:
     """`is_json` says which limit applies to a body of no stated type."""
-    refuse_compressed(scope)
-    content_type = dict(scope["headers"]).get(b"content-type", b"").decode("latin-1")
+    content_type = Exchange.of(scope).headers.get(b"content-type", b"").decode("latin-1")
     stated = body_format(content_type)
 
     def check_size(size: int) -> None:
@@ -38,16 +32,7 @@ async def receive_upload(
             settings.check("max_json_bytes", size, "bytes of JSON", advice="send large tensors as .npy")
 
     body = await receive_body(scope, receive, settings, resources, check_size)
-    return RequestBody(content_type, str(scope["query_string"], "utf-8", "replace"), body)
-
-
-def content_encoding(scope: Scope) -> str:
-    return str(dict(scope["headers"]).get(b"content-encoding", b"identity"), "latin-1").strip().lower()
-
-
-def refuse_compressed(scope: Scope) -> None:
-    if (encoding := content_encoding(scope)) != "identity":
-        raise UnsupportedMediaType(f"the Content-Encoding is {brief(encoding)}; send the body uncompressed")
+    return RequestBody(content_type, Exchange.of(scope).query, body)
 
 
 async def receive_body(
@@ -59,7 +44,8 @@ async def receive_body(
         own_limit(size)
         settings.check("max_body_bytes", size, "bytes in the body")
 
-    check_size(length := int(dict(scope["headers"]).get(b"content-length", 0)))
+    check_size(length := int(Exchange.of(scope).headers.get(b"content-length", 0)))
+    encoding = read_encoding(Exchange.of(scope).headers.get(b"content-encoding", b"identity"))
     exchange, silence_s = Exchange.of(scope), settings.body_timeout_s
     body: Block | None = exchange.take_whole_body() if 0 < length <= INLINE_BYTES else None
     try:
@@ -70,7 +56,7 @@ async def receive_body(
             body = resources.adopt(await _receive_stream(receive, check_size, MinRateTimeout(silence_s), resources))
     except TimeoutError:
         raise RequestTimeout(f"too little of the body came for {silence_s:g} s, the limit body_timeout_s") from None
-    return body
+    return body if encoding == "identity" else await decompress(body, encoding, check_size, resources)
 
 
 async def _receive_stream(
@@ -100,23 +86,14 @@ async def _receive_stream(
         return Buffer(os.dup(file.fileno()))
 
 
-async def send_chunks(exchange: Exchange, send: Send, headers: Mapping[bytes, str], chunks: Sequence[Chunk]) -> None:
-    """Answer 200 without copying large chunks. When this returns, the memory behind them may be reused."""
-    size = sum(map(len, chunks))
-    fields = [(b"content-length", b"%d" % size), *[(name, value.encode()) for name, value in headers.items()]]
-    await send({"type": "http.response.start", "status": 200, "headers": fields})
-    if size <= INLINE_BYTES:
-        await send({"type": "http.response.body", "body": b"".join(chunks)})
-        return
-    await exchange.send_from(chunks)
-    await send({"type": "http.response.body", "body": b""})
-
-
 class ChunksResponse(Response):
-    def __init__(self, chunks: Sequence[Chunk], media: str, headers: Mapping[bytes, str] = {}) -> None:
+    """A 200 whose large chunks are not copied. Each of the header `fields` ends in CRLF."""
+
+    def __init__(self, fields: str, chunks: Sequence[Chunk]) -> None:
         super().__init__()
-        self._chunks, self._fields = chunks, {b"content-type": media, **headers}
+        self._fields = fields
+        self._chunks = chunks
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         chunks, self._chunks = self._chunks, ()
-        await send_chunks(Exchange.of(scope), send, self._fields, chunks)
+        await Exchange.of(scope).respond(200, self._fields, chunks)

@@ -1,4 +1,4 @@
-"""Request bodies in gzip or deflate, which Triton's clients can send."""
+"""Request bodies in gzip or deflate."""
 
 import asyncio
 import os
@@ -6,18 +6,21 @@ import zlib
 from collections.abc import Callable
 
 from gpujobs.core.errors import MalformedRequest, UnsupportedMediaType, brief
+from gpujobs_workers.ipc.framing import INLINE_BYTES
 from gpujobs_workers.memory.buffers import Block, Buffer, ResourceScope, new_memfd, view_of
 
 _EITHER_HEADER = zlib.MAX_WBITS | 32
 _TURN_BYTES = 4 << 20
 
 
+def read_encoding(header: bytes) -> str:
+    if (encoding := header.decode("latin-1").strip().lower()) not in ("identity", "gzip", "deflate"):
+        raise UnsupportedMediaType(f"the Content-Encoding is {brief(encoding)}; use gzip, deflate or none")
+    return encoding
+
+
 async def decompress(body: Block, encoding: str, check_size: Callable[[int], None], resources: ResourceScope) -> Block:
     """A little at a time, since a megabyte can stand for a gigabyte."""
-    if encoding == "identity":
-        return body
-    if encoding not in ("gzip", "deflate"):
-        raise UnsupportedMediaType(f"the Content-Encoding is {brief(encoding)}; use gzip, deflate or none")
     stream, unread, nbytes = zlib.decompressobj(_EITHER_HEADER), view_of(body), 0
     with os.fdopen(new_memfd("body"), "wb") as file:
 
@@ -38,4 +41,6 @@ async def decompress(body: Block, encoding: str, check_size: Callable[[int], Non
         if unread:
             raise MalformedRequest(f"{len(unread):,} bytes follow the body's {encoding} stream")
         file.flush()
-        return resources.adopt(Buffer(os.dup(file.fileno()))) if nbytes else b""
+        if nbytes <= INLINE_BYTES:
+            return os.pread(file.fileno(), nbytes, 0)
+        return resources.adopt(Buffer(os.dup(file.fileno())))

@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from gpujobs.core.errors import Error, InvalidJob, MethodNotAllowed, NotFound, brief
 from gpujobs.core.records import Problem, problem
-from gpujobs_service.http.protocol import Exchange
+from gpujobs_service.http.exchange import Exchange
 
 MEDIA_TYPE = "application/problem+json"
 
@@ -25,8 +25,8 @@ _HEADERS = {
 }
 
 
-def problem_response(error: Error, job: str | None = None) -> Response:
-    return ProblemResponse(problem(error, job))
+def problem_response(error: Error) -> Response:
+    return ProblemResponse(problem(error))
 
 
 def is_v2(path: str) -> bool:
@@ -39,15 +39,27 @@ def v2_status(status: int) -> int:
 
 class ProblemResponse(Response):
     def __init__(self, found: Problem) -> None:
-        super().__init__(json.dumps(found), found["status"], _HEADERS.get(found["status"]), MEDIA_TYPE)
+        super().__init__()
         self._found = found
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if is_v2(scope["path"]):
-            self.body = json.dumps({"error": self._found["detail"], "code": self._found["code"]}).encode()
-            self.status_code = v2_status(self.status_code)
-            self.headers.update({"content-type": "application/json", "content-length": str(len(self.body))})
-        await super().__call__(scope, receive, send)
+        status, headers, body = _format(self._found, scope["path"])
+        allowed = {"allow": self.headers["allow"]} if "allow" in self.headers else {}
+        await Response(body, status, headers | allowed)(scope, receive, send)
+
+
+async def respond_with_problem(exchange: Exchange, found: Problem) -> None:
+    status, headers, body = _format(found, exchange.path)
+    await exchange.respond(status, "".join(f"{name}: {value}\r\n" for name, value in headers.items()), [body])
+
+
+def _format(found: Problem, path: str) -> tuple[int, dict[str, str], bytes]:
+    """The status, headers and body of an error at this path."""
+    headers = _HEADERS.get(found["status"], {})
+    if is_v2(path):
+        body = json.dumps({"error": found["detail"], "code": found["code"]}).encode()
+        return v2_status(found["status"]), headers | {"content-type": "application/json"}, body
+    return found["status"], headers | {"content-type": MEDIA_TYPE}, json.dumps(found).encode()
 
 
 def handle_errors(app: FastAPI) -> None:
@@ -71,7 +83,9 @@ def handle_errors(app: FastAPI) -> None:
         path = brief(request.scope["path"])
         if error.status_code != MethodNotAllowed.status:
             return problem_response(NotFound(f"nothing is at {path}; /docs lists the routes"))
-        allowed = ", ".join(each for each in _METHODS if _is_routed(app, {**request.scope, "method": each}))
+        allowed = ", ".join(
+            each for each in _METHODS if _is_routed(app, {**request.scope, "method": each.replace("HEAD", "GET")})
+        )
         response = problem_response(MethodNotAllowed(f"{path} takes {allowed}, not {request.method}"))
         response.headers["Allow"] = allowed
         return response

@@ -6,17 +6,15 @@ import secrets
 
 from starlette.types import Scope
 
+from gpujobs_service.http.exchange import Exchange
 from gpujobs_service.settings import Settings
 
 SOLE_OWNER = "default"
 """Without keys, everything is this one's. A key with this name owns the same things."""
 
-_OWNER = "gpujobs.owner"
-
 
 def owner_of(scope: Scope) -> str:
-    owner: str = scope.get(_OWNER, SOLE_OWNER)
-    return owner
+    return Exchange.of(scope).owner
 
 
 def is_stranger(scope: Scope) -> bool:
@@ -27,12 +25,12 @@ def is_stranger(scope: Scope) -> bool:
 def load_keys(settings: Settings) -> dict[bytes, str]:
     """Names by the digests of their secrets. Of a key that is made here, only the digest is kept."""
     if settings.api_keys or not settings.make_key:
-        return {_digest(secret.encode()): name for secret, name in settings.api_keys.items()}
+        return {digest(secret.encode()): name for secret, name in settings.api_keys.items()}
     file = settings.data_dir / "key.sha256"
     if not file.exists():
         secret = secrets.token_urlsafe(24)
         with (draft := file.with_suffix(".new")).open("wb") as written:
-            written.write(_digest(secret.encode()))
+            written.write(digest(secret.encode()))
             written.flush()
             os.fsync(written.fileno())
         print(f"Your API key, which is not shown again: {secret}", flush=True)
@@ -40,9 +38,5 @@ def load_keys(settings: Settings) -> dict[bytes, str]:
     return {file.read_bytes(): SOLE_OWNER}
 
 
-def identify(scope: Scope, keys: dict[bytes, str], secret: bytes | None) -> None:
-    scope[_OWNER] = "" if secret is None else keys.get(_digest(secret), "")
-
-
-def _digest(secret: bytes) -> bytes:
+def digest(secret: bytes) -> bytes:
     return hashlib.sha256(secret).hexdigest().encode()

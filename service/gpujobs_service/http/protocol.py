@@ -1,71 +1,82 @@
-"""Everything that leans on uvicorn's internals: handing the socket to `bulk`, and passing requests to `shortcuts`."""
+"""uvicorn's HTTP protocol, extended. This module and `exchange` are the only ones that lean on its internals.
+
+ASGI takes longer than a small job does. So a job whose whole body has arrived goes straight from the parser to its
+route's handler. Every other request, and every job that is large, chunked, slow or pipelined, is left to uvicorn.
+"""
 
 import asyncio
-import contextlib
-import os
-import socket
+import json
+import resource
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Coroutine
 from typing import Any, Protocol, cast
 
 import httptools
-from starlette.requests import ClientDisconnect
 from starlette.types import Scope
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
-from gpujobs.core.wire.answer import Chunk
-from gpujobs_service.http import bulk
-from gpujobs_workers.memory.admission import Account
+from gpujobs.core.errors import HeadTooLarge
+from gpujobs.core.records import problem
+from gpujobs_service.http.exchange import SCOPE_KEY, Exchange
 
-_KEY = "gpujobs.exchange"
-_BLANK_LINE = b"\r\n\r\n"
-_LONGEST_HEAD = 4096
+LONGEST_HEAD = 128 << 10
+_MOST_CONNECTIONS = 16_384
 _BODY_LAG_S = 0.05
 
+Handler = Callable[[Exchange, bytes], Coroutine[Any, Any, None]]
 
-class Taker(Protocol):
-    """Who may take the requests that have a certain head, unparsed."""
 
-    body_bytes: int
+class DirectRouter(Protocol):
+    def __call__(self, exchange: Exchange, url: bytes) -> Handler | None:
+        """The handler for a POST that needs nothing of ASGI, if this is one."""
 
-    def take(self, repeat: "Repeat") -> bool: ...
+
+class _DirectCycle:
+    """As much of uvicorn's `RequestResponseCycle` as its protocol looks at."""
+
+    response_started = response_complete = disconnected = False
+    keep_alive = True
+    message_event = asyncio.Event()
 
 
 class Connection(HttpToolsProtocol):
-    watcher: asyncio.Task[Any] | None = None
-    repeat: "Repeat | None" = None
-    """The request that is being kept from the parser."""
-    _head: bytes | None = None
-    _is_overdue = False
-    _is_between_requests = True
-    _repeated_at = 0.0
+    on_hang_up: Callable[[], object] | None = None
+    _direct: tuple[Handler, Exchange] | None = None
+    """A request for a handler, until its body is complete."""
+    _body = b""
+    _body_timer: asyncio.TimerHandle | None = None
+    _task: asyncio.Task[None] | None = None
+    _unparsed_bytes = 0
+    """What has arrived since the parser last reached the end of a head, or some of a body."""
 
-    def __init__(self, takers: Mapping[bytes, Taker], **uvicorns: Any) -> None:
+    def __init__(self, route_directly: DirectRouter, **uvicorns: Any) -> None:
         super().__init__(**uvicorns)
-        self._takers = takers
+        self._route_directly = route_directly
+        self._idle_since = time.monotonic()
+
+    @property
+    def is_idle(self) -> bool:
+        return self._direct is None and (self.cycle is None or self.cycle.response_complete)
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        # The limit on idling between requests runs from the start, and until a request's head is complete.
-        self.timeout_keep_alive_task = self.loop.call_later(self.timeout_keep_alive, self.timeout_keep_alive_handler)
+        self.timeout_keep_alive_handler()
+        if len(self.connections) > min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2, _MOST_CONNECTIONS):
+            self._close_longest_idle()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._unset_keepalive_if_required()
+        self._direct = None
+        if self.on_hang_up:
+            self.on_hang_up()
 
     def data_received(self, data: bytes) -> None:
-        if repeat := self.repeat:
-            repeat.sent += data
-            self._offer(repeat)
-        elif (head := self._first_head(data)) and (taker := self._takers.get(head)):
-            self._offer(repeat := Repeat(self, data, len(head), taker))
-            if len(data) < repeat.end:  # Most clients send the head by itself.
-                self.loop.call_later(_BODY_LAG_S, repeat.stop_waiting_for_body)
-        else:
-            self.parse(data, head)
-
-    def parse(self, data: bytes, head: bytes | None, *, is_overdue: bool = False) -> None:
-        """`head` is that of the job whose request `data` begins."""
-        self._head, self._is_overdue = head, is_overdue
+        self._unparsed_bytes += len(data)
         while True:
             try:
-                return self.parser.feed_data(data)
+                self.parser.feed_data(data)
+                break
             except httptools.HttpParserUpgrade as upgrade:
                 if (method := self.parser.get_method()) == b"CONNECT":
                     return self.send_400_response("This is not a proxy.")
@@ -77,185 +88,115 @@ class Connection(HttpToolsProtocol):
                 self.reset_parser()
             except httptools.HttpParserError:
                 return self.send_400_response("Invalid HTTP request received.")
+        if self._direct and not self._body_timer:  # Most clients send the head by itself.
+            self._body_timer = self.loop.call_later(_BODY_LAG_S, self._leave_to_uvicorn)
+        elif self._unparsed_bytes > LONGEST_HEAD:
+            self._refuse_head()
+        return None
 
     def on_message_begin(self) -> None:
-        self._is_between_requests = False
-        super().on_message_begin()
+        self.url = b""
+        self.expect_100_continue = False
+        self.headers = []
 
     def on_headers_complete(self) -> None:
-        self._unset_keepalive_if_required()
-        if not self.parser.should_upgrade():
-            super().on_headers_complete()
-            head, self._head = self._head, None
-            is_plain = (
-                self.cycle.keep_alive and not self.expect_100_continue and b"content-length" in dict(self.headers)
-            )
-            cast(Scope, self.scope)[_KEY] = Exchange(
-                self, self.cycle, head if is_plain else None, bool(head) and self._is_overdue
-            )
+        self._unparsed_bytes = 0
+        parser = self.parser
+        if parser.should_upgrade():
+            return
+        exchange = Exchange(self, None, self.headers)
+        is_plain = parser.get_method() == b"POST" and not self.expect_100_continue and self.is_idle
+        if is_plain and (handler := self._route_directly(exchange, self.url)):
+            cycle = exchange.cycle = _DirectCycle()
+            if not parser.should_keep_alive() or parser.get_http_version() == "1.0":
+                cycle.keep_alive = False
+            self._direct = handler, exchange
+        else:
+            self._start_asgi(exchange)
+
+    def on_body(self, body: bytes) -> None:
+        self._unparsed_bytes = 0
+        if self._direct:
+            self._body += body
+        else:
+            super().on_body(body)
 
     def on_message_complete(self) -> None:
-        self._is_between_requests = True
-        if not self.parser.should_upgrade():
+        self._unparsed_bytes = 0
+        if self._direct:
+            handler, exchange = self._direct
+            self.cycle = exchange.cycle
+            self._task = self.loop.create_task(handler(exchange, self._take_body()))
+        elif not self.parser.should_upgrade():
             super().on_message_complete()
 
-    def connection_lost(self, exc: Exception | None) -> None:
-        super().connection_lost(exc)
-        self.repeat = None
-        if self.watcher:
-            self.watcher.cancel()
-
-    def shutdown(self) -> None:
-        if self.repeat:
-            self.repeat.hand_over()
-        super().shutdown()
+    def on_response_complete(self) -> None:
+        """Unlike uvicorn's, this does not stop to set the idle timer anew."""
+        self._idle_since = time.monotonic()
+        self.on_hang_up = None
+        if not self.transport.is_closing():
+            self.flow.resume_reading()
+            if self.pipeline:
+                self._start_asgi_task(*self.pipeline.pop())
 
     def timeout_keep_alive_handler(self) -> None:
-        """A repeat does not stop to set the timer anew."""
-        if (left_s := self._repeated_at + self.timeout_keep_alive - time.monotonic()) > 0:
+        """The limit on idling runs from the start, or from an answer, until the next request's head is complete."""
+        left_s = self.timeout_keep_alive - (time.monotonic() - self._idle_since if self.is_idle else 0)
+        if left_s > 0:
             self.timeout_keep_alive_task = self.loop.call_later(left_s, self.timeout_keep_alive_handler)
         else:
             super().timeout_keep_alive_handler()
 
+    def shutdown(self) -> None:
+        self._leave_to_uvicorn()
+        super().shutdown()
+
     def reset_parser(self) -> None:
-        self._is_between_requests = True
         self.parser = httptools.HttpRequestParser(self)
         self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # As uvicorn does.
 
-    def _first_head(self, data: bytes) -> bytes | None:
-        """If `data` begins a job's request, and the connection has nothing else under way."""
-        is_free = (self.cycle is None or self.cycle.response_complete) and not self.flow.write_paused
-        if not (is_free and self._is_between_requests and data.startswith(b"POST /jobs")):
-            return None
-        end = data.find(_BLANK_LINE, 0, _LONGEST_HEAD)
-        return data[: end + len(_BLANK_LINE)] if end > 0 else None
+    def _take_body(self) -> bytes:
+        body, self._body, self._direct = self._body, b"", None
+        if self._body_timer:
+            self._body_timer.cancel()
+            self._body_timer = None
+        return body
 
-    def _offer(self, repeat: "Repeat") -> None:
-        self.repeat, self._repeated_at = repeat, repeat.since
-        if len(repeat.sent) > repeat.end or (len(repeat.sent) == repeat.end and not repeat.taker.take(repeat)):
-            repeat.hand_over()
+    def _leave_to_uvicorn(self) -> None:
+        """The ASGI route has the limits for a body that is slow to come."""
+        if self._direct:
+            _, exchange = self._direct
+            body = self._take_body()
+            self._start_asgi(exchange)
+            super().on_body(body)
 
+    def _start_asgi(self, exchange: Exchange) -> None:
+        url, is_expecting = self.url, self.expect_100_continue
+        super().on_message_begin()
+        self.url, self.expect_100_continue = url, is_expecting
+        self.headers += exchange.fields
+        super().on_headers_complete()
+        scope = cast(Scope, self.scope)
+        scope[SCOPE_KEY] = exchange
+        exchange.cycle = self.cycle
+        exchange.is_head = scope["method"] == "HEAD"
+        exchange.path = scope["path"]
+        exchange.query = str(scope["query_string"], "utf-8", "replace")
 
-class Repeat:
-    """A request whose head is, byte for byte, one that has been parsed, let in and answered before."""
+    def _refuse_head(self) -> None:
+        if self.is_idle:
+            error = HeadTooLarge(f"the request's line and headers are longer than {LONGEST_HEAD:,} bytes")
+            body = json.dumps(problem(error)).encode()
+            fields = b"content-type: application/problem+json\r\ncontent-length: %d\r\nconnection: close\r\n" % len(
+                body
+            )
+            self.transport.write(b"%b%b\r\n%b" % (STATUS_LINE[error.status], fields, body))
+        self.transport.close()
 
-    __slots__ = ("_connection", "end", "sent", "since", "start", "taker")
-
-    def __init__(self, connection: Connection, sent: bytes, start: int, taker: Taker) -> None:
-        self._connection = connection
-        self.sent = sent
-        self.start, self.end = start, start + taker.body_bytes
-        """Of the body."""
-        self.taker = taker
-        self.since = time.monotonic()
-
-    @property
-    def is_waiting(self) -> bool:
-        return self._connection.repeat is self
-
-    def answer(self, fields: bytes, body: bytes) -> None:
-        connection = self._connection
-        connection.repeat = None
-        if not connection.transport.is_closing():
-            [(_, date)] = connection.server_state.default_headers
-            head = b"HTTP/1.1 200 OK\r\ndate: %b\r\ncontent-length: %d\r\n%b\r\n%b"
-            connection.transport.write(head % (date, len(body), fields, body))
-
-    def stop_waiting_for_body(self) -> None:
-        if len(self.sent) < self.end:
-            self.hand_over()
-
-    def hand_over(self, *, is_overdue: bool = False) -> None:
-        """To the usual way."""
-        if self.is_waiting:
-            self._connection.repeat = None
-            self._connection.parse(self.sent, self.sent[: self.start], is_overdue=is_overdue)
-
-
-class Exchange:
-    """One request and its answer."""
-
-    def __init__(
-        self, connection: Connection, cycle: RequestResponseCycle, head: bytes | None, is_overdue: bool
-    ) -> None:
-        self._connection = connection
-        self._cycle = cycle
-        self.is_overdue = is_overdue
-        """Whether it has already waited on a shortcut."""
-        self.head = head
-        """As it was sent, if it is one that could be taken as a `Repeat`."""
-
-    @staticmethod
-    def of(scope: Scope) -> "Exchange":
-        return cast(Exchange, scope[_KEY])
-
-    def take_whole_body(self) -> bytes | None:
-        """The body, if it has all arrived, as a small one usually has."""
-        return None if self._cycle.more_body else bytes(self._cycle.body)
-
-    def abandon(self) -> None:
-        """Drop the connection of a caller who has gone, unanswered."""
-        self._cycle.disconnected = True
-        self._connection.transport.abort()
-
-    async def receive_into(self, body: memoryview, timeout: bulk.MinRateTimeout, account: Account) -> None:
-        """Fill `body`, which is as long as the Content-Length. Raises `TimeoutError` on a stall."""
-        connection, cycle = self._connection, self._cycle
-        if cycle.disconnected or connection.transport.is_closing():
-            raise ClientDisconnect
-        filled = len(cycle.body)
-        body[:filled] = cycle.body
-        cycle.body = bytearray()
-        if not cycle.more_body:
-            return
-
-        connection.flow.pause_reading()
-        if cycle.waiting_for_100_continue:
-            cycle.waiting_for_100_continue = False
-            connection.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-        keep_alive, cycle.keep_alive = cycle.keep_alive, False  # Until the parser is in step with the socket again.
-        with self._socket() as peer:
-            await bulk.receive(peer, body[filled:], timeout, account)
-        if cycle.disconnected:
-            raise ClientDisconnect
-        cycle.keep_alive, cycle.more_body = keep_alive, False
-        connection.reset_parser()
-        connection.flow.resume_reading()
-
-    async def send_from(self, chunks: Sequence[Chunk]) -> None:
-        """All the body of an answer that has been started, but for the empty `send` that ends it."""
-        transport = self._connection.transport
-        try:
-            if transport.is_closing():
-                raise ClientDisconnect
-            transport.set_write_buffer_limits(0, 0)  # So that the head has gone by the time that the flow resumes.
-            await self._connection.flow.drain()
-            if transport.is_closing():
-                raise ClientDisconnect
-            transport.set_write_buffer_limits()
-            self._connection.flow.pause_reading()  # uvicorn resumes it when the answer ends.
-            with self._socket() as peer:
-                await bulk.send(peer, chunks)
-        except ClientDisconnect:
-            self.abandon()
-        self._cycle.expected_content_length = 0
-
-    @contextlib.contextmanager
-    def cancelled_by_hang_up(self) -> Iterator[None]:
-        """If the caller hangs up, whatever is awaited inside is cancelled, and `ClientDisconnect` comes out."""
-        if self._cycle.disconnected:
-            raise ClientDisconnect
-        self._connection.flow.resume_reading()  # Or the hang-up would go unseen.
-        task = self._connection.watcher = asyncio.current_task()
-        try:
-            yield
-        except asyncio.CancelledError:
-            if task is None or task.uncancel() or not self._connection.transport.is_closing():
-                raise
-            raise ClientDisconnect from None
-        finally:
-            self._connection.watcher = None
-
-    def _socket(self) -> socket.socket:
-        """A descriptor of its own, which the transport cannot close under a thread."""
-        return socket.socket(fileno=os.dup(self._connection.transport.get_extra_info("socket").fileno()))
+    def _close_longest_idle(self) -> None:
+        """Leave descriptors for arrays, buffers and new callers. Several go at once, so that this is rarely needed."""
+        idle = [other for other in self.connections if isinstance(other, Connection) and other.is_idle]
+        idle.sort(key=lambda other: other._idle_since)
+        for other in idle[: len(self.connections) // 16 + 1]:
+            if other is not self:
+                other.transport.close()

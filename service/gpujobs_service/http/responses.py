@@ -3,26 +3,17 @@
 import os
 from collections.abc import Callable, Sequence
 
-from gpujobs.core.graph import TensorType, pack
+from gpujobs.core.graph import TensorType
 from gpujobs.core.records import Encoding, JobRecord, Output
-from gpujobs.core.wire.answer import Chunk, Media, list_values, output_types, write_json, write_multipart, write_npy
-from gpujobs_workers.ipc.framing import INLINE_BYTES
+from gpujobs.core.wire.answer import Chunk, Media, output_types, rendering_bytes, write_json, write_multipart, write_npy
 from gpujobs_workers.ipc.messages import Render, Rendered, RenderInference
 from gpujobs_workers.memory.buffers import Block, ResourceScope, view_of
 from gpujobs_workers.scheduling.converters import Converters
 
-_LIST_VALUES_ON_LOOP = 8192
-_BYTES_A_LIST_VALUE = 20
 
-
-def rendering_bytes(types: Sequence[TensorType], media: Media, encoding: Encoding) -> int:
-    """About how much memory the answer takes besides its tensors, which is to be admitted before it is written."""
-    if media is not Media.JSON:
-        return 0
-    nbytes, values = pack(types)[1], list_values(types)
-    if nbytes <= INLINE_BYTES and values <= _LIST_VALUES_ON_LOOP:
-        return 0
-    return values * _BYTES_A_LIST_VALUE if encoding == "list" else nbytes * 4 // 3 + INLINE_BYTES
+def job_fields(content_type: str, job_id: str, device: str | None) -> str:
+    """The header fields of an answer that has a job's outputs."""
+    return f"content-type: {content_type}\r\ngpujobs-job: {job_id}\r\ngpujobs-device: {device or ''}\r\n"
 
 
 def write_here(

@@ -11,7 +11,7 @@ import uvicorn
 from gpujobs_service.db import Store
 from gpujobs_service.http.protocol import Connection
 from gpujobs_service.jobs.durable import DurableQueue
-from gpujobs_service.jobs.shortcuts import Shortcuts
+from gpujobs_service.jobs.runner import Runner
 from gpujobs_service.machine import allow_open_files
 from gpujobs_service.service import Service
 from gpujobs_service.settings import Settings
@@ -37,12 +37,14 @@ async def serve(settings: Settings, store: Store, listener: socket.socket) -> No
     allow_open_files()
     service = Service(settings, store)
     await asyncio.sleep(_SPAWN_S)
-    from gpujobs_service.http.app import create_app  # Half a second, in which the devices are found.
+    from gpujobs_service.http.app import Application  # Half a second, in which the devices are found.
 
-    durable_queue, shortcuts = DurableQueue(service), Shortcuts(service)
+    runner = Runner(service)
+    durable_queue = DurableQueue(service, runner)
+    application = Application(service, runner, durable_queue)
     config = uvicorn.Config(
-        create_app(service, durable_queue, shortcuts),
-        http=functools.partial(Connection, shortcuts.takers),  # type: ignore[arg-type]
+        application,
+        http=functools.partial(Connection, application.route_directly),  # type: ignore[arg-type]
         ws="none",
         lifespan="off",
         log_config=None,

@@ -7,7 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import msgspec
 import numpy as np
@@ -16,16 +16,20 @@ from gpujobs.core.check.plan import Batchable
 from gpujobs.core.graph import BODY, TensorType, pack
 from gpujobs.core.inference import Inference, TensorAt
 from gpujobs.core.models import Batching
+from gpujobs.core.options import JobOptions
 from gpujobs.core.records import BatchReport
 from gpujobs.core.wire.answer import Media
-from gpujobs_service.jobs.checker import Composed
-from gpujobs_service.jobs.job import Ticket, as_error
-from gpujobs_service.jobs.runner import Accepted, Finished, Job
+from gpujobs_service.jobs.job import Cancellable, Job, as_error
+from gpujobs_service.jobs.plan_cache import Prepared
+from gpujobs_service.jobs.planner import compose
 from gpujobs_service.registry.models import StoredModel
 from gpujobs_service.service import Service
 from gpujobs_workers.devices.device import Device
 from gpujobs_workers.ipc.framing import INLINE_BYTES
 from gpujobs_workers.memory.buffers import Block, ResourceScope, view_of
+
+if TYPE_CHECKING:
+    from gpujobs_service.jobs.runner import Runner
 
 T = TypeVar("T")
 
@@ -42,7 +46,7 @@ class _Share(NamedTuple):
 
 @dataclass(eq=False)
 class _Member:
-    ticket: Ticket
+    job: Job
     batchable: Batchable
     blocks: tuple[Block, Block]
     rows: int
@@ -54,10 +58,11 @@ class _Member:
 
 
 @dataclass
-class _Line:
+class _Group:
     """Jobs that could be joined. They gather while the batch before them runs, or else for `max_wait_ms`."""
 
     inference: Inference
+    options: JobOptions
     stored: StoredModel
     batching: Batching
     waiting: deque[_Member] = field(default_factory=deque)
@@ -82,56 +87,63 @@ class _Line:
 
 
 class Batcher:
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Service, runner: "Runner") -> None:
         self._service = service
-        self._lines: dict[Hashable, _Line] = {}
+        self._runner = runner
+        self._groups: dict[Hashable, _Group] = {}
         service.stopping.add_done_callback(self._hurry)
 
-    async def run(self, job: Job, accepted: Accepted, media: Media) -> Finished | None:
-        """None if the job has to run alone: it cannot be joined, or its batch failed, which may be another's fault."""
-        spec, plan, literals, devices = accepted
-        if plan is None or plan.batchable is None or spec.queue_timeout_s is not None:
+    async def run(self, job: Job, media: Media) -> Block | None:
+        """The job's outputs; or None if it has to run alone, because it cannot be joined or its batch has failed."""
+        work = job.work
+        spec, plan, placement = work.prepared.spec, work.prepared.plan, work.prepared.placement
+        if plan is None or plan.batchable is None or placement is None or work.options.queue_timeout_s is not None:
             return None
-        [(model_id, stored)] = job.models.items()
+        [(model_id, stored)] = work.models.items()
         batching, rows = stored.model.batching, _rows(plan.batchable)
         if batching is None or not 0 < rows <= batching.max_batch:
             return None
-        job.check_results(spec, plan, media)
-        devices[0].check_queue(job.ticket.owner)
+        self._runner.check_results(job, media)
+        (device := placement.best()).check_queue(job.owner)
 
         alike = [(name, tensor.shape[1:]) for name, tensor, _ in plan.batchable.inputs]
-        key = stored.file, spec.device, spec.timeout_s, *alike
-        if (line := self._lines.get(key)) is None:
-            line = self._lines[key] = _Line(Inference(model_id, (), spec.device, spec.timeout_s), stored, batching)
-        member = _Member(job.ticket, plan.batchable, (job.body, literals), rows)
-        line.waiting.append(member)
-        line.changed.set()
-        if len(line.servers) < _batches_at_once(devices):
-            line.servers.add(asyncio.create_task(self._serve(key, line)))
+        key = stored.file, spec.device, work.options.timeout_s, *alike
+        if (group := self._groups.get(key)) is None:
+            inference = Inference(model_id, (), spec.device)
+            group = self._groups[key] = _Group(inference, JobOptions(work.options.timeout_s), stored, batching)
+        member = _Member(job, plan.batchable, (work.body, work.literals), rows)
+        group.waiting.append(member)
+        group.changed.set()
+        if len(group.servers) < _batches_at_once(placement.able):
+            group.servers.add(asyncio.create_task(self._serve(key, group)))
         try:
             with member.expected:
-                member.expected.enter_context(devices[0].expecting(job.ticket.owner))
+                member.expected.enter_context(device.expecting(job.owner))
                 share = await member.share
         finally:
-            if member.share.cancelled() and member in line.waiting:
-                line.waiting.remove(member)
+            if member.share.cancelled() and member in group.waiting:
+                group.waiting.remove(member)
         if share is None:
-            job.ticket.is_running = False
+            context = job.context
+            context.queued_s += context.worked_s
+            context.worked_s = context.build_s = 0
+            context.is_running = False
             return None
-        job.resources.account.charge(len(share.outputs))
-        plan = msgspec.structs.replace(plan, output_names=plan.batchable.output_names, output_types=share.types)
-        job.check_results(spec, plan, media)
-        return Finished(spec, plan, None, share.outputs)
+        work.resources.account.charge(len(share.outputs))
+        job.output_names = plan.batchable.output_names
+        job.output_types = share.types
+        work.prepared = Prepared(spec, msgspec.structs.replace(plan, output_types=share.types))
+        return share.outputs
 
     def _hurry(self, _: object) -> None:
-        for line in self._lines.values():
-            line.changed.set()
+        for group in self._groups.values():
+            group.changed.set()
 
-    async def _serve(self, key: Hashable, line: _Line) -> None:
-        while members := await line.next_batch(self._service.stopping):
+    async def _serve(self, key: Hashable, group: _Group) -> None:
+        while members := await group.next_batch(self._service.stopping):
             shares: Sequence[_Share | None] = [None] * len(members)
             try:
-                shares = await self._run_batch(line, members) or shares
+                shares = await self._run_batch(group, members) or shares
             except Exception as exception:
                 error = as_error(exception)
                 if len(members) == 1 and not members[0].share.done():
@@ -139,40 +151,48 @@ class Batcher:
             for member, share in zip(members, shares, strict=True):
                 if not member.share.done():
                     member.share.set_result(share)
-        line.servers.discard(asyncio.current_task())
-        if not line.servers:
-            del self._lines[key]
+        group.servers.discard(asyncio.current_task())
+        if not group.servers:
+            del self._groups[key]
 
-    async def _run_batch(self, line: _Line, members: list[_Member]) -> list[_Share] | None:
+    async def _run_batch(self, group: _Group, members: list[_Member]) -> list[_Share] | None:
         """None if the outputs do not have a row for each of the inputs'."""
-        ticket, rows, since = Ticket(members[0].ticket.owner), sum(each.rows for each in members), time.monotonic()
-        _follow(ticket, members)
-        with ResourceScope(self._service.pool, ticket.owner) as resources:
-            resources.pin(line.stored.file)
-            names, types = zip(
-                *[(name, _with_rows(each, rows)) for name, each, _ in members[0].batchable.inputs], strict=True
-            )
+        batch, rows, since = Job(members[0].job.owner), sum(member.rows for member in members), time.monotonic()
+        _follow(batch, members)
+        with ResourceScope(self._service.pool, batch.owner) as resources:
+            resources.pin(group.stored.file)
+            inputs = members[0].batchable.inputs
+            types = [_with_rows(tensor, rows) for _, tensor, _ in inputs]
             starts, nbytes = pack(types)
             resources.account.charge(nbytes)  # Its members hold what it would wait for.
             body = resources.take(nbytes) if nbytes > INLINE_BYTES else bytearray(nbytes)
             laid = [TensorAt(tensor, BODY, start) for tensor, start in zip(types, starts, strict=True)]
             await _in_bulk(nbytes, lambda: _join(members, laid, view_of(body)))
 
-            inference = msgspec.structs.replace(line.inference, inputs=tuple(zip(names, laid, strict=True)))
-            job = Job(
-                self._service, ticket, Composed(inference, body, b""), resources, {}, {inference.model: line.stored}
-            )
+            named = tuple((name, tensor) for (name, _, _), tensor in zip(inputs, laid, strict=True))
+            inference = msgspec.structs.replace(group.inference, inputs=named)
+            compose(batch, inference, group.options, body, resources).models = {inference.model: group.stored}
             try:
-                with ticket.cancellable():
-                    _, plan, _, outputs = await job.run(await job.accept(), Media.MULTIPART)
+                with Cancellable(batch):
+                    await self._runner.accept(batch)
+                    outputs = await self._runner.execute(batch, Media.MULTIPART)
             finally:
-                for each in members:
-                    each.ticket.take_part(ticket, since - each.since)
-            if len(members) > 1 and any(each.shape[:1] != (rows,) for each in plan.output_types):
+                batch.end()
+                for member in members:
+                    _take_timings(member.job, batch, since - member.since)
+            if len(members) > 1 and any(tensor.shape[:1] != (rows,) for tensor in batch.output_types):
                 return None
-            for each in members:
-                each.ticket.batch = BatchReport(jobs=len(members), rows=rows)
-            return await _in_bulk(len(outputs), lambda: _split(members, plan.output_types, view_of(outputs)))
+            for member in members:
+                member.job.batch = BatchReport(jobs=len(members), rows=rows)
+            return await _in_bulk(len(outputs), lambda: _split(members, list(batch.output_types), view_of(outputs)))
+
+
+def _take_timings(job: Job, batch: Job, waited_s: float) -> None:
+    if not job.is_over:
+        job.device = batch.device
+        job.context.queued_s = batch.context.queued_s + waited_s
+        job.context.worked_s = batch.context.worked_s
+        job.context.build_s = batch.context.build_s
 
 
 def _batches_at_once(devices: Sequence[Device]) -> int:
@@ -191,30 +211,30 @@ def _with_rows(tensor: TensorType, rows: int) -> TensorType:
     return TensorType(tensor.dtype, (rows, *tensor.shape[1:]))
 
 
-def _follow(batch: Ticket, members: list[_Member]) -> None:
+def _follow(batch: Job, members: list[_Member]) -> None:
     """The members start when the batch does. It does not long outlast one that is cancelled, which may be why."""
 
     def start() -> None:
-        for each in members:
-            if not each.share.done():
-                each.ticket.device = batch.device
-                each.ticket.start()
+        for member in members:
+            if not member.share.done():
+                member.job.device = batch.device
+                member.job.context.start()
 
     def leave(share: asyncio.Future[_Share | None]) -> None:
-        if all(each.share.done() for each in members):
+        if all(member.share.done() for member in members):
             batch.cancel()
         elif share.cancelled():
             share.get_loop().call_later(_GRACE_S, batch.cancel)
 
-    batch.on_start = start
-    for each in members:
-        each.expected.close()
-        each.share.add_done_callback(leave)
+    batch.context.on_start = start
+    for member in members:
+        member.expected.close()
+        member.share.add_done_callback(leave)
 
 
 def _join(members: list[_Member], laid: list[TensorAt], body: memoryview) -> None:
     for position, whole in enumerate(laid):
-        sent = [(each.blocks, *each.batchable.inputs[position][1:]) for each in members]
+        sent = [(member.blocks, *member.batchable.inputs[position][1:]) for member in members]
         parts = [source.array(view_of(blocks[source.block]), tensor) for blocks, tensor, source in sent]
         np.concatenate(parts, out=whole.type.array_at(body, whole.start))
 

@@ -1,17 +1,19 @@
 """Jobs that outlive their requests: async ones, and those with an `Idempotency-Key`.
 
-They are on disk before they are acknowledged, and run from there, the same way before a crash as after one.
+They are on disk before they are acknowledged. They take the same path as any other job, and take it again if their
+worker or the service dies.
 """
 
 import asyncio
 import contextlib
+import functools
+import itertools
 import logging
 import time
-from collections.abc import Mapping
 from dataclasses import dataclass
 
+from gpujobs.core.check.tensors import array_not_found
 from gpujobs.core.errors import (
-    Conflict,
     DeviceBusy,
     DeviceUnavailable,
     Error,
@@ -22,20 +24,17 @@ from gpujobs.core.errors import (
     StorageFull,
     WorkerLost,
 )
-from gpujobs.core.graph import pack
+from gpujobs.core.graph import TensorType
 from gpujobs.core.wire.answer import Media
-from gpujobs_service.db.database import Work
-from gpujobs_service.db.jobs import Idempotency, Request, Unfinished
-from gpujobs_service.http.body import RequestBody
-from gpujobs_service.jobs.gates import Gates, Seat
-from gpujobs_service.jobs.job import Ticket, as_error
-from gpujobs_service.jobs.placement import Placement
-from gpujobs_service.jobs.runner import Job
-from gpujobs_service.registry.arrays import Snapshot
-from gpujobs_service.registry.models import StoredModel
+from gpujobs_service.db.database import Key, Transaction
+from gpujobs_service.db.jobs import Idempotency, SavedRequest, Unfinished
+from gpujobs_service.jobs.job import Cancellable, Job, RequestBody, Work, as_error
+from gpujobs_service.jobs.runner import Runner
+from gpujobs_service.registry.promises import Promise, Snapshot
 from gpujobs_service.service import Service
 from gpujobs_workers.arrays.host import OnDisk
 from gpujobs_workers.arrays.storage import Storage
+from gpujobs_workers.ipc.framing import INLINE_BYTES
 from gpujobs_workers.memory.buffers import ResourceScope, part_of
 
 log = logging.getLogger("gpujobs")
@@ -46,245 +45,288 @@ _RETRY_S = 1.0
 
 
 @dataclass
-class Spooled:
-    ticket: Ticket
-    request: Request
+class DurableJob:
+    job: Job
+    request: SavedRequest
     nbytes: int
-    arrays: Snapshot
-    models: Mapping[str, StoredModel]
-    claims: ResourceScope
+    """What it counts for against its key's quota."""
     starts: int = 0
     is_async: bool = True
     """If not, it is neither tried again nor run without a caller."""
+    is_accepted: bool = True
+    """False for a job from before a restart, until it has been checked again."""
+    has_body: bool = True
+    """False while its body is only on disk."""
     callers: int = 0
 
     @property
-    def key(self) -> tuple[str, str]:
-        return self.ticket.owner, self.ticket.id
+    def key(self) -> Key:
+        return self.job.owner, self.job.id
 
 
 class DurableQueue:
-    def __init__(self, service: Service) -> None:
-        self.unfinished: dict[str, Spooled] = {}
+    def __init__(self, service: Service, runner: Runner) -> None:
+        self.unfinished: dict[str, DurableJob] = {}
         self._drained = asyncio.Event()
         self._service = service
+        self._runner = runner
         self._table = service.store.jobs
-        self._gates = Gates(service.manager)
         self._tasks: set[asyncio.Task[None]] = set()
         service.quota.used.update(self._table.bytes_by_owner())
-        for each in self._table.unfinished():
-            self._resume(each)
+        saved_jobs, delivered = self._table.unfinished(), self._table.delivered_inputs()
+        self._order = itertools.count(saved_jobs[-1].request.order + 1 if saved_jobs else 1)
+        for saved in saved_jobs:
+            self._resume(saved, delivered)
         self._expiry = asyncio.create_task(self._expire())
 
-    async def submit(
-        self,
-        ticket: Ticket,
-        upload: RequestBody,
-        resources: ResourceScope,
-        media: Media | None,
-        once: Idempotency | None,
-    ) -> None:
-        """`media` is what a caller is waiting for. When this returns, the job is on disk."""
-        service, owner = self._service, ticket.owner
-        with contextlib.ExitStack() as undo:
-            claims = undo.enter_context(ResourceScope(service.pool, owner))
-            job = Job(service, ticket, upload, resources)
-            spec, plan, _, [device, *_] = await job.accept(claims)
-            if plan:
-                job.check_results(spec, plan, media or Media.MULTIPART)
-                service.quota.check(owner, pack(plan.output_types)[1])
-            arrays = {array_id: value for array_id, value in (job.arrays or {}).items() if value}
-            for array_id in (job.arrays or {}).keys() - arrays.keys():
-                raise Conflict(f"an unfinished job will keep {array_id!r}; wait for it, then send this job again")
+    async def submit(self, job: Job, request: RequestBody, media: Media | None, once: Idempotency | None) -> None:
+        """Accept a job, and return once it is on disk. `media` is the format that a caller is waiting for, if any."""
+        service, owner = self._service, job.owner
+        work = self._give_work(job, request)
+        nbytes = len(request.body) + _ROW_BYTES
+        try:
+            device = await self._runner.accept(job)
+            order = next(self._order)
+            arrays = work.arrays or {}
+            for array_id in work.array_ids:  # A job with kernels or models has not been checked in full.
+                if array_id not in arrays:
+                    raise array_not_found(array_id)
+            if plan := work.prepared.plan:
+                self._runner.check_results(job, media or Media.MULTIPART)
+                service.quota.check(owner, plan.output_bytes)
             device.check_queue(owner)
-            request = Request(
-                content_type=upload.content_type,
-                query=upload.query,
-                arrays={array_id: tensor for array_id, (_, tensor) in arrays.items()},
-                kept_ids=spec.kept_ids,
-                device=device.id,
-                is_users=bool(spec.kernels or spec.models),
-                label=spec.label,
-                encoding=spec.encoding,
-                queue_timeout_s=spec.queue_timeout_s,
-                models={model_id: each.model for model_id, each in job.models.items()},
-            )
-            nbytes = len(upload.body) + _ROW_BYTES
             with device.expecting(owner), service.quota.reserving(owner, nbytes):
-                files = [await service.residency.persist(storage) for storage, _ in arrays.values()]
-                files += [each.file.path for each in job.models.values()]
-                await self._table.add((owner, ticket.id), request, upload.body, files, once, nbytes)
-            undo.pop_all()
+                saved = await self._save(job, order, once, nbytes)
+        except BaseException:
+            work.claims.release()
+            raise
         service.quota.used[owner] += nbytes
-        spooled = Spooled(ticket, request, nbytes, dict(arrays), job.models, claims, is_async=media is None)
-        self._begin(spooled, job.choice)
+        has_body = len(request.body) <= INLINE_BYTES
+        if not has_body:  # Its buffer goes back with the request's resources.
+            work.request, work.body, work.submission = request._replace(body=b""), b"", None
+        self._begin(DurableJob(job, saved, nbytes, is_async=media is None, has_body=has_body), device.expecting(owner))
 
-    async def wait(self, ticket: Ticket, timeout_s: float | None = None) -> None:
-        """Until the job is over, or is left for the next start of the service."""
-        waits = [asyncio.create_task(each) for each in (ticket.wait(), self._drained.wait())]
+    async def wait(self, job: Job, timeout_s: float | None = None) -> None:
+        """Wait until the job is over, or is left for the next start of the service."""
+        if job.is_over:
+            return
+        waits = [asyncio.create_task(wait) for wait in (job.wait(), self._drained.wait())]
         try:
             await asyncio.wait(waits, timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED)
         finally:
-            for each in waits:
-                each.cancel()
+            for wait in waits:
+                wait.cancel()
 
     async def wait_as_caller(self, job_id: str, hang_up: contextlib.AbstractContextManager[None]) -> None:
         """A job that is not async is cancelled when the last of its callers hangs up."""
-        if (job := self.unfinished.get(job_id)) is None:
+        if (entry := self.unfinished.get(job_id)) is None:
             return
-        job.callers += 1
+        entry.callers += 1
         try:
             with hang_up:
-                await self.wait(job.ticket)
+                await self.wait(entry.job)
         finally:
-            job.callers -= 1
-            if not job.callers and not job.is_async:
-                job.ticket.cancel()
-        if not job.ticket.is_over:
+            entry.callers -= 1
+            if not entry.callers and not entry.is_async:
+                entry.job.cancel()
+        if not entry.job.is_over:
             raise ShuttingDown("the service is stopping; the job goes on when it is back")
 
-    async def delete(self, key: tuple[str, str]) -> bool:
+    async def delete(self, key: Key) -> bool:
         return self._give_back(await self._table.delete(key))
 
     async def drain(self) -> None:
-        """Once the service is stopping: wait for those that are running. The others stay on disk for the next start."""
+        """Once the service is stopping, wait for the jobs to end or to be left on disk for the next start."""
         self._expiry.cancel()
         while self._tasks:
             await asyncio.wait(self._tasks)
         self._drained.set()
 
-    def _resume(self, saved: Unfinished) -> None:
-        (owner, job_id), request = saved.key, saved.request
-        ticket, claims = Ticket(owner, job_id), ResourceScope(self._service.pool, owner)
-        ticket.label = request.label
+    def _give_work(self, job: Job, request: RequestBody) -> Work:
+        job.context.is_background = True
+        pool = self._service.pool
+        job.work = Work(request, ResourceScope(pool, job.owner), ResourceScope(pool, job.owner))
+        return job.work
+
+    async def _save(self, job: Job, order: int, once: Idempotency | None, nbytes: int) -> SavedRequest:
+        work, residency = job.work, self._service.residency
+        arrays = work.arrays or {}
+        while closing := [value for value in arrays.values() if isinstance(value, Promise) and _is_too_late(value)]:
+            await closing[0].wait()
+            if closing[0].value is None:
+                raise closing[0].broken()
+            arrays[closing[0].key[1]] = closing[0].value
+        values = {array_id: value for array_id, value in arrays.items() if not isinstance(value, Promise)}
+        awaited = {array_id: value for array_id, value in arrays.items() if isinstance(value, Promise)}
+        saved = SavedRequest(
+            content_type=work.request.content_type,
+            query=work.request.query,
+            arrays={array_id: tensor for array_id, (_, tensor) in values.items()},
+            kept_ids=work.options.kept_ids,
+            label=job.label,
+            encoding=job.encoding,
+            models={model_id: stored.model for model_id, stored in work.models.items()},
+            awaited={array_id: promise.job_id for array_id, promise in awaited.items()},
+            order=order,
+        )
+        for array_id, promise in awaited.items():
+            self._save_when_kept(job, promise, saved.position_of(array_id))
+        files = [await residency.persist(storage) for storage, _ in values.values()]
+        files += [stored.file.path for stored in work.models.values()]
+        await self._table.add((job.owner, job.id), saved, work.request.body, files, once, nbytes)
+        return saved
+
+    def _save_when_kept(self, job: Job, promise: Promise, position: int) -> None:
+        """Have the value go to disk for this reader in the same transaction that keeps it."""
+
+        async def save(storage: Storage) -> Transaction:
+            file = await self._service.residency.persist(storage)
+            return await self._table.deliver_input(job.id, position, storage.type, file)
+
+        promise.savers.append(job.work.claims.defer(promise.savers.remove, save))
+
+    def _resume(self, saved: Unfinished, delivered: dict[tuple[str, int], TensorType]) -> None:
+        service, (owner, job_id), request = self._service, saved.key, saved.request
+        job = Job(owner, job_id)
+        job.label = request.label
+        work = self._give_work(job, RequestBody(request.content_type, request.query, b""))
         arrays: Snapshot = {}
-        for position, (array_id, tensor) in enumerate(request.arrays.items()):
-            if (file := OnDisk(self._table.array_file(job_id, position), is_link=True)).holds(tensor):
-                arrays[array_id] = claims.defer(self._service.residency.release, Storage(tensor, file)), tensor
-        models = {}
-        for position, (model_id, model) in enumerate(request.models.items()):
-            if stored := self._service.models.resume(model_id, model, self._table.model_file(job_id, position), claims):
-                models[model_id] = stored
-        self._service.array_registry.renew_promise(request.kept_ids, claims)
-        self._begin(Spooled(ticket, request, saved.nbytes, arrays, models, claims, saved.starts))
+        for position, array_id in enumerate([*request.arrays, *request.awaited]):
+            if tensor := request.arrays.get(array_id) or delivered.get((job_id, position)):
+                file = OnDisk(self._table.array_file(job_id, position), is_link=True)
+                file.label = f"the array {array_id!r}"
+                arrays[array_id] = work.claims.defer(service.residency.release, Storage(tensor, file)), tensor
+            else:
+                promise = self._find_promise((owner, array_id), request.awaited[array_id])
+                arrays[array_id] = service.array_registry.read_promised(promise, work.claims)
+                self._save_when_kept(job, promise, position)
+        work.saved_arrays = arrays
+        work.models = {
+            model_id: service.models.resume(model_id, model, self._table.model_file(job_id, position), work.claims)
+            for position, (model_id, model) in enumerate(request.models.items())
+        }
+        work.promises = service.array_registry.promise(job_id, request.kept_ids, {}, work.claims)
+        entry = DurableJob(job, request, saved.nbytes, saved.starts, is_accepted=False, has_body=False)
+        self._begin(entry, contextlib.nullcontext())
 
-    def _begin(self, job: Spooled, choice: Placement | None = None) -> None:
-        def count_start() -> None:
-            job.starts += 1
-            self._table.note_starts(job.key, job.starts)
+    def _find_promise(self, key: Key, job_id: str) -> Promise:
+        """The promise of a job that has been resumed; or a broken one, if that job has failed or was never on disk."""
+        for promise in self.unfinished[job_id].job.work.promises if job_id in self.unfinished else ():
+            if promise.key == key:
+                return promise
+        (promise := Promise(key, job_id, [])).settle(None)
+        return promise
 
-        job.ticket.is_spooled, job.ticket.on_start = True, count_start
-        self.unfinished[job.ticket.id] = job
-        self._service.tickets.open(job.ticket)
-        seat = Seat(self._gates, job.ticket.owner, job.request.device, job.request.is_users, choice)
-        self._tasks.add(task := asyncio.create_task(self._see_through(job, seat)))
+    def _begin(self, entry: DurableJob, counted: contextlib.AbstractContextManager[None]) -> None:
+        """`counted` keeps the job among its device's waiting ones until it reaches the device's lane."""
+        job = entry.job
+        job.is_durable = True
+        job.context.on_start = functools.partial(self._count_start, entry)
+        self.unfinished[job.id] = entry
+        self._service.history.open(job)
+        (uncount := contextlib.ExitStack()).enter_context(counted)
+        self._tasks.add(task := asyncio.create_task(self._see_through(entry, uncount)))
         task.add_done_callback(self._tasks.discard)
 
-    async def _see_through(self, job: Spooled, seat: Seat) -> None:
-        ticket = job.ticket
+    def _count_start(self, entry: DurableJob) -> None:
+        entry.starts += 1
+        self._table.note_starts(entry.key, entry.starts)
+
+    async def _see_through(self, entry: DurableJob, uncount: contextlib.ExitStack) -> None:
+        job, body_bytes = entry.job, entry.nbytes - _ROW_BYTES
         try:
-            with job.claims, contextlib.closing(seat):
-                await self._run_with_retries(job, seat)
+            with job.work.claims, uncount:
+                await self._run_with_retries(entry, uncount)
         except Exception as exception:
-            if isinstance(exception, ShuttingDown) and job.is_async:
-                await self._withdraw_start(job)
+            if isinstance(exception, ShuttingDown) and entry.is_async:
+                await self._withdraw_start(entry)
                 return
-            ticket.settle(as_error(exception))
-            if not await self._record_failure(job):
+            job.settle(as_error(exception))
+            if not await self._record_failure(entry):
                 return
-        await self._table.clean_up(ticket.id, job.request, has_failed=ticket.error is not None)
-        del self.unfinished[ticket.id]
-        self._service.tickets.close(ticket)
+        await self._table.clean_up(job.id, entry.request, body_bytes, has_failed=job.error is not None)
+        del self.unfinished[job.id]
+        self._service.history.close(job)
 
-    async def _wait_for_turn(self, job: Spooled, seat: Seat) -> None:
-        ticket = job.ticket
-        with ticket.cancellable():
-            await self._service.discovered()
-            try:
-                async with asyncio.timeout(job.request.queue_timeout_s):
-                    await seat.take()
-            except TimeoutError:
-                ticket.budget.queued_s = time.monotonic() - ticket.since
-                raise _waited_too_long(job.request) from None
-
-    async def _run_with_retries(self, job: Spooled, seat: Seat) -> None:
-        ticket, limit = job.ticket, job.request.queue_timeout_s
+    async def _run_with_retries(self, entry: DurableJob, uncount: contextlib.ExitStack) -> None:
+        job, context = entry.job, entry.job.context
         while True:
-            if job.starts >= _MOST_STARTS:
+            if entry.starts >= _MOST_STARTS:
                 raise WorkerLost(
-                    f"the job was started {job.starts} times, and each time its worker or the service died"
+                    f"the job was started {entry.starts} times, and each time its worker or the service died"
                 )
+            if self._service.stopping.done():
+                raise ShuttingDown("the service is stopping")
             try:
-                if not self._service.stopping.done():
-                    await self._wait_for_turn(job, seat)
-                if self._service.stopping.done():
-                    raise ShuttingDown("the service is stopping")
-                return await self._attempt(job, seat)
+                with job.work.resources:
+                    return await self._attempt(entry, uncount)
             except (WorkerLost, DeviceUnavailable, DeviceBusy, QueueFull) as error:
-                waited_s = time.monotonic() - ticket.since
-                if not job.is_async or waited_s > self._service.settings.result_keep_s:
+                waited_s, limit_s = time.monotonic() - job.since, context.queue_timeout_s
+                if not entry.is_async or waited_s > self._service.settings.result_keep_s:
                     raise
-                if limit is not None and waited_s > limit and not isinstance(error, WorkerLost):
-                    raise _waited_too_long(job.request) from None
-                if isinstance(error, WorkerLost) and ticket.is_running:
-                    log.warning("a job lost its worker", extra={"fields": {"job": ticket.id, "starts": job.starts}})
-                    ticket.is_running = False
+                if isinstance(error, WorkerLost) and context.is_running:
+                    log.warning("a job lost its worker", extra={"fields": {"job": job.id, "starts": entry.starts}})
+                    context.is_running = False
                     continue
-            seat.count()
-            await self._withdraw_start(job)
-            with ticket.cancellable():
+                if limit_s is not None and waited_s > limit_s:
+                    raise QueueTimeout(f"waited its queue_timeout_s, {limit_s:g} s: {error.reason}") from None
+            for device in self._service.manager.devices:
+                if device.id == job.device:
+                    uncount.enter_context(device.expecting(job.owner))
+            await self._withdraw_start(entry)
+            with Cancellable(job):
                 await asyncio.sleep(_RETRY_S)
 
-    async def _attempt(self, job: Spooled, seat: Seat) -> None:
-        service, ticket, request = self._service, job.ticket, job.request
-        with ResourceScope(service.pool, ticket.owner) as resources:
-            with ticket.cancellable():
-                if (body := await self._table.payload(job.key, job.nbytes - _ROW_BYTES, resources)) is None:
+    async def _attempt(self, entry: DurableJob, uncount: contextlib.ExitStack) -> None:
+        service, job = self._service, entry.job
+        work, context = job.work, job.context
+        with Cancellable(job):
+            if not entry.has_body:
+                if (body := await self._table.payload(entry.key, entry.nbytes - _ROW_BYTES, work.claims)) is None:
                     raise RunFailed("the job's request is missing from the data directory")
-                if len(job.models) < len(request.models):
-                    raise RunFailed("the job's model is missing from the data directory")
-                upload = RequestBody(request.content_type, request.query, body)
-                attempt = Job(service, ticket, upload, resources, job.arrays, job.models)
-                waited_s = 0 if job.starts else time.monotonic() - ticket.since
-                try:
-                    accepted = await attempt.accept()
-                finally:
-                    seat.choice = attempt.choice or seat.choice
-                seat.uncount()  # Its lane counts it from here.
-                finished = await attempt.run(accepted, Media.MULTIPART, waited_s)
-            outputs = part_of(finished.outputs, 0, pack(finished.plan.output_types)[1])  # What it keeps comes after.
-            nbytes = len(outputs) + _ROW_BYTES
+                work.request, work.body, entry.has_body = work.request._replace(body=body), body, True
+            if not entry.is_accepted:
+                await self._runner.accept(job)
+                entry.is_accepted = True
+            context.queued_s = 0 if entry.starts else time.monotonic() - job.since
+            context.worked_s = context.build_s = 0
+            uncount.close()
+            outputs = await self._runner.execute(job, Media.MULTIPART)
+        assert work.prepared.plan
+        outputs = part_of(outputs, 0, work.prepared.plan.output_bytes)  # What it keeps comes after them.
+        nbytes = len(outputs) + _ROW_BYTES
 
-            def recording() -> Work:
-                ticket.settle(None)
-                return self._table.ending(job.key, ticket.record(is_final=True), outputs, nbytes, is_released=False)
+        def recording() -> Transaction:
+            job.settle(None)
+            record = job.record(is_final=True)
+            return self._table.ending(entry.key, entry.request, record, outputs, nbytes, is_released=False)
 
-            with service.quota.reserving(ticket.owner, nbytes - job.nbytes):
-                await self._table.save_outputs(job.key, outputs)
-                await attempt.conclude(finished, recording)
-                if not request.kept_ids:
-                    await self._table.commit(recording())
-            service.quota.used[ticket.owner] += nbytes - job.nbytes
+        with service.quota.reserving(job.owner, nbytes - entry.nbytes):
+            await self._table.save_outputs(entry.key, outputs)
+            await (self._runner.commit(job, recording) if work.promises else self._table.commit(recording()))
+        service.quota.used[job.owner] += nbytes - entry.nbytes
 
-    async def _record_failure(self, job: Spooled) -> bool:
-        """This is tried until it works, or until the service stops."""
-        ticket = job.ticket
-        is_released = _is_worth_a_retry(ticket.error) or not (job.is_async or job.callers)
-        work = self._table.ending(job.key, ticket.record(is_final=True), b"", _ROW_BYTES, is_released=is_released)
+    async def _record_failure(self, entry: DurableJob) -> bool:
+        """Write the job's end, trying until that works. Returns False if the service stops first."""
+        job = entry.job
+        is_released = _is_worth_a_retry(job.error) or not (entry.is_async or entry.callers)
+        record = job.record(is_final=True)
+        ending = self._table.ending(entry.key, entry.request, record, b"", _ROW_BYTES, is_released=is_released)
         while True:
             with contextlib.suppress(StorageFull):
-                await self._table.commit(work, frees_space=True)
-                self._service.quota.used[ticket.owner] += _ROW_BYTES - job.nbytes
+                await self._table.commit(ending, frees_space=True)
+                self._service.quota.used[job.owner] += _ROW_BYTES - entry.nbytes
                 return True
             if self._service.stopping.done():
                 return False
             await asyncio.sleep(_RETRY_S)
 
-    async def _withdraw_start(self, job: Spooled) -> None:
-        """The device refused it, or the service is stopping in good order. Neither counts against the job."""
-        if job.ticket.is_running:
-            job.starts, job.ticket.is_running = job.starts - 1, False
-            await asyncio.wait([self._table.note_starts(job.key, job.starts)])
+    async def _withdraw_start(self, entry: DurableJob) -> None:
+        """The device refused the job, or the service is stopping in good order. Neither counts against the job."""
+        if entry.job.context.is_running:
+            entry.job.context.is_running = False
+            entry.starts -= 1
+            await asyncio.wait([self._table.note_starts(entry.key, entry.starts)])
 
     async def _expire(self) -> None:
         keep_s = self._service.settings.result_keep_s
@@ -300,11 +342,9 @@ class DurableQueue:
         return bool(deleted)
 
 
+def _is_too_late(promise: Promise) -> bool:
+    return promise.is_closing or promise.is_settled
+
+
 def _is_worth_a_retry(error: Error | None) -> bool:
     return error is not None and error.status in (429, 503)
-
-
-def _waited_too_long(request: Request) -> QueueTimeout:
-    return QueueTimeout(
-        f"waited {request.queue_timeout_s:g} s for {request.device}, which is the job's queue_timeout_s"
-    )

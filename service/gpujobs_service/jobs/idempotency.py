@@ -9,10 +9,10 @@ from gpujobs.core.wire.answer import Media
 from gpujobs.core.wire.multipart import split_form
 from gpujobs.core.wire.request import Format, body_format
 from gpujobs_service.db.jobs import Idempotency, JobTable
-from gpujobs_service.http.body import RequestBody
 from gpujobs_service.jobs.durable import DurableQueue
-from gpujobs_service.jobs.job import Ticket
-from gpujobs_workers.memory.buffers import ResourceScope, view_of
+from gpujobs_service.jobs.job import Job, RequestBody
+from gpujobs_workers.ipc.framing import INLINE_BYTES
+from gpujobs_workers.memory.buffers import view_of
 
 _LONGEST_KEY = 255
 
@@ -23,27 +23,27 @@ class Deduplicator:
         self._table = table
         self._locks: weakref.WeakValueDictionary[tuple[str, str], asyncio.Lock] = weakref.WeakValueDictionary()
 
-    async def submit(
-        self, ticket: Ticket, upload: RequestBody, resources: ResourceScope, media: Media | None, key: str
-    ) -> str:
-        """The id of the job that answers the request: the ticket's, or an earlier one."""
+    async def submit(self, job: Job, request: RequestBody, media: Media | None, key: str) -> str:
+        """Returns the id of the job that answers the request: this one's, or an earlier one's."""
         key = key.strip().removeprefix('"').removesuffix('"')
         if not 0 < len(key) <= _LONGEST_KEY:
             raise MalformedRequest(f"the Idempotency-Key has {len(key)} characters, but needs 1 to {_LONGEST_KEY}")
-        once = Idempotency(key, await asyncio.to_thread(_fingerprint, upload))
-        async with self._locks.setdefault((ticket.owner, key), asyncio.Lock()):
-            while first := await self._table.find(ticket.owner, key):
-                job = self._durable_queue.unfinished.get(first[0])
-                if job and not job.is_async and job.ticket.is_cancelled:  # The key is about to be free.
-                    await job.ticket.wait()
+        is_small = len(request.body) <= INLINE_BYTES
+        once = Idempotency(key, _fingerprint(request) if is_small else await asyncio.to_thread(_fingerprint, request))
+        async with self._locks.setdefault((job.owner, key), asyncio.Lock()):
+            while first := await self._table.find(job.owner, key):
+                first_id, fingerprint = first
+                entry = self._durable_queue.unfinished.get(first_id)
+                if entry and not entry.is_async and entry.job.is_cancelled:  # The key is about to be free.
+                    await entry.job.wait()
                     continue
-                if first[1] != once.fingerprint:
-                    raise Conflict(f"the Idempotency-Key {brief(key)} came with another request, for job {first[0]}")
-                if job and media is None:
-                    job.is_async = True
-                return first[0]
-            await self._durable_queue.submit(ticket, upload, resources, media, once)
-            return ticket.id
+                if fingerprint != once.fingerprint:
+                    raise Conflict(f"the Idempotency-Key {brief(key)} came with another request, for job {first_id}")
+                if entry and media is None:
+                    entry.is_async = True
+                return first_id
+            await self._durable_queue.submit(job, request, media, once)
+            return job.id
 
 
 def _fingerprint(upload: RequestBody) -> str:

@@ -1,49 +1,104 @@
-"""What is known of jobs in memory: all that are unfinished, and the latest of those that were simply waited for."""
+"""A job: what it was asked, how far it has come, and its record."""
 
 import asyncio
-import contextlib
-import copy
-import dataclasses
 import logging
 import random
 import time
-from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Mapping, Sequence
+from types import TracebackType
+from typing import NamedTuple
 
+from gpujobs.core.check.plan import Resolved
 from gpujobs.core.errors import Cancelled, Error, RunFailed
 from gpujobs.core.graph import TensorType
-from gpujobs.core.records import BatchReport, JobRecord, Kept, Output, Report, Status, Timing, Timings, problem
+from gpujobs.core.options import JobOptions
+from gpujobs.core.records import (
+    BatchReport,
+    Encoding,
+    JobRecord,
+    Kept,
+    Output,
+    Report,
+    Status,
+    Timing,
+    Timings,
+    problem,
+)
+from gpujobs.core.wire.request import Submission
+from gpujobs_service.jobs.plan_cache import Prepared
+from gpujobs_service.registry.models import StoredModel
+from gpujobs_service.registry.promises import Promise, Snapshot
 from gpujobs_workers.ipc.messages import RunResult
-from gpujobs_workers.scheduling.policy import Budget
+from gpujobs_workers.memory.buffers import Block, ResourceScope
+from gpujobs_workers.scheduling.call import CallContext
+from gpujobs_workers.scheduling.execution import Execution
 
 log = logging.getLogger("gpujobs")
 
-_REMEMBERED = 1000
 _TIME_DIGITS = 14
 
 
-class Ticket:
-    """A job's progress and outcome, without its data. Ids begin with the time, so they sort by age."""
+class RequestBody(NamedTuple):
+    content_type: str
+    query: str
+    body: Block
 
+
+class Work:
+    """All that a job needs in order to run. The runner fills it in, and it is dropped when the job ends."""
+
+    submission: Submission | None = None
+    """None until the request has been read, and for one that is so large that a converter reads it."""
+    options: JobOptions
+    array_ids: Sequence[str] = ()
+    arrays: Snapshot | None = None
+    """The values that those ids had when the job was accepted."""
+    saved_arrays: Snapshot | None = None
+    """The same, for a job that was accepted before a restart."""
+    models: Mapping[str, StoredModel] = {}
+    resolved: Resolved | None = None
+    prepared: Prepared
+    literals: Block = b""
+    promises: Sequence[Promise] = ()
+    has_dependencies = False
+    """Whether it still has to wait for other jobs."""
+    execution: Execution | None = None
+
+    def __init__(self, request: RequestBody, resources: ResourceScope, claims: ResourceScope | None = None) -> None:
+        self.request = request
+        self.body = request.body
+        self.resources = resources
+        """What one attempt at the job uses."""
+        self.claims = claims or resources
+        """What lasts through all attempts: its arrays, models, literals and promises."""
+
+
+class Job:
+    """Ids begin with the time, so they sort by age."""
+
+    work: Work
     op = "none"
     label: str | None = None
     device: str | None = None
-    is_running = is_spooled = is_over = is_cancelled = is_overdue = False
-    outputs: tuple[Sequence[str], Sequence[TensorType]] = (), ()
+    encoding: Encoding = "list"
+    is_durable = is_over = is_cancelled = False
+    output_names: Sequence[str] = ()
+    output_types: Sequence[TensorType] = ()
     kept: Sequence[Kept] = ()
-    ran: RunResult | None = None
     batch: BatchReport | None = None
     error: Error | None = None
     total_s: float | None = None
-    on_start: Callable[[], object] | None = None
+    task: asyncio.Task[object] | None = None
+    """Set while the job can be cancelled."""
     _over: asyncio.Event | None = None
-    _task: asyncio.Task[object] | None = None
 
     def __init__(self, owner: str, job_id: str | None = None) -> None:
-        self.id = job_id or "%0*x%010x" % (_TIME_DIGITS, time.time_ns() // 1000, random.getrandbits(40))  # noqa: UP031
+        self.id = job_id or "%014x%010x" % (time.time_ns() // 1000, random.getrandbits(40))  # noqa: UP031
         self.owner = owner
-        self.since = time.monotonic() - (max(time.time() - int(job_id[:_TIME_DIGITS], 16) / 1e6, 0) if job_id else 0)
-        self.budget = Budget(0)
+        self.context = CallContext(0, None, owner)
+        self.since = time.monotonic()
+        if job_id:
+            self.since -= max(time.time() - int(job_id[:_TIME_DIGITS], 16) / 1e6, 0)
 
     @property
     def outcome(self) -> Status:
@@ -51,29 +106,7 @@ class Ticket:
 
     @property
     def status(self) -> Status:
-        return self.outcome if self.is_over else "running" if self.is_running else "queued"
-
-    def sibling_id(self, number: int) -> str:
-        """For one of up to 4,096 jobs that ran as one, and have this ticket in common."""
-        return f"{self.id[:-3]}{number:03x}"
-
-    def under(self, job_id: str) -> "Ticket":
-        if job_id == self.id:
-            return self
-        sibling = copy.copy(self)
-        sibling.id = job_id
-        return sibling
-
-    def start(self) -> None:
-        if not self.is_running and self.on_start:
-            self.on_start()
-        self.is_running = True
-
-    def take_part(self, batch: "Ticket", waited_s: float) -> None:
-        """The job ran as part of another, which it waited so long to join."""
-        if not self.is_over:
-            self.device = batch.device
-            self.budget = dataclasses.replace(batch.budget, queued_s=batch.budget.queued_s + waited_s, on_work=None)
+        return self.outcome if self.is_over else "running" if self.context.is_running else "queued"
 
     def settle(self, error: Error | None) -> None:
         """Fix the outcome, which is not shown until the job is over."""
@@ -81,11 +114,12 @@ class Ticket:
         if error:
             # A copy, since a traceback would keep the job's buffers.
             self.error = type(error)(error.reason, field=error.field, step=error.step, phase=error.phase, log=error.log)
-            self.outputs, self.kept, self.ran = ((), ()), [], self.ran or self.budget.ran
+            self.output_names = self.output_types = self.kept = ()
 
     def end(self) -> None:
         self.is_over = True
-        self.on_start = self.budget.on_work = None
+        self.context.on_start = None
+        self.work = None  # type: ignore[assignment]
         if self._over:
             self._over.set()
 
@@ -96,81 +130,53 @@ class Ticket:
 
     def cancel(self) -> None:
         """A job that is already storing its results goes on to its end."""
-        if self._task and not self.is_cancelled:
-            self._task.cancel()
+        if self.task and not self.is_cancelled:
+            self.task.cancel()
         self.is_cancelled = True
 
-    @contextlib.contextmanager
-    def cancellable(self) -> Iterator[None]:
-        if self.is_cancelled:
-            raise Cancelled("the job was cancelled")
-        task = self._task = asyncio.current_task()
-        try:
-            yield
-        except asyncio.CancelledError:
-            if not self.is_cancelled or task is None or task.uncancel():
-                raise
-            raise Cancelled("the job was cancelled") from None
-        finally:
-            self._task = None
-
-    def record(self, job_id: str | None = None, *, is_final: bool = False) -> JobRecord:
-        is_final, budget = is_final or self.is_over, self.budget
+    def record(self, *, is_final: bool = False) -> JobRecord:
+        is_final, context = is_final or self.is_over, self.context
         total_s = self.total_s or time.monotonic() - self.since
-        outputs = zip(*self.outputs, strict=True) if is_final else ()
-        return JobRecord(
-            id=job_id or self.id,
-            status=self.outcome if is_final else self.status,
-            device=self.device,
-            label=self.label,
-            outputs=[Output(name=name, dtype=each.dtype, shape=list(each.shape)) for name, each in outputs],
-            kept=list(self.kept) if is_final else [],
-            reports=_reports(self.ran, self.batch) if is_final else [],
-            timing=Timing(
-                queue_ms=_ms(budget.queued_s if is_final or self.is_running else total_s),
-                build_ms=_ms(budget.build_s),
-                run_ms=_ms(budget.worked_s - budget.build_s),
-                total_ms=_ms(total_s),
-            ),
-            error=problem(self.error, self.id) if is_final and self.error else None,
-        )
+        outputs: list[Output] = []
+        for name, tensor in zip(self.output_names, self.output_types, strict=True) if is_final else ():
+            outputs.append({"name": name, "dtype": tensor.dtype, "shape": list(tensor.shape)})
+        timing: Timing = {
+            "queue_ms": _ms(context.queued_s if is_final or context.is_running else total_s),
+            "build_ms": _ms(context.build_s),
+            "run_ms": _ms(context.worked_s - context.build_s),
+            "total_ms": _ms(total_s),
+        }
+        return {
+            "id": self.id,
+            "status": self.outcome if is_final else self.status,
+            "device": self.device,
+            "label": self.label,
+            "outputs": outputs,
+            "kept": list(self.kept) if is_final else [],
+            "reports": _reports(context.result, self.batch) if is_final else [],
+            "timing": timing,
+            "error": problem(self.error, self.id) if is_final and self.error else None,
+        }
 
 
-class Tickets:
-    def __init__(self, on_end: Callable[[Ticket, Sequence[str]], None]) -> None:
-        self._on_end = on_end
-        self._unfinished: defaultdict[str, dict[str, Ticket]] = defaultdict(dict)
-        self._finished: defaultdict[str, OrderedDict[str, Ticket]] = defaultdict(OrderedDict)
+class Cancellable:
+    """Inside this context, `Job.cancel` interrupts whatever is awaited, and `Cancelled` comes out."""
 
-    def find(self, owner: str, job_id: str) -> Ticket | None:
-        found = self._unfinished[owner].get(job_id) or self._finished[owner].get(job_id)
-        return found and found.under(job_id)
+    __slots__ = ("_job",)
 
-    def of(self, owner: str) -> list[Ticket]:
-        return [
-            *self._unfinished[owner].values(),
-            *(each.under(job_id) for job_id, each in self._finished[owner].items()),
-        ]
+    def __init__(self, job: Job) -> None:
+        self._job = job
 
-    def open(self, ticket: Ticket) -> None:
-        self._unfinished[ticket.owner][ticket.id] = ticket
+    def __enter__(self) -> None:
+        if self._job.is_cancelled:
+            raise Cancelled("the job was cancelled")
+        self._job.task = asyncio.current_task()
 
-    def close(self, ticket: Ticket) -> None:
-        self._unfinished[ticket.owner].pop(ticket.id, None)
-        ticket.end()
-        self.remember(ticket, [ticket.id])
-
-    def remember(self, ticket: Ticket, ids: Sequence[str]) -> None:
-        self._on_end(ticket, ids)
-        if not ticket.is_spooled:
-            finished = self._finished[ticket.owner]
-            for job_id in ids:
-                finished[job_id] = ticket
-            while len(finished) > _REMEMBERED:
-                finished.popitem(last=False)
-
-    def forget(self, ticket: Ticket) -> None:
-        self._finished[ticket.owner].pop(ticket.id, None)
+    def __exit__(self, kind: type[BaseException] | None, _: object, __: TracebackType | None) -> None:
+        job = self._job
+        task, job.task = job.task, None
+        if kind is asyncio.CancelledError and job.is_cancelled and task and not task.uncancel():
+            raise Cancelled("the job was cancelled") from None
 
 
 def as_error(exception: Exception) -> Error:
@@ -181,16 +187,18 @@ def as_error(exception: Exception) -> Error:
     return RunFailed(f"the service met an unexpected {type(exception).__name__}, which its log describes")
 
 
-def _reports(ran: RunResult | None, batch: BatchReport | None) -> list[Report]:
-    if ran is None:
-        return [Report(step=0, batch=batch)] if batch else []
-    reports = {each.step: Report(step=each.step, stdout=each.text) for each in ran.printed}
-    for each in ran.timed:
-        reports.setdefault(each.step, Report(step=each.step))["benchmark"] = Timings(
-            median_ms=each.median_ms, min_ms=each.min_ms, max_ms=each.max_ms, count=each.count, alone=each.alone
+def _reports(result: RunResult | None, batch: BatchReport | None) -> list[Report]:
+    if batch:
+        return [Report(step=0, batch=batch)]
+    if result is None or not (result.printed or result.timed):
+        return []
+    reports = {printed.step: Report(step=printed.step, stdout=printed.text) for printed in result.printed}
+    for timed in result.timed:
+        reports.setdefault(timed.step, Report(step=timed.step))["benchmark"] = Timings(
+            median_ms=timed.median_ms, min_ms=timed.min_ms, max_ms=timed.max_ms, count=timed.count, alone=timed.alone
         )
     return [reports[step] for step in sorted(reports)]
 
 
 def _ms(seconds: float) -> float:
-    return round(seconds * 1000.0, 3)
+    return int(seconds * 1e6 + 0.5) / 1000

@@ -4,12 +4,13 @@ import itertools
 from collections.abc import Awaitable, Callable, Sequence, Set
 from typing import NamedTuple, TypeVar
 
-from gpujobs.core.errors import DeviceNotFound, DeviceUnavailable, OutOfMemory, Unsupported, brief
+from gpujobs.core.errors import DeviceNotFound, DeviceUnavailable, Error, OutOfMemory, Unsupported, brief
 from gpujobs.core.programs import RUNTIME
 from gpujobs.core.selector import REACHED_BY_OPENCL, Selector
 from gpujobs_workers.arrays.storage import Storage
 from gpujobs_workers.devices.device import Device
 from gpujobs_workers.devices.manager import DeviceManager
+from gpujobs_workers.scheduling.lane import Recalled
 
 T = TypeVar("T")
 
@@ -32,50 +33,30 @@ class Needs(NamedTuple):
 
 
 class Placement:
-    """The devices that could run one job. It can be asked again as they change."""
+    """The devices that could run jobs with these needs. It can be asked again as the devices change."""
 
-    def __init__(
-        self,
-        manager: DeviceManager[Device],
-        selector: Selector,
-        needs: Needs,
-        arrays: Sequence[Storage] = (),
-        *,
-        is_accepted: bool = False,
-    ) -> None:
+    def __init__(self, manager: DeviceManager[Device], selector: Selector, needs: Needs) -> None:
         self._manager = manager
         self._selector = selector
         self._needs = needs
-        self._arrays = arrays
-        self._is_accepted = is_accepted
         self._among: list[Device] | None = None
-        self._able: list[Device] = []
+        self.able: list[Device] = []
         self._twins: set[Device] = set()
-        """Only between these does the load decide."""
-        self.favourites: list[Device] = []
-        """The most preferred, and its twins."""
+        """The load decides only between these."""
+        self._rivals: list[Device] = []
+        """The devices of the most preferred type."""
 
-    def ranked(self, *, is_due: bool = False) -> list[Device]:
-        """Best first, and at least one. A job that `is_due` has done its waiting, so those that are still waiting
-        outside the lanes are not in its way."""
+    def best(self, arrays: Sequence[Storage] = (), *, is_accepted: bool = False) -> Device:
+        """For a job that `is_accepted`, the lack of a device is temporary if another node may still come."""
         if self._among is not self._manager.devices:
-            self._look()
-
-        def rank(device: Device) -> tuple[int, ...]:
-            kind, backend = device.preference
-            on_device, on_node = self._manager.nearness(device, self._arrays) if self._arrays else (0, 0)
-            load = device.load(with_expected=not is_due) if device in self._twins else 0
-            return device.state == "failed", kind, -on_device, -on_node, backend, load
-
-        return sorted(self._able, key=rank) if len(self._able) > 1 else self._able
-
-    def best(self) -> Device:
-        """The first of those, found without ranking them where that can be done."""
-        if self._among is self._manager.devices and not self._arrays:
-            first = self._able[0]
-            if first not in self._twins and first.state != "failed":
+            self._update(is_accepted)
+        first = self.able[0]
+        if first not in self._twins and first.state != "failed":
+            if not arrays or len(self._rivals) == 1:
                 return first
-        return self.ranked()[0]
+            if self._manager.nearness(first, arrays)[0] == sum([storage.type.nbytes for storage in arrays]):
+                return first
+        return min(self.able, key=lambda device: self._rank(device, arrays))
 
     def working(self) -> Device:
         """The best, unless even that has failed."""
@@ -83,27 +64,50 @@ class Placement:
             raise DeviceUnavailable(f"{best.id} has failed: {self._manager.condition(best).failure}")
         return best
 
-    def _look(self) -> None:
+    async def first_to_take(
+        self, attempt: Callable[[Device], Awaitable[T]], arrays: Sequence[Storage] = (), *, is_accepted: bool = False
+    ) -> T:
+        """Try the devices, best first. One that refuses has changed nothing. If all do, the first reason holds."""
+        refusals: dict[Device, Error] = {}
+        while True:
+            device = self.best(arrays, is_accepted=is_accepted)
+            if refusals:
+                if not (untried := [device for device in self.able if device not in refusals]):
+                    raise next(iter(refusals.values()))
+                device = min(untried, key=lambda device: self._rank(device, arrays))
+            try:
+                return await attempt(device)
+            except (DeviceUnavailable, OutOfMemory, Unsupported) as refusal:
+                refusals[device] = refusal
+            except Recalled:
+                pass
+            is_accepted = True
+
+    def _rank(self, device: Device, arrays: Sequence[Storage]) -> tuple[int, ...]:
+        kind, backend = device.preference
+        on_device, on_node = self._manager.nearness(device, arrays) if arrays else (0, 0)
+        return (
+            device.state == "failed",
+            kind,
+            -on_device,
+            -on_node,
+            backend,
+            device.load if device in self._twins else 0,
+        )
+
+    def _update(self, is_accepted: bool) -> None:
         try:
             able = _able(self._manager, self._selector, self._needs)
         except (DeviceNotFound, Unsupported) as error:
-            if self._is_accepted and self._manager.can_grow:  # Another may come.
+            if is_accepted and self._manager.can_grow:
                 raise DeviceUnavailable(f"the node that could run it is gone: {error.reason}") from None
             raise
-        pairs = (pair for pair in itertools.pairwise(able) if pair[0].preference == pair[1].preference)
-        self._among, self._able, self._twins, self._is_accepted = self._manager.devices, able, set().union(*pairs), True
-        self.favourites = [each for each in able if each.preference == able[0].preference]
-
-
-async def first_to_take(devices: Sequence[Device], attempt: Callable[[Device], Awaitable[T]]) -> T:
-    """A device that refuses has changed nothing, so the next may have a try. If all do, the best one's reason holds."""
-    refusals = []
-    for device in devices:
-        try:
-            return await attempt(device)
-        except (DeviceUnavailable, OutOfMemory, Unsupported) as refusal:
-            refusals.append(refusal)
-    raise refusals[0]
+        self._among = self._manager.devices
+        self.able = able
+        self._twins = set().union(
+            *(pair for pair in itertools.pairwise(able) if pair[0].preference == pair[1].preference)
+        )
+        self._rivals = [device for device in able if device.type == able[0].type]
 
 
 def _able(manager: DeviceManager[Device], selector: Selector, needs: Needs) -> list[Device]:

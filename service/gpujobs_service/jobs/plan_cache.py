@@ -1,84 +1,68 @@
-"""Remembered plans. Callers send the same job again and again with other values, and checking it takes longer than
-running it. So a request is split into its pattern, which decides the plan, and its values, which do not."""
+"""Prepared plans. Callers send the same job again and again with other values, and checking it takes longer than
+running it. So each key's plans are kept by the job's structure, and only the values are bound for each job."""
 
-import binascii
-import re
-from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Hashable
 
-from cachetools import FIFOCache
-
-from gpujobs.core.check.job import Checked
-from gpujobs.core.graph import TensorType
+from gpujobs.core.check.binding import Binder
+from gpujobs.core.check.plan import JobSpec, Plan
 from gpujobs.core.limits import Limits
-from gpujobs.core.wire.npy import split_npy
-from gpujobs.core.wire.request import Format, body_format, is_npy
-from gpujobs_service.http.body import RequestBody
-from gpujobs_workers.memory.buffers import view_of
+from gpujobs.core.wire.answer import Media, check_answer, rendering_bytes
+from gpujobs_service.jobs.placement import Placement
+from gpujobs_workers.scheduling.call import Estimate
 
-LookUp = Callable[[Iterable[str]], dict[str, TensorType | None]]
-"""From the ids that a job mentions to the types of those that exist."""
-
-_MOST_FILES = 8
-_LONGEST_QUERY = 1024
-_LONGEST_JSON = 8192
-_BASE64 = re.compile(rb'"base64": ?"([A-Za-z0-9+/]+={0,2})"')
+_MOST_BYTES = 32 << 20
+"""For one key."""
+_ENTRY_BYTES, _BINDING_BYTES = 4096, 512
 
 
-class Split(NamedTuple):
-    pattern: Hashable
-    payloads: list[bytes]
-    """The base64 text in a JSON body. The values in a .npy body stay where they are."""
+class Prepared:
+    """All that is worked out once for the jobs that have one structure."""
+
+    placement: Placement | None = None
+
+    def __init__(self, spec: JobSpec, plan: Plan | None, binder: Binder | None = None) -> None:
+        self.spec = spec
+        self.plan = plan
+        """None until the job's kernels, models and arrays are known."""
+        self.binder = binder
+        self.op = _summary(spec)
+        self.estimates: defaultdict[str, Estimate] = defaultdict(Estimate)
+        """By device."""
+        self._rendering_bytes: dict[Media, int] = {}
+
+    def check_answer(self, media: Media, limits: Limits) -> int:
+        """Refuse outputs that could not be sent in this format. Returns the memory that writing them will take."""
+        if (nbytes := self._rendering_bytes.get(media)) is None:
+            assert self.plan
+            check_answer(self.plan.output_types, media, self.spec.encoding, limits)
+            nbytes = self._rendering_bytes[media] = rendering_bytes(self.plan.output_types, media, self.spec.encoding)
+        return nbytes
 
 
-class _Entry(NamedTuple):
-    array_ids: frozenset[str]
-    stored: Mapping[str, TensorType | None]
-    checked: Checked
-    places: list[slice]
-    """Where in the literals each payload goes."""
+class PlanCache:
+    """One key's plans. When it is full, the oldest go."""
 
-
-def split(upload: RequestBody, limits: Limits, context: Hashable) -> Split | None:
-    """None for a request that is not worth remembering. `context` is whatever else its plan depends on."""
-    content_type, query, body = upload
-    stated, view = body_format(content_type), view_of(body)
-    if len(query) > _LONGEST_QUERY:
-        return None
-    if is_npy(stated, view):
-        files = tuple(split_npy(view, limits))
-        return Split((context, query, files), []) if len(files) <= _MOST_FILES else None
-    if stated is Format.FORM or len(body) > _LONGEST_JSON:
-        return None
-    pieces = _BASE64.split(bytes(view))
-    return Split((context, query, tuple(pieces[::2])), pieces[1::2])
-
-
-class Memo:
     def __init__(self) -> None:
-        self._entries: FIFOCache[Hashable, _Entry] = FIFOCache(1024)
+        self.plans: dict[Hashable, Prepared] = {}
+        self._sizes: dict[Hashable, int] = {}
+        self._nbytes = 0
 
-    def recall(self, request: Split, look_up: LookUp) -> Checked | None:
-        entry = self._entries.get(request.pattern)
-        if entry is None or look_up(entry.array_ids) != entry.stored:
-            return None
-        if not request.payloads:
-            return entry.checked
-        literals = bytearray(entry.checked.literals)
-        for payload, place in zip(request.payloads, entry.places, strict=True):
-            try:
-                values = binascii.a2b_base64(payload, strict_mode=True)
-            except binascii.Error:
-                return None
-            if len(values) != place.stop - place.start:
-                return None
-            literals[place] = values
-        return entry.checked._replace(literals=literals)
+    def add(self, key: Hashable, key_bytes: int, prepared: Prepared) -> None:
+        assert prepared.binder
+        nbytes = _ENTRY_BYTES + 2 * key_bytes + _BINDING_BYTES * len(prepared.binder.bindings)
+        nbytes += len(prepared.plan.graph) if prepared.plan else 0
+        self._nbytes += nbytes - self._sizes.get(key, 0)
+        self._sizes[key] = nbytes
+        self.plans[key] = prepared
+        while self._nbytes > _MOST_BYTES:
+            oldest = next(iter(self.plans))
+            del self.plans[oldest]
+            self._nbytes -= self._sizes.pop(oldest)
 
-    def remember(
-        self, request: Split, array_ids: frozenset[str], stored: Mapping[str, TensorType | None], checked: Checked
-    ) -> None:
-        # A payload is known by its text, so that has to be its own, and to have become exactly one tensor.
-        places = [checked.decoded.get(payload.decode(), []) for payload in request.payloads]
-        if len(set(request.payloads)) == len(places) and all(len(each) == 1 for each in places):
-            self._entries[request.pattern] = _Entry(array_ids, stored, checked, [place for [place] in places])
+
+def _summary(spec: JobSpec) -> str:
+    """What the metrics count the job as."""
+    if spec.kernels or spec.models:
+        return "kernel" if spec.kernels else "onnx"
+    return next(iter(spec.ops)) if len(spec.ops) == 1 else "several"

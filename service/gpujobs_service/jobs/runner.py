@@ -1,208 +1,247 @@
-"""A job's way: bytes, a checked plan, a device, a worker, bytes."""
+"""The one path that every job takes: accept it, wait for what it depends on, run it on a device, and commit it.
+
+On a plan that is cached, with its arrays in place, the only wait is for the worker's reply.
+"""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
 
 from msgspec.structs import replace
 
-from gpujobs.core.check.plan import JobSpec, Plan, Resolved
-from gpujobs.core.errors import Error, KernelFault, RunFailed, Timeout, Unsupported
-from gpujobs.core.graph import TensorType
+from gpujobs.core.check.plan import JobSpec, Resolved
+from gpujobs.core.errors import Error, KernelFault, RunFailed, ShuttingDown, Timeout, Unsupported
 from gpujobs.core.ops import OPS
-from gpujobs.core.programs import KernelRef, Signature
 from gpujobs.core.records import ArrayRecord, Kept
-from gpujobs.core.wire.answer import Media, check_answer
-from gpujobs_service.db.database import Work
-from gpujobs_service.http.body import RequestBody
-from gpujobs_service.jobs.checker import Composed
-from gpujobs_service.jobs.job import Ticket
-from gpujobs_service.jobs.placement import Needs, Placement, first_to_take
-from gpujobs_service.registry.arrays import Snapshot
-from gpujobs_service.registry.models import StoredModel
+from gpujobs.core.wire.answer import Media
+from gpujobs_service.db.database import Transaction
+from gpujobs_service.jobs.batching import Batcher
+from gpujobs_service.jobs.job import Cancellable, Job, Work, as_error
+from gpujobs_service.jobs.placement import Needs, Placement
+from gpujobs_service.jobs.plan_cache import Prepared
+from gpujobs_service.registry.promises import Promise
 from gpujobs_service.service import Service
-from gpujobs_workers.devices.builds import Binary
+from gpujobs_workers.arrays.storage import Storage
 from gpujobs_workers.devices.device import Device
-from gpujobs_workers.memory.buffers import Block, ResourceScope
-from gpujobs_workers.scheduling.execution import Code, Execution
-from gpujobs_workers.scheduling.policy import Budget
+from gpujobs_workers.memory.buffers import Block
+from gpujobs_workers.scheduling.call import waiting
+from gpujobs_workers.scheduling.execution import BoundPlan, UserCode
 
-_NOTHING = Resolved()
 _PLANS_A_MODEL_STEP = 2
-"""Its shapes are right after one, unless what it is given is random."""
+"""How often a job may be replanned for each model step. Once is enough unless the model's input is random."""
 
 
-class Accepted(NamedTuple):
-    spec: JobSpec
-    plan: Plan | None
-    literals: Block
-    devices: list[Device]
-    """Those that could run it, best first."""
-
-
-class Finished(NamedTuple):
-    spec: JobSpec
-    plan: Plan
-    execution: Execution | None
-    """None for a job that ran in a batch, which keeps nothing."""
-    outputs: Block
-
-
-class Job:
-    """One attempt. A later one is given the `arrays` and `models` that the first was accepted with."""
-
-    def __init__(
-        self,
-        service: Service,
-        ticket: Ticket,
-        request: RequestBody | Composed,
-        resources: ResourceScope,
-        arrays: Snapshot | None = None,
-        models: Mapping[str, StoredModel] = {},
-    ) -> None:
-        self.ticket = ticket
-        self.body = request.body
-        self.resources = self._claims = resources
-        self.arrays = arrays
-        self.models = models
-        self.literals: Block = b""
-        self.choice: Placement | None = None
-        """Once it is accepted."""
+class Runner:
+    def __init__(self, service: Service) -> None:
         self._service = service
-        self._request = request
-        self._resolved = _NOTHING
+        self._settings = service.settings
+        self._planner = service.planner
+        self._history = service.history
+        self._batcher = Batcher(service, self)
 
-    async def accept(self, claims: ResourceScope | None = None) -> Accepted:
-        """Refuse what can be refused. `claims` then holds what it reads, and the ids that it will keep."""
-        service, ticket, is_first = self._service, self.ticket, self.arrays is None
-        self._claims = claims or self.resources
-        spec, plan, literals = await self._check(_NOTHING)
-        ticket.label, ticket.op = ticket.label or spec.label, _summary(spec)
-        if spec.models:
-            self.models = {model_id: self._hold(model_id, step) for model_id, step in spec.models.items()}
-            self._resolved = Resolved(interfaces=tuple([each.model.interface for each in self.models.values()]))
-            if not spec.kernels:
-                _, plan, literals = await self._check(self._resolved)
-        if spec.kept_ids and is_first:
-            service.array_registry.promise(spec.kept_ids, self.arrays or {}, self._claims)
-        needs = Needs(spec.ops, self._languages(spec), plan.dtypes if plan else set())
-        storages = [value[0] for value in (self.arrays or {}).values() if value]
-        manager, selector = await service.discovered(), service.selector(spec.device)
-        self.choice, self.literals = Placement(manager, selector, needs, storages, is_accepted=not is_first), literals
-        return Accepted(spec, plan, literals, self.choice.ranked(is_due=not is_first))
+    async def run(self, job: Job, media: Media) -> tuple[Block, int]:
+        """Take a job whose caller waits for it from start to end.
 
-    async def run(self, accepted: Accepted, media: Media, waited_s: float = 0) -> Finished:
-        """This can be cancelled, and changes nothing."""
-        spec, ticket = accepted.spec, self.ticket
-        ticket.budget = Budget(
-            spec.timeout_s, spec.queue_timeout_s, ticket.owner, ticket.start, waited_s, ticket.is_overdue
-        )
-        return await first_to_take(accepted.devices, lambda device: self._run_on(device, accepted, media))
-
-    def check_results(self, spec: JobSpec, plan: Plan, media: Media) -> None:
-        """Before the work is done: that its outputs can be sent, and that there is room for what it keeps."""
-        check_answer(plan.output_types, media, spec.encoding, self._service.settings)
-        if spec.kept_ids and not plan.is_partial:
-            self._service.array_registry.check_room(
-                self.ticket.owner, dict(zip(spec.kept_ids, plan.kept_types, strict=True))
-            )
-
-    async def conclude(self, finished: Finished, recording: Callable[[], Work] | None = None) -> None:
-        """Store what the job keeps, and let go of everything but its outputs.
-
-        If it keeps anything, `recording` is called once the ticket is complete, for work to do in the same transaction.
+        Returns its outputs, and the memory that has been admitted for writing them in `media`.
         """
-        spec, plan, ticket = finished.spec, finished.plan, self.ticket
-        ticket.outputs = plan.output_names, plan.output_types
+        work = job.work
+        self._history.open(job)
+        try:
+            with Cancellable(job):
+                await self.accept(job)
+                outputs = await self._batcher.run(job, media) if work.models else None
+                if outputs is None:
+                    outputs = await self.execute(job, media)
+                if rendering_bytes := work.prepared.check_answer(media, self._settings):
+                    await work.resources.account.admit(rendering_bytes)  # A 429 has to come before anything is kept.
+            if work.promises:
+                await self.commit(job)
+            work.resources.release(but=outputs)
+            job.settle(None)
+        except Exception as exception:
+            job.settle(error := as_error(exception))
+            work.resources.release()
+            raise error from None
+        finally:
+            self._history.close(job)
+        return outputs, rendering_bytes
 
-        def on_ready(described: list[ArrayRecord]) -> Work | None:
-            ticket.kept = [Kept(name=name, **each) for name, each in zip(plan.kept_names, described, strict=True)]
+    async def accept(self, job: Job) -> Device:
+        """Refuse what can be refused, take hold of what the job reads, and promise the ids that it will keep.
+
+        Returns the device that it would go to now.
+        """
+        service, work = self._service, job.work
+        if service.is_discovering:
+            await service.discovered()
+        prepared = await self._planner.plan(job)
+        spec = prepared.spec
+        job.op = prepared.op
+        job.encoding = spec.encoding
+        if spec.models:
+            self._hold_models(work, spec)
+            if not spec.kernels:
+                prepared = await self._planner.plan(job)
+        device = self._placement(job).best(_storages(work), is_accepted=work.saved_arrays is not None)
+        if work.options.kept_ids and not work.promises:
+            work.promises = service.array_registry.promise(
+                job.id, work.options.kept_ids, work.arrays or {}, work.claims
+            )
+        if work.promises:
+            # A model's declared shapes may be wrong, and a reader must not be refused for those.
+            types = prepared.plan.kept_types if prepared.plan and not spec.models else ()
+            for position, promise in enumerate(work.promises):
+                promise.type = types[position] if types else None
+                promise.resources = work.resources
+                work.has_dependencies |= not promise.is_next
+        if work.array_ids:
+            work.has_dependencies |= any(isinstance(value, Promise) for value in (work.arrays or {}).values())
+        return device
+
+    async def execute(self, job: Job, media: Media) -> Block:
+        """Run an accepted job, and return a block that begins with its outputs. This changes nothing."""
+        work = job.work
+        if work.has_dependencies:
+            await self._wait_for_dependencies(job)
+        placement = work.prepared.placement or self._placement(job)
+        return await placement.first_to_take(
+            lambda device: self._run_on(device, job, media), _storages(work), is_accepted=job.is_durable
+        )
+
+    async def commit(self, job: Job, recording: Callable[[], Transaction] | None = None) -> None:
+        """Store what the job keeps. `recording` is called once the job is complete, for more of the transaction."""
+        work, arrays = job.work, self._service.array_registry
+        spec, plan = work.prepared.spec, work.prepared.plan
+        assert plan
+        assert work.execution
+
+        def on_ready(records: list[ArrayRecord]) -> Transaction | None:
+            job.kept = [Kept(name=name, **record) for name, record in zip(plan.kept_names, records, strict=True)]
             return recording() if recording else None
 
-        if spec.kept_ids and finished.execution:
-            array_registry, keys = (
-                self._service.array_registry,
-                [(ticket.owner, array_id) for array_id in spec.kept_ids],
+        durable = True if spec.durable is None and job.is_durable else spec.durable
+        keys = [promise.key for promise in work.promises]
+        storages = await work.execution.collect([arrays.will_be_durable(key, durable) for key in keys])
+        await arrays.bind(dict(zip(keys, storages, strict=True)), durable, on_ready, work.promises)
+
+    def check_results(self, job: Job, media: Media) -> None:
+        """Refuse a job whose outputs could not be sent, or that has no room for what it keeps."""
+        prepared, kept_ids = job.work.prepared, job.work.options.kept_ids
+        prepared.check_answer(media, self._settings)
+        if kept_ids and prepared.plan and not prepared.plan.is_partial:
+            self._service.array_registry.check_room(
+                job.owner, dict(zip(kept_ids, prepared.plan.kept_types, strict=True))
             )
-            durable = True if spec.durable is None and ticket.is_spooled else spec.durable
-            storages = await finished.execution.collect([array_registry.will_be_durable(key, durable) for key in keys])
-            await array_registry.bind(dict(zip(keys, storages, strict=True)), durable, on_ready)
-        self.resources.release(but=finished.outputs)
 
-    async def _check(self, resolved: Resolved) -> tuple[JobSpec, Plan | None, Block]:
-        return await self._service.checker.check(self._request, resolved, self._look_up, self.resources)
-
-    def _hold(self, model_id: str, step: int) -> StoredModel:
-        with _at(step):
-            return self.models.get(model_id) or self._service.models.hold(model_id, self._claims)
-
-    def _look_up(self, ids: Iterable[str]) -> dict[str, TensorType | None]:
-        if self.arrays is None:
-            self.arrays = self._service.array_registry.snapshot(ids, self._claims)
-        return {array_id: value and value[1] for array_id, value in self.arrays.items()}
-
-    def _languages(self, spec: JobSpec) -> set[str]:
-        languages: set[str] = set()
-        for wanted, step in spec.kernels.items():
+    def _hold_models(self, work: Work, spec: JobSpec) -> None:
+        models = {}
+        for model_id, step in spec.models.items():
             with _at(step):
-                key = self.ticket.owner, wanted.program_id
-                languages.add(self._service.programs.language(key, spec.programs))
-        return languages
+                models[model_id] = work.models.get(model_id) or self._service.models.hold(model_id, work.claims)
+        work.models = models
+        work.resolved = Resolved(interfaces=tuple([stored.model.interface for stored in models.values()]))
 
-    async def _build(self, device: Device, spec: JobSpec) -> tuple[dict[KernelRef, Signature], set[Binary]]:
-        find_kernel, budget = self._service.programs.find_kernel, self.ticket.budget
-        signatures, binaries = {}, set()
-        for wanted, step in sorted(spec.kernels.items(), key=lambda pair: pair[1]):
-            with _at(step):
-                signatures[wanted], binary = await find_kernel(wanted, spec.programs, device, budget, self.resources)
-            binaries.add(binary)
-        return signatures, binaries
+    def _placement(self, job: Job) -> Placement:
+        prepared = job.work.prepared
+        spec, languages = prepared.spec, set[str]()
+        if spec.kernels:  # Each time, since this also finds out that a stored program has been deleted.
+            for kernel, step in spec.kernels.items():
+                with _at(step):
+                    languages.add(self._service.programs.language((job.owner, kernel.program_id), spec.programs))
+        if prepared.placement is None:
+            needs = Needs(spec.ops, languages, prepared.plan.dtypes if prepared.plan else frozenset())
+            prepared.placement = Placement(self._service.manager, self._service.selector(spec.device), needs)
+        return prepared.placement
 
-    async def _run_on(self, device: Device, accepted: Accepted, media: Media) -> Finished:
-        self.ticket.device = device.id
-        (spec, plan, literals, _), resolved, binaries = accepted, self._resolved, set[Binary]()
-        if spec.kernels:
-            signatures, binaries = await self._build(device, spec)
-            _, plan, literals = await self._check(resolved := replace(resolved, signatures=tuple(signatures.items())))
-        code = Code(
-            self.ticket.id, {each.ref: each.block for each in binaries}, [each.block() for each in self.models.values()]
-        )
+    async def _wait_for_dependencies(self, job: Job) -> None:
+        """Wait for the jobs that will keep what this one reads, and for earlier ones that keep the same ids."""
+        work, arrays = job.work, job.work.arrays or {}
+        device = self._placement(job).best(is_accepted=job.is_durable)
+        if not job.is_durable:
+            device.check_queue(job.owner)
+        with device.expecting(job.owner):
+            async with waiting(job.context, "an unfinished job that will keep one of its arrays"):
+                for array_id, promise in arrays.items():
+                    if isinstance(promise, Promise):
+                        await promise.wait()
+                        arrays[array_id] = promise.value or self._refuse_broken(promise)
+                for promise in work.promises:
+                    await promise.wait_for_earlier()
+        work.has_dependencies = False
+        await self._planner.plan(job)
+
+    def _refuse_broken(self, promise: Promise) -> NoReturn:
+        if self._service.stopping.done():  # If the other job is async, it goes on at the next start.
+            raise ShuttingDown("the service is stopping")
+        raise promise.broken()
+
+    async def _run_on(self, device: Device, job: Job, media: Media) -> Block:
+        work = job.work
+        job.device = device.id
+        spec = work.prepared.spec
+        code = await self._build(device, job) if spec.kernels or spec.models else None
         plans_left = _PLANS_A_MODEL_STEP * spec.model_steps
         while True:
-            assert plan is not None
-            self.check_results(spec, plan, media)
             try:
-                return await self._visit(device, spec, plan, literals, code)
+                return await self._execute_plan(device, job, code, media)
             except RunFailed:
-                ran = self.ticket.budget.ran
-                if not (ran and ran.reshaped and plans_left):
+                result = job.context.result
+                if not (result and result.reshaped and plans_left and work.resolved):
                     raise
             plans_left -= 1
-            resolved = replace(resolved, shapes=tuple(dict([*resolved.shapes, ran.reshaped]).items()))
-            _, plan, literals = await self._check(resolved)
+            shapes = dict([*work.resolved.shapes, result.reshaped])
+            work.resolved = replace(work.resolved, shapes=tuple(shapes.items()))
+            await self._planner.plan(job)
 
-    async def _visit(self, device: Device, spec: JobSpec, plan: Plan, literals: Block, code: Code) -> Finished:
-        if reason := Needs(dtypes=plan.dtypes).unmet_by(device):
+    async def _build(self, device: Device, job: Job) -> UserCode:
+        """Build the job's kernels for the device, and plan it with their signatures."""
+        work, spec = job.work, job.work.prepared.spec
+        signatures, builds = [], {}
+        for kernel, step in sorted(spec.kernels.items(), key=lambda pair: pair[1]):
+            with _at(step):
+                found = await self._service.programs.find_kernel(
+                    kernel, spec.programs, device, job.context, work.resources
+                )
+            signatures.append((kernel, found.signature))
+            builds[found.binary.ref] = found.binary.block
+        if signatures:
+            work.resolved = replace(work.resolved or Resolved(), signatures=tuple(signatures))
+            await self._planner.plan(job)
+        return UserCode(job.id, builds, [stored.block() for stored in work.models.values()])
+
+    async def _execute_plan(self, device: Device, job: Job, code: UserCode | None, media: Media) -> Block:
+        work, context = job.work, job.context
+        prepared, plan = work.prepared, work.prepared.plan
+        assert plan
+        self.check_results(job, media)
+        if code and (reason := Needs(dtypes=plan.dtypes).unmet_by(device)):
             raise Unsupported(reason)
-        arrays = [value for array_id in plan.array_ids if self.arrays and (value := self.arrays[array_id])]
-        execution = self._service.manager.execution(device, self.resources, self.ticket.budget, code)
+        arrays: Any = [work.arrays[work.array_ids[index]] for index in plan.arrays] if work.arrays else ()
+        estimate = None if prepared.spec.is_timed else prepared.estimates[device.id]
+        bound = BoundPlan(plan, work.body, work.literals, arrays, code, estimate)
+        context.result = None
+        work.execution = self._service.manager.execution(device, bound, work.resources, context)
         try:
-            self.ticket.ran, outputs = await execution.run(plan, self.body, literals, arrays)
+            outputs = await work.execution.run()
         except Error as error:
-            execution.close()
-            suspects = [*spec.kernels.values(), *spec.models.values()]
-            is_theirs = isinstance(error, KernelFault) or (isinstance(error, Timeout) and not spec.ops & OPS.keys())
-            if is_theirs and error.step is None and len(suspects) == 1:
-                [error.step] = suspects  # Between the launches of a loop, say.
+            _attribute(error, prepared)
             raise
-        return Finished(spec, plan, execution, outputs)
+        job.output_names = plan.output_names
+        job.output_types = plan.output_types
+        return outputs
 
 
-def _summary(spec: JobSpec) -> str:
-    """What to count it as."""
-    if spec.kernels or spec.models:
-        return "kernel" if spec.kernels else "onnx"
-    return next(iter(spec.ops)) if len(spec.ops) == 1 else "several"
+def _storages(work: Work) -> list[Storage]:
+    return [value[0] for value in work.arrays.values() if not isinstance(value, Promise)] if work.arrays else []
+
+
+def _attribute(error: Error, prepared: Prepared) -> None:
+    """Blame a job's only kernel or model for an error that came with no step, such as one between a loop's passes."""
+    spec = prepared.spec
+    suspects = [*spec.kernels.values(), *spec.models.values()]
+    is_theirs = isinstance(error, KernelFault) or (isinstance(error, Timeout) and not spec.ops & OPS.keys())
+    if is_theirs and error.step is None and len(suspects) == 1:
+        [error.step] = suspects
 
 
 @contextlib.contextmanager

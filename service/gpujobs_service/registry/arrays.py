@@ -1,13 +1,11 @@
 """Which id stands for which values, and which of those are durable."""
 
 import asyncio
-import contextlib
 import functools
 import logging
 import time
-import weakref
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
@@ -18,13 +16,16 @@ from gpujobs.core.errors import ArrayNotFound, Conflict, NotFound, StorageFull, 
 from gpujobs.core.graph import TensorType
 from gpujobs.core.records import ArrayRecord
 from gpujobs_service.db.arrays import ArrayTable, Row
-from gpujobs_service.db.database import Key, Work
+from gpujobs_service.db.database import Key, Transaction
+from gpujobs_service.registry.locks import KeyLocks
+from gpujobs_service.registry.promises import Promise, Snapshot
 from gpujobs_service.registry.quota import Quota
 from gpujobs_service.settings import Settings
 from gpujobs_workers.arrays.host import OnDisk
 from gpujobs_workers.arrays.residency import Residency
 from gpujobs_workers.arrays.storage import Storage
 from gpujobs_workers.memory.buffers import ResourceScope
+from gpujobs_workers.scheduling.execution import ArrayValue
 
 log = logging.getLogger("gpujobs")
 
@@ -34,10 +35,6 @@ class Entry:
     storage: Storage
     durable: bool
     used_at: float
-
-
-Snapshot = dict[str, tuple[Storage, TensorType] | None]
-"""The values that ids had when a job was accepted. None stands for one that an unfinished job will keep."""
 
 
 class ArrayRegistry:
@@ -50,9 +47,8 @@ class ArrayRegistry:
         self._entries: dict[Key, Entry] = {}
         self._lost: TTLCache[Key, str] = TTLCache(settings.max_arrays, settings.array_idle_s)
         """What to tell those who ask for an array that went with its node."""
-        self._promised: Counter[Key] = Counter()
-        self._changes: set[Key] = set()
-        self._locks: weakref.WeakValueDictionary[Key, asyncio.Lock] = weakref.WeakValueDictionary()
+        self._promised: dict[Key, list[Promise]] = {}
+        self._locks = KeyLocks()
         for key, (tensor, path) in table.load().items():
             self._add(key, Entry(Storage(tensor, file := OnDisk(path)), durable=True, used_at=time.time()))
             if not file.holds(tensor):
@@ -88,7 +84,7 @@ class ArrayRegistry:
             expires_at=None if entry.durable else datetime.fromtimestamp(expiry, UTC).isoformat("T", "milliseconds"),
         )
 
-    def hold(self, key: Key, resources: ResourceScope) -> tuple[Storage, TensorType]:
+    def hold(self, key: Key, resources: ResourceScope) -> ArrayValue:
         """The id's value now, which stays readable until the holdings are released."""
         entry = self.find(key)
         entry.used_at = time.time()
@@ -97,27 +93,30 @@ class ArrayRegistry:
         return entry.storage, entry.storage.type
 
     def snapshot(self, ids: Iterable[str], resources: ResourceScope) -> Snapshot:
-        keys = [(resources.owner, array_id) for array_id in ids]
-        for key in keys:
-            if key in self._lost and key not in self._promised:
+        """What those of the ids that exist, or are promised, stand for now. It stays readable as with `hold`."""
+        found: Snapshot = {}
+        for array_id in ids:
+            key = resources.owner, array_id
+            if key in self._promised:
+                found[array_id] = self.read_promised(self._promised[key][-1], resources)
+            elif key in self._entries:
+                found[array_id] = self.hold(key, resources)
+            elif key in self._lost:
                 raise ArrayNotFound(self._lost[key])
-        return {
-            key[1]: None if key in self._promised else self.hold(key, resources)
-            for key in keys
-            if key in self._promised or key in self._entries
-        }
+        return found
 
-    def promise(self, ids: Sequence[str], read: Snapshot, resources: ResourceScope) -> None:
-        """Until the holdings are released, other jobs cannot read these ids."""
+    def read_promised(self, promise: Promise, resources: ResourceScope) -> Promise:
+        promise.readers += 1
+        return resources.defer(self._stop_reading, promise)
+
+    def promise(self, job_id: str, ids: Sequence[str], read: Snapshot, resources: ResourceScope) -> list[Promise]:
+        """Promise that a job will keep these ids. A promise that is unsettled when the resources go is broken."""
         keys = [(resources.owner, array_id) for array_id in ids]
         for key in keys:
             # A job that replaces what it read must not undo a change that it did not see.
-            if (value := read.get(key[1])) and not self._is_settled(key, *value):
+            if key[1] in read and not self._is_current(key, read[key[1]]):
                 raise Conflict(f"another request is changing {key[1]!r}; send this job again")
-        self.renew_promise(ids, resources)
-
-    def renew_promise(self, ids: Sequence[str], resources: ResourceScope) -> None:
-        self._promised.update(resources.defer(self._withdraw, [(resources.owner, array_id) for array_id in ids]))
+        return [resources.defer(self._settle, Promise(key, job_id, self._promised.setdefault(key, []))) for key in keys]
 
     def check_room(self, owner: str, types: Mapping[str, TensorType]) -> int:
         """Refuse unless these ids could get values of these types. Returns the bytes that that would add."""
@@ -131,23 +130,36 @@ class ArrayRegistry:
         self,
         storages: Mapping[Key, Storage],
         durable: bool | None,
-        on_ready: Callable[[list[ArrayRecord]], Work | None] = lambda _: None,
+        on_ready: Callable[[list[ArrayRecord]], Transaction | None] = lambda _: None,
+        promises: Sequence[Promise] = (),
     ) -> bool:
-        """All the ids get their new values, or none does. For None, each stays as durable as it is.
+        """Give all the ids their new values, or none of them. If `durable` is None, each stays as durable as it is.
 
         `on_ready` is told what they will be, and can add to the transaction. Returns whether any had a value before.
         """
-        async with self._changing(storages):
+        async with self._locks.hold(storages):
             [owner] = {key[0] for key in storages}
             more_bytes = self.check_room(owner, {key[1]: storage.type for key, storage in storages.items()})
-            wanted = {key: self.will_be_durable(key, durable) for key in storages}
+            now = time.time()
+            entries = {
+                key: Entry(storage, self.will_be_durable(key, durable), now) for key, storage in storages.items()
+            }
             changes: dict[Key, Row | None] = {key: None for key in storages if self.is_durable(key)}
             with self._quota.reserving(owner, more_bytes):
-                for key in filter(wanted.get, storages):
-                    changes[key] = storages[key].type, await self._residency.persist(storages[key])
-                entries = {key: Entry(storage, wanted[key], time.time()) for key, storage in storages.items()}
-                await self._table.change(changes, on_ready([self._describe(*each) for each in entries.items()]))
-            is_replacing = any(key in self._entries for key in storages)
+                for key, entry in entries.items():
+                    if entry.durable:
+                        changes[key] = entry.storage.type, await self._residency.persist(entry.storage)
+                saved = []
+                for promise in promises:
+                    promise.is_closing = True
+                    for save in list(promise.savers):
+                        saved.append(await save(storages[promise.key]))
+                recording = on_ready([self._describe(key, entry) for key, entry in entries.items()])
+                if changes or saved or recording:
+                    await self._table.change(changes, [*saved, recording] if recording else saved)
+            is_replacing = not self._entries.keys().isdisjoint(storages)
+            for promise in promises:
+                self._settle(promise, storages[promise.key])
             for key, entry in entries.items():
                 entry.storage.holders += 1
                 self._remove(key)
@@ -156,7 +168,7 @@ class ArrayRegistry:
 
     async def append(self, key: Key, storage: Storage, rows: Array) -> int | None:
         """The index of the first new row; or None, with nothing done, if the id no longer stands for `storage`."""
-        async with self._changing([key]):
+        async with self._locks.hold([key]):
             if (entry := self.find(key)).storage is not storage:
                 return None
             if key in self._promised:
@@ -174,7 +186,7 @@ class ArrayRegistry:
             return first_row
 
     async def patch(self, key: Key, durable: bool | None) -> None:
-        async with self._changing([key]):
+        async with self._locks.hold([key]):
             entry = self.find(key)
             entry.used_at = time.time()
             if durable is not None and durable != entry.durable:
@@ -183,7 +195,7 @@ class ArrayRegistry:
                 entry.durable = durable
 
     async def delete(self, key: Key) -> None:
-        async with self._changing([key]):
+        async with self._locks.hold([key]):
             await self._table.change({key: None} if self.find(key).durable else {})
             self._remove(key)
 
@@ -194,16 +206,28 @@ class ArrayRegistry:
             await asyncio.sleep(min(idle_s / 10, 60))
             unused_since = time.time() - idle_s
             for key, entry in list(self._entries.items()):
-                if not entry.durable and entry.used_at < unused_since and key not in self._changes:
+                if not entry.durable and entry.used_at < unused_since and key not in self._locks.held:
                     self._remove(key)
 
-    def _withdraw(self, keys: Iterable[Key]) -> None:
-        self._promised -= Counter(keys)
+    def _settle(self, promise: Promise, storage: Storage | None = None) -> None:
+        if not promise.is_settled:
+            promise.settle(storage)
+            if not self._promised[promise.key]:
+                del self._promised[promise.key]
 
-    def _is_settled(self, key: Key, storage: Storage, tensor: TensorType) -> bool:
-        if key in self._promised or key in self._changes:
-            return False
-        return key in self._entries and self._entries[key].storage is storage and storage.type == tensor
+    def _stop_reading(self, promise: Promise) -> None:
+        promise.readers -= 1
+        if promise.value:
+            self._residency.release(promise.value[0])
+
+    def _is_current(self, key: Key, read: ArrayValue | Promise) -> bool:
+        if key in self._promised:
+            return self._promised[key][-1] is read
+        value = read.value if isinstance(read, Promise) else read
+        if value is None:  # The job that read it is going to fail anyway.
+            return True
+        entry = self._entries.get(key)
+        return key not in self._locks.held and entry is not None and (entry.storage, entry.storage.type) == value
 
     def _add(self, key: Key, entry: Entry) -> None:
         self._entries[key] = entry
@@ -230,12 +254,3 @@ class ArrayRegistry:
             # Jobs that have it keep it stored.
             entry.storage.on_free = functools.partial(self._quota.used.subtract, {key[0]: entry.storage.type.nbytes})
             self._residency.release(entry.storage)
-
-    @contextlib.asynccontextmanager
-    async def _changing(self, keys: Iterable[Key]) -> AsyncIterator[None]:
-        async with contextlib.AsyncExitStack() as stack:
-            for key in sorted(keys):
-                await stack.enter_async_context(self._locks.setdefault(key, asyncio.Lock()))
-                self._changes.add(key)
-                stack.callback(self._changes.discard, key)
-            yield

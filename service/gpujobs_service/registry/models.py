@@ -58,12 +58,10 @@ class ModelRegistry:
         resources.pin(stored.file)
         return stored
 
-    def resume(self, model_id: str, model: Model, link: Path, resources: ResourceScope) -> StoredModel | None:
+    def resume(self, model_id: str, model: Model, link: Path, resources: ResourceScope) -> StoredModel:
         """What an async job was accepted with, before a restart."""
         if (current := self._stored[resources.owner].get(model_id)) and current.model == model:
             return self.hold(model_id, resources)
-        if not is_whole(link, model):
-            return None
         return StoredModel(model, resources.defer(File.close, resources.pin(File(link, is_link=True))))
 
     async def put(

@@ -3,6 +3,7 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from gpujobs.core.check.plan import ProgramRequest
 from gpujobs.core.errors import NotFound, ProgramNotFound, StorageFull, TooLarge, brief
@@ -25,7 +26,12 @@ from gpujobs_workers.devices.builds import Binary, Builds, build_key
 from gpujobs_workers.devices.device import Device
 from gpujobs_workers.ipc.messages import Build
 from gpujobs_workers.memory.buffers import ResourceScope
-from gpujobs_workers.scheduling.policy import Budget
+from gpujobs_workers.scheduling.call import CallContext
+
+
+class FoundKernel(NamedTuple):
+    signature: Signature
+    binary: Binary
 
 
 class ProgramRegistry:
@@ -39,11 +45,11 @@ class ProgramRegistry:
         for (owner, _), listed in self._index.items():
             quota.used[owner] += listed.nbytes
 
-    async def add(self, owner: str, posted: ProgramRequest, device: Device, budget: Budget) -> ProgramRecord:
+    async def add(self, owner: str, posted: ProgramRequest, device: Device, context: CallContext) -> ProgramRecord:
         """Posting a program again adds to its template instances."""
         key, program = (owner, posted.program.identify()), posted.program
         if not posted.is_stored:
-            return await self._inspect(key, program, posted.names, device, budget)
+            return await self._inspect(key, program, posted.names, device, context)
         while True:
             self._check_room(key, program)
             names = tuple(dict.fromkeys([*self._names(key), *posted.names]))
@@ -51,7 +57,7 @@ class ProgramRegistry:
                 raise TooLarge(
                     f"the program would have {len(names)} names, but the most is {MOST_NAMES}", field="names"
                 )
-            record = await self._inspect(key, program, names, device, budget)
+            record = await self._inspect(key, program, names, device, context)
             if await asyncio.shield(self._put(key, program, names, record)):
                 return record
 
@@ -74,8 +80,13 @@ class ProgramRegistry:
         raise _absent(key)
 
     async def find_kernel(
-        self, wanted: KernelRef, sent: Mapping[str, Program], device: Device, budget: Budget, resources: ResourceScope
-    ) -> tuple[Signature, Binary]:
+        self,
+        wanted: KernelRef,
+        sent: Mapping[str, Program],
+        device: Device,
+        context: CallContext,
+        resources: ResourceScope,
+    ) -> FoundKernel:
         """All of a program's kernels come from one build. A template's other instances each get their own."""
         key, name = (resources.owner, wanted.program_id), wanted.name
         language = self.language(key, sent)
@@ -83,17 +94,17 @@ class ProgramRegistry:
         if language == "cuda" and name and name not in builds[0]:  # The compiler may know it by another name.
             builds = [(name,)] if "<" in name and not builds[0] else [*builds, (name,)]
         for names in builds:
-            binary = resources.pin(await self._build(key, sent, names, device, budget))
+            binary = resources.pin(await self._build(key, sent, names, device, context))
             if found := kernels_named(name, binary.contents.kernels):
                 break
         if len({each.symbol for each in found}) != 1:
             raise kernel_not_found(name, binary.contents.kernels)
-        return Signature(binary.ref.key, language, found[0], binary.contents.constants), binary
+        return FoundKernel(Signature(binary.ref.key, language, found[0], binary.contents.constants), binary)
 
     async def _inspect(
-        self, key: Key, program: Program, names: tuple[str, ...], device: Device, budget: Budget
+        self, key: Key, program: Program, names: tuple[str, ...], device: Device, context: CallContext
     ) -> ProgramRecord:
-        contents = (await self._build(key, {key[1]: program}, names, device, budget)).contents
+        contents = (await self._build(key, {key[1]: program}, names, device, context)).contents
         for name in names:
             if not kernels_named(name, contents.kernels):
                 raise kernel_not_found(name, contents.kernels)
@@ -124,18 +135,18 @@ class ProgramRegistry:
         return self._index[key].names if key in self._index else ()
 
     async def _build(
-        self, key: Key, sent: Mapping[str, Program], names: tuple[str, ...], device: Device, budget: Budget
+        self, key: Key, sent: Mapping[str, Program], names: tuple[str, ...], device: Device, context: CallContext
     ) -> Binary:
         """The caller pins the result before it next waits."""
         owner, program_id = key
         built_as = build_key(owner, device.toolchain, program_id, names)
         if binary := await self._builds.find(built_as):
             return binary
-        before_s = budget.worked_s
+        before_s = context.worked_s
         try:
-            built = await device.build(Build(await self._fetch(key, sent), names), budget)
+            built = await device.build(Build(await self._fetch(key, sent), names), context)
         finally:
-            budget.build_s += budget.worked_s - before_s
+            context.build_s += context.worked_s - before_s
         return await self._builds.add(built_as, built)
 
     async def _fetch(self, key: Key, sent: Mapping[str, Program]) -> Program:

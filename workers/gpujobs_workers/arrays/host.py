@@ -58,6 +58,7 @@ class OnDisk(File):
     """A plain .npy file. Linux keeps what is in use in memory."""
 
     capacity = 2**63
+    is_synced = False
 
     @classmethod
     def new(cls, directory: Path) -> "OnDisk":
@@ -74,6 +75,7 @@ class OnDisk(File):
         disk.require_space(self.path.parent, values.nbytes)
         if start and (not self.path.exists() or self.path.stat().st_size < _HEADER_BYTES + start):
             raise self._lost("is missing or cut short")  # Writing past its end would fill the gap with zeros.
+        self.is_synced = False
         with os.fdopen(os.open(self.path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
             file.seek(_HEADER_BYTES + start)
             file.write(np.ascontiguousarray(values).reshape(-1).view("u1").data)
@@ -83,6 +85,7 @@ class OnDisk(File):
 
     def sync(self) -> None:
         disk.sync(self.path, self.path.parent)
+        self.is_synced = True
 
     def holds(self, whole: TensorType) -> bool:
         return self.path.exists() and self.path.stat().st_size >= _HEADER_BYTES + whole.nbytes

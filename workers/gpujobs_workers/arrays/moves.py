@@ -4,9 +4,9 @@ import msgspec
 
 from gpujobs.core.graph import BODY, FIRST_ARRAY, Graph, Input, OpStep, TensorType
 from gpujobs_workers.arrays.storage import DeviceCopy
-from gpujobs_workers.ipc.messages import ArrayRef, KeepRef, Run
+from gpujobs_workers.ipc.messages import ArrayRef, KeepRef, Run, RunResult
 from gpujobs_workers.memory.buffers import Block, Buffer
-from gpujobs_workers.scheduling.policy import Budget
+from gpujobs_workers.scheduling.call import Call, CallContext, Reply
 
 _SLOWEST_BYTES_PER_S = 100e6
 
@@ -22,15 +22,14 @@ async def upload(copy: DeviceCopy, rest: Block, earlier: DeviceCopy | None) -> N
         graph = Graph(types, inputs, [join], [], kept=[2])
     arrays = [ArrayRef(earlier.nbytes, earlier.id, shared=True)] if earlier else []
     run = Run(msgspec.msgpack.encode(graph), arrays, [KeepRef(False, copy.id, copy.shared)])
-    handles = [copy, earlier] if earlier else [copy]
-    _, answer = await copy.device.run(None, run, [b"", rest, b"", b""], handles, _budget(copy))
-    copy.fd = answer.fds[0] if copy.shared else None
+    reply = await _move(run, [b"", rest, b"", b""], [copy, earlier] if earlier else [copy])
+    copy.fd = reply.fds[0] if copy.shared else None
 
 
 async def download(copy: DeviceCopy, into: Buffer) -> None:
     graph = Graph([as_bytes(copy.nbytes)], [_input(0, FIRST_ARRAY, copy.nbytes)], [], [0])
     run = Run(msgspec.msgpack.encode(graph), [ArrayRef(copy.nbytes, copy.id, shared=True)])
-    await copy.device.run(None, run, [into, b"", b"", b""], [copy], _budget(copy))
+    await _move(run, [into, b"", b"", b""], [copy])
 
 
 def as_bytes(count: int) -> TensorType:
@@ -41,5 +40,7 @@ def _input(value: int, block: int, count: int) -> Input:
     return Input(value, block, 0, count, (1,), big_endian=False)
 
 
-def _budget(copy: DeviceCopy) -> Budget:
-    return Budget(10 + copy.nbytes / _SLOWEST_BYTES_PER_S)
+async def _move(run: Run, blocks: list[Block], copies: list[DeviceCopy]) -> Reply:
+    call = Call(run, CallContext(10 + copies[0].nbytes / _SLOWEST_BYTES_PER_S), blocks)
+    call.handles = copies
+    return (await copies[0].device.builtin.call(call, RunResult))[1]

@@ -20,6 +20,7 @@ from gpujobs_workers.devices.physical import PhysicalDevice
 from gpujobs_workers.memory.buffers import Buffer, BufferPool, most_open_files, view_of
 
 _DEFAULT_SHARE = 0.75
+_LAZY_BYTES = 2 << 20
 _OWNER = " residency"  # Its buffers go to built-in workers only.
 
 K = TypeVar("K")
@@ -87,7 +88,8 @@ class Residency:
             if not isinstance(storage.host, OnDisk):
                 await self._rehouse(storage, storage.type.nbytes, on_disk=True)
             assert isinstance(storage.host, OnDisk)
-            await _in_thread(storage.host.sync)
+            if not storage.host.is_synced:
+                await _in_thread(storage.host.sync)
             return storage.host.path
 
     async def extend(
@@ -133,6 +135,15 @@ class Residency:
                     else:
                         self.adopt(storage, copy)
                         return
+
+    def place_lazily(self, storage: Storage, device: LocalDevice) -> bool:
+        """Give the device a copy that its worker makes at the first read. False if that takes `place` instead."""
+        nbytes = storage.type.nbytes
+        is_cheap = device.type == "cpu" or (nbytes <= _LAZY_BYTES and not device.spec.shares(nbytes))
+        if is_cheap and storage.host and not storage.moving.locked() and (copy := self.reserve(device, nbytes)):
+            self.adopt(storage, copy)
+            return True
+        return False
 
     def reserve(self, device: LocalDevice, nbytes: int) -> DeviceCopy | None:
         """An empty copy, counted against its card's limit, to be adopted or dropped; or None if there is no room."""

@@ -9,16 +9,15 @@ from typing import Any
 
 from msgspec import Struct
 
-from gpujobs.core.check.plan import Plan
 from gpujobs.core.errors import Error
 from gpujobs.core.models import Interface
 from gpujobs.core.records import DeviceState, Fault, WorkerRecord
 from gpujobs_workers.devices.builds import toolchain
 from gpujobs_workers.devices.spec import DeviceSpec, preference
 from gpujobs_workers.ipc.messages import Build, Built
-from gpujobs_workers.memory.buffers import Block, Window
-from gpujobs_workers.scheduling.line import Line, queue_full
-from gpujobs_workers.scheduling.policy import Budget
+from gpujobs_workers.memory.buffers import Window
+from gpujobs_workers.scheduling.call import CallContext
+from gpujobs_workers.scheduling.lane import Lane, queue_full
 
 
 def fault_of(error: Error) -> Fault:
@@ -70,30 +69,27 @@ class Device(ABC):
 
     @property
     @abstractmethod
-    def lanes(self) -> Sequence[Line]: ...
+    def lanes(self) -> Sequence[Lane]: ...
 
     @abstractmethod
-    async def build(self, request: Build, budget: Budget) -> Built:
-        """Compile a program, in the confined worker of the budget's owner."""
+    async def build(self, request: Build, context: CallContext) -> Built:
+        """Compile a program, in the confined worker of the context's owner."""
 
     @abstractmethod
-    async def load_model(self, model: Window, budget: Budget) -> Interface:
+    async def load_model(self, model: Window, context: CallContext) -> Interface:
         """Check a model by loading it. It is then ready for its first job."""
-
-    @abstractmethod
-    async def run_plain(self, plan: Plan, body: bytes, literals: Block, budget: Budget) -> Block:
-        """Built-in ops that read no array, keep none and have small outputs need no `Visit`."""
 
     @property
     def queued(self) -> int:
         return self._expected.total() + sum(lane.queued for lane in self.lanes)
 
-    def load(self, *, with_expected: bool = True) -> int:
-        return sum(lane.load for lane in self.lanes) + (self._expected.total() if with_expected else 0)
+    @property
+    def load(self) -> int:
+        return self._expected.total() + sum([lane.load for lane in self.lanes])
 
     def check_queue(self, owner: str) -> None:
         """For a job that is to wait outside its lanes."""
-        waiting = self._expected[owner] + sum(lane.queued_by[owner] for lane in self.lanes)
+        waiting = self._expected[owner] + sum(lane.queued_by(owner) for lane in self.lanes)
         if waiting >= self._max_queued:
             raise queue_full(self.id, waiting)
 

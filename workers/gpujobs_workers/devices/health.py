@@ -12,8 +12,7 @@ from gpujobs_workers.devices.local import LocalDevice
 from gpujobs_workers.ipc import selftest
 from gpujobs_workers.ipc.messages import Measure, RunResult
 from gpujobs_workers.process.worker import Worker
-from gpujobs_workers.scheduling.lane import Lane
-from gpujobs_workers.scheduling.policy import Budget
+from gpujobs_workers.scheduling.call import Call, CallContext
 
 _PROBE_S = 3.0
 _PATIENCE_S = 1.0
@@ -24,20 +23,24 @@ _OWNER = " health"  # Anyone can ask for a check, so checks have a queue of thei
 
 def is_at_work(device: LocalDevice) -> bool:
     """Whether it is in the middle of a job that is within its deadline. A probe would only queue behind that."""
-    lane = device.builtin
-    is_in_job = lane.state == "ready" and lane.running not in (None, selftest.SUM, Measure())
-    return is_in_job and lane.worker is not None and _pulse(lane.worker) is not None
+    primary = device.primary
+    is_in_job = primary.state == "ready" and primary.running not in (None, selftest.SUM, Measure())
+    return is_in_job and primary.worker is not None and _pulse(primary.worker) is not None
 
 
 async def probe(device: LocalDevice) -> None:
     """Do real work now, and raise unless it comes out right. Beside a long job, another worker does it."""
-    if device.builtin.state in ("starting", "restarting"):
-        raise DeviceUnavailable(f"{device.id} is {device.builtin.state}")
+    if device.state in ("starting", "restarting"):
+        raise DeviceUnavailable(f"{device.id} is {device.state}")
     try:
         try:
-            await _add(device.builtin, _PATIENCE_S)
+            await _add(device, _PATIENCE_S)
         except (QueueFull, QueueTimeout):
-            await (_add(device.probe_lane, _PROBE_START_S) if is_at_work(device) else _add(device.builtin, _PROBE_S))
+            if is_at_work(device):
+                device.secondary.start()
+                await _add(device, _PROBE_START_S, needs_primary=False)
+            else:
+                await _add(device, _PROBE_S)
     except (QueueFull, QueueTimeout, Timeout):
         raise DeviceUnavailable(f"{device.id} did not answer within {_PROBE_S:g} s") from None
     except Error as error:
@@ -53,25 +56,28 @@ async def watch(device: LocalDevice, interval_s: float) -> None:
     while True:
         await asyncio.sleep(interval_s)
         now = time.monotonic()
+        busy = {transport.worker for transport in device.transports if transport.in_flight}
         for _, worker in device.workers:
             pulse = _pulse(worker)
-            is_excused = pulse is not None and not (worker.is_in_call and must_be_busy)
+            is_excused = pulse is not None and not (worker in busy and must_be_busy)
             if is_excused or worker not in pulses or pulses[worker][0] != (pulse, worker.calls):
                 pulses[worker] = (pulse, worker.calls), now
             elif now - pulses[worker][1] >= silence_s:
                 worker.kill(WorkerLost(f"the worker did nothing for {silence_s:g} s, so it was taken for hung"))
-        if device.builtin.state == "ready" and device.builtin.idle_s >= interval_s / 2:
+        if device.state == "ready" and device.primary.idle_s >= interval_s / 2:
             with contextlib.suppress(Error):
-                await _add(device.builtin, _PROBE_S)
+                await _add(device, _PROBE_S)
 
 
-async def _add(lane: Lane, patience_s: float) -> None:
+async def _add(device: LocalDevice, patience_s: float, *, needs_primary: bool = True) -> None:
     body, expected = selftest.draw_sum()
-    _, answer = await lane.call(selftest.SUM, [b"", body, b""], RunResult, Budget(_PROBE_S, patience_s, _OWNER))
-    if answer.data != expected:
-        wrong = DeviceUnavailable(f"{lane.name} got a sum wrong")
-        if lane.worker:
-            lane.worker.kill(wrong)
+    call = Call(selftest.SUM, CallContext(_PROBE_S, patience_s, _OWNER), [b"", body, b""])
+    call.needs_primary = needs_primary
+    _, reply = await device.builtin.call(call, RunResult)
+    if reply.data != expected:
+        wrong = DeviceUnavailable(f"{device.id} got a sum wrong")
+        if worker := (device.primary if needs_primary else device.secondary).worker:
+            worker.kill(wrong)
         raise wrong
 
 

@@ -12,8 +12,8 @@ from gpujobs_workers.arrays.storage import Storage
 from gpujobs_workers.devices.device import Condition, Device
 from gpujobs_workers.devices.spec import DeviceSpec, preference
 from gpujobs_workers.memory.buffers import ResourceScope
-from gpujobs_workers.scheduling.execution import Code, Execution
-from gpujobs_workers.scheduling.policy import Budget
+from gpujobs_workers.scheduling.call import CallContext
+from gpujobs_workers.scheduling.execution import BoundPlan, Execution
 
 D = TypeVar("D", bound=Device)
 
@@ -67,7 +67,7 @@ class DeviceManager(ABC, Generic[D]):
         """Ahead of the array's first job there."""
 
     @abstractmethod
-    def execution(self, device: D, resources: ResourceScope, budget: Budget, code: Code) -> Execution: ...
+    def execution(self, device: D, bound: BoundPlan, resources: ResourceScope, context: CallContext) -> Execution: ...
 
 
 class _Numbered(NamedTuple):

@@ -20,9 +20,10 @@ from gpujobs_workers.ipc.messages import Discover, Discovered
 from gpujobs_workers.memory.buffers import ResourceScope
 from gpujobs_workers.process.start import call_once
 from gpujobs_workers.process.worker import Worker
-from gpujobs_workers.scheduling.execution import Code
+from gpujobs_workers.scheduling.call import CallContext
+from gpujobs_workers.scheduling.execution import BoundPlan
 from gpujobs_workers.scheduling.local_execution import LocalExecution
-from gpujobs_workers.scheduling.policy import Budget, Policy
+from gpujobs_workers.scheduling.policy import Policy
 
 
 def _hardware(spec: DeviceSpec) -> str:
@@ -53,7 +54,7 @@ class Supervisor(DeviceManager[LocalDevice]):
         cards: defaultdict[str, PhysicalDevice] = defaultdict(PhysicalDevice)
         self.devices = [LocalDevice(name, spec, self._policy, cards[_hardware(spec)]) for name, spec in specs.items()]
         for device in self.devices:
-            device.builtin.start(self._scouts.pop(device.backend, None))
+            device.primary.start(self._scouts.pop(device.backend, None))
             self._timers.append(asyncio.create_task(health.watch(device, self._policy.health_interval_s)))
         self._dismiss_scouts()
         self._telemetry.follow(specs.values())
@@ -61,13 +62,13 @@ class Supervisor(DeviceManager[LocalDevice]):
 
     async def settled(self) -> None:
         for device in self.devices:
-            await device.builtin.settled()
+            await device.primary.settled()
 
     async def close(self) -> None:
         for timer in self._timers:
             timer.cancel()
         self._dismiss_scouts()
-        await asyncio.gather(self._telemetry.lane.close(), *(each.close() for each in self.devices))
+        await asyncio.gather(self._telemetry.transport.close(), *(each.close() for each in self.devices))
 
     async def refresh(self, devices: Iterable[LocalDevice]) -> None:
         await asyncio.gather(self._telemetry.refresh(), *(device.refresh() for device in devices))
@@ -75,7 +76,7 @@ class Supervisor(DeviceManager[LocalDevice]):
     def condition(self, device: LocalDevice) -> Condition:
         return Condition(
             state=device.state,
-            failure=device.builtin.failure,
+            failure=device.primary.failure,
             restarts=device.restarts,
             last_fault=device.last_fault,
             faulty_owner=device.faulty_owner,
@@ -92,14 +93,17 @@ class Supervisor(DeviceManager[LocalDevice]):
             await health.probe(device)
 
     def nearness(self, device: LocalDevice, arrays: Sequence[Storage]) -> tuple[int, int]:
-        # Every CPU device reads the same memory.
-        return sum(each.type.nbytes for each in arrays if device in each.copies and device.type != "cpu"), 0
+        if device.type == "cpu":  # Every CPU device reads the same memory.
+            return 0, 0
+        return sum([storage.type.nbytes for storage in arrays if device in storage.copies]), 0
 
     async def place(self, device: LocalDevice, storage: Storage) -> None:
         await self.residency.place(storage, device)
 
-    def execution(self, device: LocalDevice, resources: ResourceScope, budget: Budget, code: Code) -> LocalExecution:
-        return LocalExecution(self.residency, device, resources, budget, code)
+    def execution(
+        self, device: LocalDevice, bound: BoundPlan, resources: ResourceScope, context: CallContext
+    ) -> LocalExecution:
+        return LocalExecution(self.residency, device, bound, resources, context)
 
     async def _follow_cards(self) -> None:
         """Xid errors are only heard of by a monitor that is running."""

@@ -7,18 +7,20 @@ from collections.abc import Iterable
 from typing import Any
 
 from gpujobs.core.errors import Error
-from gpujobs_workers.devices.physical import PhysicalDevice
 from gpujobs_workers.devices.spec import DeviceSpec
 from gpujobs_workers.ipc.messages import ReadTelemetry, TelemetryReadings
+from gpujobs_workers.process.transport import ProcessTransport
+from gpujobs_workers.scheduling.call import Call, CallContext
 from gpujobs_workers.scheduling.lane import Lane
-from gpujobs_workers.scheduling.policy import Budget, Policy
+from gpujobs_workers.scheduling.policy import Policy
 
 _FRESH_S, _PATIENCE_S, _LONGEST_S = 1.0, 0.15, 10.0
 
 
 class Telemetry:
     def __init__(self, policy: Policy) -> None:
-        self.lane = Lane("the monitor", "monitor", None, policy, PhysicalDevice())
+        self.transport = ProcessTransport("monitor", policy)
+        self._lane = Lane("the monitor", policy.max_queued, self.transport)
         self._readings: dict[str, dict[str, Any]] = {}
         self._uuids: list[str] = []
         self._reading: asyncio.Task[None] | None = None
@@ -40,7 +42,6 @@ class Telemetry:
     async def _read(self) -> None:
         readings = {}  # None are better than old ones.
         with contextlib.suppress(Error):
-            readings = (await self.lane.call(ReadTelemetry(self._uuids), [], TelemetryReadings, Budget(_LONGEST_S)))[
-                0
-            ].cards
+            call = Call(ReadTelemetry(self._uuids), CallContext(_LONGEST_S))
+            readings = (await self._lane.call(call, TelemetryReadings))[0].cards
         self._readings, self._reading = readings, None

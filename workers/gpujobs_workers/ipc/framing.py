@@ -1,7 +1,7 @@
-"""How messages travel: as MessagePack behind a length, over a Unix socket.
+"""How messages travel: as frames of MessagePack behind a length, over a Unix socket.
 
-The front end sends one call and waits for its reply. Bulk data does not travel here: a call names
-handles, whose descriptors the worker adopts when it first needs them.
+A frame holds several calls or several replies, and replies come in the order of their calls. Bulk data does not travel
+here: a call names handles, whose descriptors the worker adopts when it first needs them.
 """
 
 import struct
@@ -19,7 +19,7 @@ INLINE_BYTES = 64 * 1024
 """Up to this size, copying bytes through the socket is quicker than sharing them."""
 
 
-class Shared(Struct, array_like=True):
+class Shared(Struct, array_like=True, gc=False):
     """Bytes of a file that the worker has adopted."""
 
     id: int
@@ -30,34 +30,38 @@ class Shared(Struct, array_like=True):
     """Whether it comes from a pool, which makes it worth pinning."""
 
 
-class CallFrame(Message):
+class SentCall(Struct, array_like=True, gc=False):
+    number: int
+    """The worker notes this in its transcript when it starts the call."""
     request: Request
     blocks: list[bytes | Shared]
 
 
+class SentReply(Struct, array_like=True, gc=False):
+    result: Result
+    data: bytes | None
+    """None if it is large, and in the last descriptor that comes with the frame."""
+
+
+class Calls(Message):
+    calls: list[SentCall]
+
+
 class Adopt(Message):
-    """The descriptors that come with this message are these handles'. There is no reply."""
+    """The descriptors that come with this frame belong to these handles. There is no reply."""
 
     ids: list[int]
 
 
 class Forget(Message):
-    """Let go of these handles. There is no reply."""
+    """The worker can let go of these handles, once it has done the calls before. There is no reply."""
 
     ids: list[int]
-
-
-class ReplyFrame(Message):
-    result: Result
-    data: bytes | None
-    """None if it is large, and in the last descriptor that comes with the reply."""
 
 
 _encoder = msgspec.msgpack.Encoder()
 
 
-def frame(message: Message) -> bytearray:
-    framed = bytearray(LENGTH.size)
-    _encoder.encode_into(message, framed, LENGTH.size)
-    LENGTH.pack_into(framed, 0, len(framed) - LENGTH.size)
-    return framed
+def frame(content: object, encoder: msgspec.msgpack.Encoder = _encoder) -> bytes:
+    encoded = encoder.encode(content)
+    return LENGTH.pack(len(encoded)) + encoded

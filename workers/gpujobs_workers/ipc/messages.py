@@ -9,6 +9,7 @@ from gpujobs.core.errors import ERRORS, Error, Phase
 from gpujobs.core.graph import Input, TensorType
 from gpujobs.core.inference import InferenceCall, InferenceResult
 from gpujobs.core.models import Interface, Shapes, Text
+from gpujobs.core.options import JobOptions
 from gpujobs.core.programs import Contents, Program
 from gpujobs.core.records import Encoding, Unavailable
 from gpujobs_workers.devices.spec import DeviceSpec
@@ -18,7 +19,7 @@ LONGEST_BINARY = 48 << 20
 Duration = Annotated[float, Meta(ge=0, le=1e12)]
 
 
-class Message(Struct, array_like=True, tag=True):
+class Message(Struct, array_like=True, tag=True, gc=False):
     pass
 
 
@@ -116,8 +117,6 @@ class Run(Message):
     """Their handles."""
     job: str = ""
     """Its id, by which a later plan of the same job finds the results of models that have run."""
-    count: int = 1
-    """The body is this many of one length, and the graph is run on each."""
 
 
 class Printed(Struct, array_like=True):
@@ -165,9 +164,11 @@ class Check(Message):
 
 
 class CheckedJob(Message):
-    spec: JobSpec | None
-    plan: Plan | None
-    array_ids: frozenset[str] = frozenset()
+    array_ids: list[str]
+    options: JobOptions
+    spec: JobSpec | None = None
+    """None if the types of those arrays are needed first."""
+    plan: Plan | None = None
 
 
 class CheckArray(Message):

@@ -21,6 +21,10 @@ class Admission:
     def used_bytes(self) -> int:
         return self.used_by.total()
 
+    def notify(self) -> None:
+        self.freed.set()
+        self.freed = asyncio.Event()
+
 
 class Account:
     """One request's. It is charged as its bytes come, so all could be stuck half-way: one at a time may overdraw."""
@@ -29,6 +33,12 @@ class Account:
         self._admission = admission
         self._owner = owner
         self._nbytes = 0
+        self._is_awaited = False
+
+    def expedite(self) -> None:
+        """Stop making this request wait. Others wait for its result, and may hold the memory that it needs."""
+        self._is_awaited = True
+        self._admission.notify()
 
     async def admit(self, nbytes: int) -> None:
         while not self.try_to_admit(nbytes):
@@ -37,7 +47,7 @@ class Account:
     def try_to_admit(self, nbytes: int) -> bool:
         if not self._has_room(nbytes):
             return False
-        if not self._fits(nbytes):
+        if not self._fits(nbytes) and self._admission.overdrawn is None:
             self._admission.overdrawn = self
         self.charge(nbytes)
         return True
@@ -64,11 +74,10 @@ class Account:
             self.charge(-nbytes)
             if admission.overdrawn is self and (not self._nbytes or admission.used_bytes <= admission.most_bytes):
                 admission.overdrawn = None
-            admission.freed.set()
-            admission.freed = asyncio.Event()
+            admission.notify()
 
     def _has_room(self, nbytes: int) -> bool:
-        return self._fits(nbytes) or self._admission.overdrawn in (None, self)
+        return self._fits(nbytes) or self._admission.overdrawn in (None, self) or self._is_awaited
 
     def _fits(self, nbytes: int) -> bool:
         admission = self._admission

@@ -14,7 +14,6 @@ import os
 import resource
 import weakref
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
 from gpujobs.core.errors import QueueFull
@@ -87,9 +86,12 @@ class Handle:
         for notify in self.on_close:
             notify(self.id)
         self.on_close.clear()
-        # Unmapping and freeing gigabytes takes a good part of a second.
-        loop = asyncio.get_running_loop()
-        loop.call_soon(loop.run_in_executor, None, self._free)
+        if self._has_bytes():  # Unmapping and freeing gigabytes takes a good part of a second.
+            loop = asyncio.get_running_loop()
+            loop.call_soon(loop.run_in_executor, None, self._free)
+
+    def _has_bytes(self) -> bool:
+        return self.fd is not None
 
     def _rest(self) -> None:
         """Nothing is using it for now."""
@@ -138,13 +140,15 @@ class Buffer(Mapped):
             self.close()
 
 
-@dataclass(frozen=True)
 class Window:
     """Bytes of a handle's file, to be read only."""
 
-    handle: Handle
-    start: int
-    size: int
+    __slots__ = ("handle", "size", "start")
+
+    def __init__(self, handle: Handle, start: int, size: int) -> None:
+        self.handle = handle
+        self.start = start
+        self.size = size
 
     def __len__(self) -> int:
         return self.size
@@ -162,7 +166,7 @@ Block = bytes | bytearray | Buffer | Window
 
 
 def view_of(block: Block) -> memoryview:
-    return block.view if isinstance(block, Buffer | Window) else memoryview(block)
+    return block.view if isinstance(block, (Buffer, Window)) else memoryview(block)
 
 
 def part_of(block: Block, start: int, size: int) -> Block:
@@ -223,13 +227,20 @@ class BufferPool:
 class ResourceScope:
     """What one request uses, to be released together."""
 
-    def __init__(self, pool: BufferPool, owner: str, *, is_for_jobs: bool = True) -> None:
+    __slots__ = ("_account", "_held", "_is_for_jobs", "_pool", "owner")
+
+    def __init__(self, pool: BufferPool, owner: str, is_for_jobs: bool = True) -> None:
         self.owner = owner
-        # An array on its way to being stored must not lie where a kernel has been.
-        self._kind = owner if is_for_jobs else f"{owner} transfers"
+        self._is_for_jobs = is_for_jobs
         self._pool = pool
-        self.account = Account(pool.admission, owner)
+        self._account: Account | None = None
         self._held: list[tuple[Callable[[Any], object], Any]] = []
+
+    @property
+    def account(self) -> Account:
+        if self._account is None:
+            self._account = Account(self._pool.admission, self.owner)
+        return self._account
 
     def __enter__(self) -> Self:
         return self
@@ -238,7 +249,9 @@ class ResourceScope:
         self.release()
 
     def take(self, size: int) -> Buffer:
-        return self.defer(Buffer.release, self._pool.take(self._kind, size))
+        # An array on its way to being stored must not lie where a kernel has been.
+        user = self.owner if self._is_for_jobs else f"{self.owner} transfers"
+        return self.defer(Buffer.release, self._pool.take(user, size))
 
     def adopt(self, block: Block) -> Block:
         return self.defer(release, block)
@@ -252,12 +265,15 @@ class ResourceScope:
         return held
 
     def release(self, but: Block | None = None) -> None:
-        entries, self._held = self._held, [entry for entry in self._held if entry[1] is but]
-        for let_go, held in entries:
-            if held is not but:
-                let_go(held)
-        if but is None:
-            self.account.refund()
+        if entries := self._held:
+            self._held = []
+            for let_go, held in entries:
+                if held is but:
+                    self._held.append((let_go, held))
+                else:
+                    let_go(held)
+        if but is None and self._account:
+            self._account.refund()
 
 
 def _capacity(size: int) -> int:

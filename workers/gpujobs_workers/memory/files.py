@@ -37,6 +37,9 @@ class File(Handle):
         place = f"{self.path.parent.name}/{self.path.name}"
         return DataLost(f"{name} is lost: {place} in the data directory {fault}; restore that file, or delete this")
 
+    def _has_bytes(self) -> bool:
+        return True
+
     def _rest(self) -> None:
         if self.fd is not None:
             os.close(self.fd)

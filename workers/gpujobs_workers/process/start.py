@@ -41,7 +41,7 @@ async def call_once(worker: Worker, request: Request, expected: type[R], timeout
     late = DeviceUnavailable(f"the worker did not start within {timeout_s:g} s")
     deadline = asyncio.get_running_loop().call_later(timeout_s, worker.kill, late)
     try:
-        result = (await worker.call(request)).result
+        result = await worker.ask(request)
     except WorkerExit as end:
         raise DeviceUnavailable(f"{end}{end.last_words}") from None
     finally:

@@ -10,15 +10,10 @@ from gpujobs.core.errors import BuildFailed, Error, KernelFault, Phase, Timeout,
 from gpujobs_workers.ipc.messages import Build, Load, Request, Run
 from gpujobs_workers.memory.buffers import Block
 from gpujobs_workers.process.worker import Worker, WorkerExit
-from gpujobs_workers.scheduling.policy import Budget
 
 _POLL_S = 0.02
 _COPIES_OF_A_MODEL = 4
 """Its bytes, their parsed form, its tensors, and those rearranged for the processor."""
-
-
-def limit_time(worker: Worker, budget: Budget, phase: Phase | None) -> asyncio.TimerHandle:
-    return asyncio.get_running_loop().call_later(budget.timeout_s - budget.worked_s, _overdue, worker, budget, phase)
 
 
 async def limit_memory(worker: Worker, request: Build | Load, blocks: Sequence[Block], most_bytes: int) -> None:
@@ -57,6 +52,6 @@ def _private_bytes(process: psutil.Process) -> int:
     return memory.rss - memory.shared
 
 
-def _overdue(worker: Worker, budget: Budget, phase: Phase | None) -> None:
-    reason = f"no result after {budget.timeout_s:g} s, so the worker was stopped; a job sets that limit with timeout_s"
-    worker.kill(Timeout(reason, phase=phase))
+def timed_out(timeout_s: float, request: Request) -> Timeout:
+    reason = f"no result after {timeout_s:g} s, so the worker was stopped; a job sets that limit with timeout_s"
+    return Timeout(reason, phase=phase_of(request))

@@ -9,23 +9,24 @@ import signal
 import socket
 import sys
 import tempfile
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any
 
-from gpujobs.core.errors import Error, Timeout, WorkerLost
+import msgspec
+
+from gpujobs.core.errors import Error, WorkerLost
 from gpujobs.core.records import Role
-from gpujobs_workers.cancelling import to_the_end
-from gpujobs_workers.ipc.framing import FDS_IN_MESSAGE, Adopt, CallFrame, Forget, ReplyFrame, Shared
+from gpujobs_workers.ipc.framing import FDS_IN_MESSAGE, Adopt, Calls, Forget, SentCall, SentReply, Shared, frame
 from gpujobs_workers.ipc.link import Link
-from gpujobs_workers.ipc.messages import LONGEST_BINARY, Failed, HoldDevice, Proceed, Request, Result, Run
-from gpujobs_workers.ipc.transcript import new_transcript, noted_step, take_transcript
-from gpujobs_workers.memory.buffers import Block, Buffer, Handle, Window, most_open_files, release
+from gpujobs_workers.ipc.messages import LONGEST_BINARY, Request, Result
+from gpujobs_workers.ipc.transcript import Progress, new_transcript, read_progress, take_transcript
+from gpujobs_workers.memory.buffers import Buffer, Handle, Window, most_open_files
 from gpujobs_workers.paths import without_paths
 from gpujobs_workers.process.spawn import Site, Tether, spawn
+from gpujobs_workers.scheduling.call import Call
 
 _LONGEST_USER_REPLY = LONGEST_BINARY + (16 << 20)
-_GRACE_S = 0.5
 _REAP_S = 10
 
 
@@ -34,12 +35,10 @@ class WorkerExit(Exception):
     """How a worker ended."""
 
     returncode: int | None
-    step: int | None
-    """Whose kernel was running."""
+    progress: Progress
     transcript: str
     cause: Error | None
     """Why the front end killed it, if it did."""
-    call_unread: bool
 
     def __str__(self) -> str:
         if self.cause:
@@ -59,15 +58,6 @@ class WorkerExit(Exception):
         return "".join(f": {line}" for line in self.transcript.strip().splitlines()[-1:])
 
 
-class Reply(NamedTuple):
-    result: Result
-    data: Block
-    fds: Sequence[int]
-
-
-Grant = Callable[[HoldDevice], Awaitable[Proceed]]
-
-
 class Worker:
     """Must be created on the event loop's thread: the kernel kills a worker when the thread that started it ends."""
 
@@ -79,12 +69,12 @@ class Worker:
         self.exited: asyncio.Future[WorkerExit] = self._loop.create_future()
         self.on_exit: Callable[[WorkerExit], None] | None = None
         """Called before anything that waits on the worker wakes."""
+        self.on_replies: Callable[[list[SentReply], list[int]], None] = _refuse_replies
+        """It raises `ValueError` for replies that make no sense."""
+        self.alive = True
         self._reaper: asyncio.Task[None] | None = None
-
-        self._idle = asyncio.Event()
-        self._idle.set()
-        self._answer: Reply | None = None
-        self._expected_fds = 0
+        self._encoder = msgspec.msgpack.Encoder(enc_hook=self._describe)
+        self._mentioned: list[Handle] = []
         self._known: dict[int, Handle] = {}
         self._to_forget: list[int] = []
 
@@ -103,90 +93,58 @@ class Worker:
         self.pid = self._process.pid
         self._tether.tie(self.pid)
         longest_reply = _LONGEST_USER_REPLY if role == "user" else sys.maxsize
-        self._link = Link(ours, longest_reply, self._accept, self._lose_link)
+        self._link = Link(ours, longest_reply, lambda *replied: self.on_replies(*replied), self._lose_link)
 
-    @property
-    def alive(self) -> bool:
-        return self._reaper is None
+    def send(self, calls: Sequence[Call]) -> None:
+        """Number the calls, and send them in one write, after the descriptors that they need."""
+        sent = []
+        for call in calls:
+            self.calls += 1
+            call.number = self.calls
+            sent.append(SentCall(self.calls, call.request, call.blocks))  # type: ignore[arg-type]
+            if call.handles:
+                self._mentioned += call.handles
+        framed = frame(Calls(sent), self._encoder)
+        if self._mentioned:
+            self._introduce(self._mentioned)
+            self._mentioned.clear()
+        self._link.send(framed)
 
-    @property
-    def is_in_call(self) -> bool:
-        return not self._idle.is_set()
+    async def ask(self, request: Request) -> Result:
+        """Make one call to a worker that has no lane yet. This raises `WorkerExit` if the worker ends first."""
+        replied: asyncio.Future[Result] = self._loop.create_future()
 
-    async def call(
-        self, request: Request, blocks: Sequence[Block] = (), handles: Sequence[Handle] = (), grant: Grant | None = None
-    ) -> Reply:
-        """Raises `WorkerExit` if the worker ends first. It has always finished with the blocks."""
-        self._expected_fds = sum(each.shared for each in request.keeping) if isinstance(request, Run) else 0
-        try:
-            answer = await self._exchange(request, blocks, handles)
-            while isinstance(answer.result, HoldDevice) and grant:
-                answer = await self._exchange(await grant(answer.result), (), ())
-        except asyncio.CancelledError:
-            await to_the_end(self._abandon())
-            raise
-        self._answer = None
-        return answer
+        def accept(replies: list[SentReply], fds: list[int]) -> None:
+            if len(replies) != 1 or fds:
+                _refuse_replies(replies, fds)
+            self.on_replies = _refuse_replies
+            replied.set_result(replies[0].result)
 
-    def kill(self, cause: Error | None, *, call_unread: bool = False) -> None:
+        self.on_replies = accept
+        self.tell(request)
+        either: list[asyncio.Future[Any]] = [replied, self.exited]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        if not replied.done():
+            raise self.exited.result()
+        return replied.result()
+
+    def tell(self, request: Request) -> None:
+        """Send a message that is not one of a lane's calls."""
+        self._link.send(frame(Calls([SentCall(0, request, [])])))
+
+    def kill(self, cause: Error | None) -> None:
         """A running kernel cannot be interrupted, so the process has to go, and anything that it started."""
         if self.alive:
+            self.alive = False
             self._link.stop()
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self.pid, signal.SIGKILL)
-            self._reaper = self._loop.create_task(self._reap(cause, call_unread))
+            self._reaper = self._loop.create_task(self._reap(cause))
 
-    async def _exchange(self, request: Request, blocks: Sequence[Block], handles: Sequence[Handle]) -> Reply:
-        self._answer = None
-        if self.alive:
-            self._idle.clear()
-            self.calls += 1
-            files = [b.handle if isinstance(b, Window) else b for b in blocks if not isinstance(b, (bytes, bytearray))]
-            if files or handles:
-                self._introduce([*files, *handles])
-            if self.alive:
-                self._link.send(CallFrame(request, list(map(_describe, blocks))))
-            await self._idle.wait()
-        if self._answer is None:
-            raise await asyncio.shield(self.exited)
-        return self._answer
+    def _lose_link(self, fault: str | None) -> None:
+        self.kill(WorkerLost(f"the worker was stopped because {fault}") if fault else None)
 
-    async def _abandon(self) -> None:
-        """Most calls are about to finish anyway, and a new worker would keep everybody waiting."""
-        cause = WorkerLost("the worker was stopped because its job was cancelled")
-        deadline = self._loop.call_later(_GRACE_S, self.kill, cause)
-        await self._idle.wait()
-        deadline.cancel()
-        answer, self._answer = self._answer, None
-        if answer:
-            release(answer.data)
-            for fd in answer.fds:
-                os.close(fd)
-        match answer and answer.result:
-            case Failed(fatal=True) as failed:
-                self.kill(failed.to_error())
-            case None | HoldDevice():
-                self.kill(cause)
-            case _:
-                return
-        await asyncio.shield(self.exited)
-
-    def _accept(self, reply: ReplyFrame, fds: list[int]) -> None:
-        has_file = reply.data is None
-        if self._idle.is_set() or (has_file and self.role != "converter"):
-            raise ValueError("it was not asked for")
-        if len(fds) != (0 if isinstance(reply.result, Failed | HoldDevice) else self._expected_fds + has_file):
-            raise ValueError(f"it has {len(fds)} descriptors")
-        self._answer = Reply(reply.result, Buffer(fds.pop()) if reply.data is None else reply.data, fds)
-        self._idle.set()
-        self._send_forgotten()
-
-    def _lose_link(self, fault: str | None, unread: bool) -> None:
-        self.kill(
-            WorkerLost(f"the worker sent a reply that makes no sense: {fault}") if fault else None, call_unread=unread
-        )
-
-    async def _reap(self, cause: Error | None, call_unread: bool) -> None:
+    async def _reap(self, cause: Error | None) -> None:
         give_up = self._loop.time() + _REAP_S  # A process can be stuck in a driver for good.
         while self._process.poll() is None and self._loop.time() < give_up:
             await asyncio.sleep(0.002)
@@ -194,56 +152,56 @@ class Worker:
             handle.on_close.discard(self._forget)
         self._known.clear()
         self._link.close()
-        step, is_loading = noted_step(self._transcript)
+        progress = read_progress(self._transcript)
         transcript = without_paths(take_transcript(self._transcript), self._scratch)
-        if is_loading and isinstance(cause, Timeout):
-            cause = Timeout(f"the model had to be loaded first, and there was {cause.reason}", phase="build")
         os.close(self._transcript)
         self._tether.cut()
-        end = WorkerExit(self._process.returncode, step, transcript, cause, call_unread)
+        end = WorkerExit(self._process.returncode, progress, transcript, cause)
         if self.on_exit:
             self.on_exit(end)
         self.exited.set_result(end)
-        self._idle.set()
         await asyncio.to_thread(shutil.rmtree, self._scratch, ignore_errors=True)
 
+    def _describe(self, block: object) -> Shared:
+        """Encode a block that is too large to send, and note that the worker will need its handle."""
+        if isinstance(block, Buffer):
+            self._mentioned.append(block)
+            return Shared(block.id, 0, block.size, writable=True, reused=block.pool is not None)
+        assert isinstance(block, Window)
+        self._mentioned.append(block.handle)
+        return Shared(block.handle.id, block.start, block.size, writable=False, reused=False)
+
     def _introduce(self, handles: Sequence[Handle]) -> None:
-        new = {handle.id: handle for handle in handles if handle.id not in self._known}
-        self._known |= new
-        in_use = {handle.id for handle in handles}
-        for handle_id in in_use:  # The most recently used go last.
-            self._known[handle_id] = self._known.pop(handle_id)
-        if new and (excess := len(self._known) - max(most_open_files(), len(in_use))) > 0:
-            for handle in list(itertools.islice(self._known.values(), excess)):
-                handle.on_close.discard(self._forget)
-                self._forget(handle.id)
-            self._send_forgotten()
-        for handle in new.values():
+        known, new = self._known, []
+        for handle in handles:  # The most recently used go last.
+            if known.pop(handle.id, None) is None:
+                new.append(handle)
+            known[handle.id] = handle
+        if not new:
+            return
+        excess = len(known) - max(most_open_files(), len(handles))
+        for handle in list(itertools.islice(known.values(), max(excess, 0))):
+            handle.on_close.discard(self._forget)
+            self._forget(handle.id)
+        self._send_forgotten()
+        for handle in new:
             handle.on_close.add(self._forget)
-        pairs = [(handle.id, handle.fd) for handle in new.values() if handle.fd is not None]
+        pairs = [(handle.id, handle.fd) for handle in new if handle.fd is not None]
         for start in range(0, len(pairs), FDS_IN_MESSAGE):
             batch = dict(pairs[start : start + FDS_IN_MESSAGE])
-            if self.alive:
-                self._link.send(Adopt(list(batch)), list(batch.values()))
+            self._link.send(frame(Adopt(list(batch))), list(batch.values()))
 
     def _forget(self, handle: int) -> None:
         del self._known[handle]
+        if not self._to_forget:
+            self._loop.call_soon(self._send_forgotten)
         self._to_forget.append(handle)
-        # Nothing may be sent behind a call: at a death, unread bytes have to mean that the call never started.
-        if self._idle.is_set():
-            self._send_forgotten()
 
     def _send_forgotten(self) -> None:
-        if self._to_forget and self.alive:
-            ids, self._to_forget = self._to_forget, []
-            self._link.send(Forget(ids))
+        if self._to_forget:
+            self._link.send(frame(Forget(self._to_forget)))
+            self._to_forget = []
 
 
-def _describe(block: Block) -> bytes | Shared:
-    if isinstance(block, bytes):
-        return block
-    if isinstance(block, Buffer):
-        return Shared(block.id, 0, block.size, writable=True, reused=block.pool is not None)
-    if isinstance(block, Window):
-        return Shared(block.handle.id, block.start, block.size, writable=False, reused=False)
-    return bytes(block)
+def _refuse_replies(replies: list[SentReply], fds: list[int]) -> None:
+    raise ValueError("it was not asked for")

@@ -16,9 +16,9 @@ from gpujobs_workers.ipc.framing import (
     INLINE_BYTES,
     LENGTH,
     Adopt,
-    CallFrame,
+    Calls,
     Forget,
-    ReplyFrame,
+    SentReply,
     Shared,
     frame,
 )
@@ -28,6 +28,10 @@ from gpujobs_workers.runtime.pages import isolated_file
 
 Pin = Callable[[memoryview], Callable[[], None] | None]
 """Prepares memory for a device's transfers, and returns what undoes that."""
+ReceivedCall = tuple[int, Request, list[memoryview]]
+"""A call's number, request and blocks."""
+
+_ROOM_FOR_FDS = socket.CMSG_SPACE(4 * FDS_IN_MESSAGE)
 
 
 class Channel:
@@ -41,39 +45,61 @@ class Channel:
         self._socket = connection
         self._poll = select.poll()
         self._poll.register(connection, select.POLLIN)
-        self._decoder = msgspec.msgpack.Decoder(CallFrame | Adopt | Forget)
+        self._decoder = msgspec.msgpack.Decoder(Calls | Adopt | Forget)
         self._landing = memoryview(bytearray(4 * INLINE_BYTES))
         self._received = bytearray()
+        self._replies: list[SentReply] = []
+        self._forgotten: list[int] = []
         self._arrived: deque[int] = deque()
         self._views: dict[int, memoryview] = {}
         self._unpins: dict[int, Callable[[], None]] = {}
 
-    def receive(self) -> tuple[Request, list[memoryview]] | None:
-        """The next call, or None when the front end has gone."""
-        while self._fill(LENGTH.size) and self._fill(end := LENGTH.size + LENGTH.unpack_from(self._received)[0]):
-            message = self._decoder.decode(self._received[LENGTH.size : end])
-            del self._received[:end]
-            match message:
-                case CallFrame():
-                    return message.request, [self._open(block) for block in message.blocks]
-                case Adopt():
-                    self.descriptors |= {handle: self._arrived.popleft() for handle in message.ids}
-                case Forget():
-                    self._forget(message.ids)
-        return None
+    def receive(self) -> list[ReceivedCall]:
+        """Wait for calls, and return all that have arrived. There are none once the front end has gone."""
+        calls: list[ReceivedCall] = []
+        received = self._received
+        while not calls or (self._has_frame() and not self._forgotten):
+            if self._forgotten:
+                self._forget()
+            if not (self._fill(LENGTH.size) and self._fill(end := LENGTH.size + LENGTH.unpack_from(received)[0])):
+                break
+            message = self._decoder.decode(received[LENGTH.size : end])
+            del received[:end]
+            if isinstance(message, Calls):
+                calls += [(call.number, call.request, list(map(self._open, call.blocks))) for call in message.calls]
+            elif isinstance(message, Adopt):
+                self.descriptors |= {handle: self._arrived.popleft() for handle in message.ids}
+            else:
+                self._forgotten = message.ids
+        return calls
 
-    def reply(self, result: Result, data: bytes | bytearray = b"", fds: Sequence[int] = ()) -> None:
-        """The descriptors are handed over, and closed here."""
+    def add_reply(self, result: Result, data: bytes | bytearray = b"", fds: Sequence[int] = ()) -> None:
+        """Queue a reply for the next `flush`. One with descriptors is sent at once, and they are closed here."""
         if is_large := len(data) > INLINE_BYTES:
             fds = [*fds, new_memfd("reply")]
             with os.fdopen(fds[-1], "wb", closefd=False) as file:
                 file.write(data)
-        framed = frame(ReplyFrame(result, None if is_large else bytes(data)))
-        sent = socket.send_fds(self._socket, [framed], fds) if fds else 0
-        if sent < len(framed):
-            self._socket.sendall(memoryview(framed)[sent:])
-        for fd in fds:
-            os.close(fd)
+        self._replies.append(SentReply(result, None if is_large else data))  # type: ignore[arg-type]
+        if fds:
+            self.flush(fds)
+
+    def reply(self, result: Result) -> None:
+        self.add_reply(result)
+        self.flush()
+
+    def flush(self, fds: Sequence[int] = ()) -> None:
+        if self._replies:
+            framed = frame(self._replies)
+            self._replies = []
+            sent = socket.send_fds(self._socket, [framed], fds) if fds else 0
+            if sent < len(framed):
+                self._socket.sendall(memoryview(framed)[sent:])
+            for fd in fds:
+                os.close(fd)
+
+    def _has_frame(self) -> bool:
+        received = self._received
+        return len(received) >= LENGTH.size and len(received) >= LENGTH.size + LENGTH.unpack_from(received)[0]
 
     def _fill(self, size: int) -> bool:
         while len(self._received) < size:
@@ -81,8 +107,7 @@ class Channel:
                 until = time.monotonic() + POLL_S
                 while not self._poll.poll(0) and time.monotonic() < until:
                     os.sched_yield()
-            room = socket.CMSG_SPACE(4 * FDS_IN_MESSAGE)
-            count, ancillary, _, _ = self._socket.recvmsg_into([self._landing], room, socket.MSG_CMSG_CLOEXEC)
+            count, ancillary, _, _ = self._socket.recvmsg_into([self._landing], _ROOM_FOR_FDS, socket.MSG_CMSG_CLOEXEC)
             if not count:
                 return False
             self._received += self._landing[:count]
@@ -108,7 +133,8 @@ class Channel:
             return isolated_file(fd)
         return memoryview(mmap.mmap(fd, 0, access=mmap.ACCESS_WRITE if block.writable else mmap.ACCESS_READ))
 
-    def _forget(self, handles: Sequence[int]) -> None:
+    def _forget(self) -> None:
+        handles, self._forgotten = self._forgotten, []
         self.on_forget(handles)
         for handle in handles:
             if handle in self._unpins:

@@ -1,40 +1,64 @@
 """One run of a graph, in a worker."""
 
+import functools
 import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpujobs.core.dtypes import Array
-from gpujobs.core.graph import FIRST_ARRAY
+from gpujobs.core.graph import FIRST_ARRAY, LITERALS, TensorType
 from gpujobs_workers.ipc.messages import KeepRef, Run, RunResult
 
 
-@dataclass(slots=True)
+class Layout(NamedTuple):
+    """Where a graph's outputs go in their block."""
+
+    types: list[TensorType]
+    starts: list[int]
+    sizes: list[int]
+    nbytes: int
+
+
 class RunContext:
-    run: Run
-    blocks: Sequence[memoryview]
-    """The body, the literals, each stored array's bytes on the host, if it has any, each build, and each model."""
-    outputs: list[Array]
-    """To be filled."""
-    ran: RunResult
-    exported: list[int]
-    """Descriptors of what stays in shared device memory."""
-    passes: list[int] = field(default_factory=list)
-    """Which pass each enclosing `repeat` is in."""
-    inferred: dict[str, Any] = field(default_factory=dict)
-    """By its step's path, what each model gave the first time."""
+    def __init__(self, run: Run, blocks: Sequence[memoryview], layout: Layout, outputs: memoryview | None) -> None:
+        """Without a block for the outputs, they go to `inline`."""
+        self.run = run
+        self.blocks = blocks
+        """The body, the literals, each stored array's bytes on the host if it has any, each build, and each model."""
+        self.layout = layout
+        self.inline = bytearray(layout.nbytes if outputs is None else 0)
+        self.output_block = self.inline if outputs is None else outputs
+        self.ran = RunResult(0, [], [])
+        self.exported: list[int] = []
+        """The descriptors of what stays in shared device memory."""
+        self.passes: list[int] = []
+        """Which pass each enclosing `repeat` is in."""
+
+    @property
+    def outputs(self) -> list[Array]:
+        """Views of the block that is to be filled."""
+        block = memoryview(self.output_block)
+        return [
+            tensor.array_at(block, start) for tensor, start in zip(self.layout.types, self.layout.starts, strict=True)
+        ]
+
+    @functools.cached_property
+    def inferred(self) -> dict[str, Any]:
+        """What each model gave the first time, by its step's path."""
+        return {}
 
     @property
     def staying(self) -> list[KeepRef]:
-        return [each for each in self.run.keeping if each.copy is not None]
+        return [kept for kept in self.run.keeping if kept.copy is not None]
 
     def binary(self, build: str) -> memoryview:
-        return self.blocks[FIRST_ARRAY + len(self.run.arrays) + [each.key for each in self.run.builds].index(build)]
+        return self.blocks[FIRST_ARRAY + len(self.run.arrays) + [ref.key for ref in self.run.builds].index(build)]
 
     def model(self, position: int) -> memoryview:
         return self.blocks[position - len(self.run.models)]
 
-    def entropy(self, seed: int | None) -> list[int]:
-        """What a random step's generator starts from."""
-        return [secrets.randbits(64) if seed is None else seed, *self.passes]
+    def entropy(self, seed_at: int | None) -> list[int]:
+        """What a random step's generator starts from. Its seed, if it has one, is at this byte of the literals."""
+        if seed_at is None:
+            return [secrets.randbits(64), *self.passes]
+        return [int.from_bytes(self.blocks[LITERALS][seed_at : seed_at + 8], "little"), *self.passes]

@@ -16,10 +16,11 @@ def convert(request: messages.Request, blocks: list[memoryview]) -> tuple[messag
         case messages.Check():
             limits = Limits.model_validate(request.limits)
             submission = read_submission(request.content_type, request.query, blocks[0], limits)
-            if submission.array_ids and request.stored is None:
-                return messages.CheckedJob(None, None, submission.array_ids), b""
+            template = submission.template
+            if template.array_ids and request.stored is None:
+                return messages.CheckedJob(template.array_ids, template.options), b""
             spec, plan, literals, _ = check_job(submission, limits, request.resolved, request.stored or {})
-            return messages.CheckedJob(spec, plan), literals
+            return messages.CheckedJob(template.array_ids, template.options, spec, plan), literals
         case messages.CheckArray():
             limits = Limits.model_validate(request.limits)
             stored, sent, source, literals = check_array(

@@ -1,7 +1,6 @@
 """What every backend is to its worker."""
 
 import abc
-import itertools
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -11,11 +10,11 @@ import msgspec
 from cachetools import LRUCache
 
 from gpujobs.core.errors import DeviceBusy, Error, OutOfMemory, Unsupported
-from gpujobs.core.graph import Graph, TensorType, aligned, pack
+from gpujobs.core.graph import Graph, pack
 from gpujobs.core.programs import Program
 from gpujobs_workers.devices.spec import DeviceSpec
-from gpujobs_workers.ipc.messages import Built, Proceed, Run, RunResult, StepTiming
-from gpujobs_workers.runtime.context import RunContext
+from gpujobs_workers.ipc.messages import Built, Proceed, Request, Run, RunResult, StepTiming
+from gpujobs_workers.runtime.context import Layout, RunContext
 from gpujobs_workers.runtime.models import LoadedModels
 
 _CACHED_GRAPH_BYTES = 4 << 20
@@ -25,29 +24,10 @@ _decoder = msgspec.msgpack.Decoder(Graph)
 Routine = Callable[[RunContext], None]
 
 
-class Layout(NamedTuple):
-    """Where a graph's outputs go in their block."""
-
-    types: list[TensorType]
-    starts: list[int]
-    nbytes: int
-    step: int
-    """From one job's to the next's."""
-
-
-class Joint(abc.ABC):
-    """In place of a routine that is called for each body, this does them all."""
-
-    @abc.abstractmethod
-    def run(
-        self, count: int, blocks: Sequence[memoryview], outputs: memoryview, layout: Layout, ran: RunResult
-    ) -> None: ...
-
-
-class _Prepared(NamedTuple):
+class Prepared(NamedTuple):
     weight: int
     layout: Layout
-    routine: Routine | Joint
+    routine: Routine
 
 
 class Engine(abc.ABC):
@@ -65,36 +45,39 @@ class Engine(abc.ABC):
         self.models: LoadedModels
         self.ran: RunResult | None = None
         """The reports so far of the job that is under way."""
-        self._prepared: LRUCache[object, _Prepared] = LRUCache(_CACHED_GRAPH_BYTES, lambda entry: entry.weight)
+        self._prepared: LRUCache[object, Prepared] = LRUCache(_CACHED_GRAPH_BYTES, lambda entry: entry.weight)
 
     def run(
         self, run: Run, blocks: Sequence[memoryview], outputs: memoryview | None
     ) -> tuple[RunResult, bytearray, list[int]]:
         """Without a block for the outputs, they are returned. The last are the descriptors of what stays shared."""
-        key = run.graph, *[(each.to_host, each.copy is None) for each in run.keeping]
-        if (prepared := self._prepared.get(key)) is None:
-            prepared = self._prepared[key] = self._prepare(run)
-        _, layout, routine = prepared
-        inline = bytearray((run.count - 1) * layout.step + layout.nbytes if outputs is None else 0)
-        outputs = memoryview(inline) if outputs is None else outputs
-        ran = self.ran = RunResult(0, [], [])
-        exported: list[int] = []
+        prepared = self.prepared(run)
+        job = RunContext(run, blocks, prepared.layout, outputs)
+        self.ran = job.ran
         try:
-            if isinstance(routine, Joint):
-                routine.run(run.count, blocks, outputs, layout, ran)
-            else:
-                bodies, *others = blocks
-                size = len(bodies) // run.count
-                for number in range(run.count):
-                    body, own = bodies[number * size : (number + 1) * size], outputs[number * layout.step :]
-                    arrays = list(map(TensorType.array_at, layout.types, itertools.repeat(own), layout.starts))
-                    routine(RunContext(run, [body, *others], arrays, ran, exported))
+            prepared.routine(job)
         except Error as error:
             error.phase = error.phase or "run"
             raise
-        return ran, inline, exported
+        return job.ran, job.inline, job.exported
 
-    def _prepare(self, run: Run) -> _Prepared:
+    def run_together(self, calls: Sequence[tuple[Request, list[memoryview]]]) -> list[tuple[RunResult, bytearray]]:
+        """Run as many of the first calls as can share their transfers, and return their results.
+
+        If there are none, or anything goes wrong, the list is empty, and the first call is then run by itself.
+        """
+        return []
+
+    def prepared(self, run: Run) -> Prepared:
+        key = (run.graph, *[(kept.to_host, kept.copy is None) for kept in run.keeping]) if run.keeping else run.graph
+        try:
+            return self._prepared[key]
+        except KeyError:
+            pass
+        prepared = self._prepared[key] = self._prepare(run)
+        return prepared
+
+    def _prepare(self, run: Run) -> Prepared:
         graph = _decoder.decode(run.graph)
         kept = list(zip(graph.kept, run.keeping, strict=True))
         outputs = graph.outputs + [value for value, keeping in kept if keeping.to_host]
@@ -103,10 +86,10 @@ class Engine(abc.ABC):
         types = [graph.types[value] for value in outputs]
         starts, nbytes = pack(types)
         weight = min(len(run.graph) + 4096, _CACHED_GRAPH_BYTES)
-        return _Prepared(weight, Layout(types, starts, nbytes, aligned(nbytes)), routine)
+        return Prepared(weight, Layout(types, starts, [tensor.nbytes for tensor in types], nbytes), routine)
 
     @abc.abstractmethod
-    def prepare(self, graph: Graph) -> Routine | Joint:
+    def prepare(self, graph: Graph) -> Routine:
         """Do once whatever does not depend on the data."""
 
     @abc.abstractmethod

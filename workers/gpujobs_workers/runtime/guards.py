@@ -5,10 +5,12 @@ and canaries what goes near. Unlike a fault on a GPU, they also say which argume
 """
 
 import abc
+import functools
+import struct
 from collections import defaultdict
-from collections.abc import MutableMapping, Sequence
+from collections.abc import Callable, MutableMapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic
+from typing import Any, Generic, NamedTuple
 
 import numpy as np
 
@@ -25,8 +27,11 @@ from gpujobs_kernels.guard import (
     region_bytes,
     start_in_region,
 )
-from gpujobs_kernels.instructions import Passed
+from gpujobs_kernels.instructions import Launch, Passed
 from gpujobs_workers.runtime.primitives import Memory, Primitives
+
+_VERDICT = struct.Struct(f"{len(Verdict._fields)}I")
+_VERDICT_BYTES = _VERDICT.size
 
 
 class Regions(abc.ABC, Generic[Memory]):
@@ -47,6 +52,15 @@ class Guarded(Generic[Memory]):
     memory: Memory
     operands: tuple[Memory, Memory, Memory] | None
     """Of the guard's launches, with the region first. None for a stored array that is read in place."""
+    inspection: Launch | None = None
+
+
+class _Layout(NamedTuple):
+    region_bytes: int
+    start: int
+    nbytes: int
+    laying: Launch
+    inspection: Launch
 
 
 class Guards(Generic[Memory]):
@@ -56,37 +70,43 @@ class Guards(Generic[Memory]):
         self._leased: dict[int, tuple[int, Memory]] = {}
         self._idle: defaultdict[int, list[Memory]] = defaultdict(list)
         self._idle_bytes = 0
-        self._verdicts = engine.allocate(MOST_PARAMETERS * len(Verdict._fields) * 4)
-
+        self._verdicts = engine.allocate(MOST_PARAMETERS * _VERDICT_BYTES)
+        self._verdicts_here = engine.pinned(MOST_PARAMETERS * _VERDICT_BYTES)
+        self._layout = functools.lru_cache(4096)(self._work_out_layout)
         self._kernel = engine.compile(guard_source(engine.target))
         self._try_out()
 
     def lay(self, passed: Passed, slots: MutableMapping[int, Memory]) -> Guarded[Memory]:
         """Give the argument's slot its memory, with its initial values."""
-        target, nbytes = self._engine.target, passed.type.nbytes
         source = None if passed.source is None else slots[passed.source]
         if source is not None and not passed.is_result and self._regions.is_read_only(source):
             slots[passed.guarded] = source
             return Guarded(passed, source, None)
-        region = self._lease(passed.guarded, region_bytes(target, nbytes))
+        layout = self._layout(passed)
+        region = self._lease(passed.guarded, layout.region_bytes)
         operands = region, region if source is None else source, self._verdicts
-        self._engine.launch(self._kernel, guard_launches(target, passed)[0], operands)
-        memory = slots[passed.guarded] = self._engine.part(region, start_in_region(target, nbytes), max(nbytes, 1))
-        return Guarded(passed, memory, operands)
+        self._engine.launch(self._kernel, layout.laying, operands)
+        memory = slots[passed.guarded] = self._engine.part(region, layout.start, layout.nbytes)
+        return Guarded(passed, memory, operands, layout.inspection)
 
-    def inspect(self, step: KernelStep, buffers: Sequence[Guarded[Memory]]) -> None:
+    def inspect(
+        self, step: KernelStep, buffers: Sequence[Guarded[Memory]], before_wait: Callable[[], None] | None
+    ) -> None:
         """Wait for the kernel, and raise `KernelFault` if it changed what is not its own."""
-        engine = self._engine
-        verdicts = np.empty((len(step.arguments), len(Verdict._fields)), np.uint32)
-        guarded = [(each.passed, each.operands) for each in buffers if each.operands]
-        for passed, operands in guarded:
-            engine.launch(self._kernel, guard_launches(engine.target, passed)[1], operands)
+        engine, guarded = self._engine, []
+        for buffer in buffers:
+            if buffer.operands and buffer.inspection:
+                engine.launch(self._kernel, buffer.inspection, buffer.operands)
+                guarded.append(buffer.passed)
         if guarded:
-            engine.download(self._verdicts, verdicts)
+            engine.download(self._verdicts, self._verdicts_here[: len(step.arguments) * _VERDICT_BYTES])
+        if before_wait:
+            before_wait()
         engine.wait()
-        for passed, _ in guarded:
-            if min(verdict := Verdict(*verdicts[passed.position].tolist())) != UNTOUCHED:
-                raise trespass(step, passed, _offset(verdict, passed.type.nbytes))
+        for passed in guarded:
+            distances = _VERDICT.unpack_from(self._verdicts_here.data, passed.position * _VERDICT_BYTES)
+            if min(distances) != UNTOUCHED:
+                raise trespass(step, passed, _offset(Verdict(*distances), passed.type.nbytes))
 
     def release(self, slot: int) -> None:
         if lease := self._leased.pop(slot, None):
@@ -105,6 +125,11 @@ class Guards(Generic[Memory]):
     def bound(self) -> None:
         if self._idle_bytes > self._engine.most_idle_bytes:
             self.trim()
+
+    def _work_out_layout(self, passed: Passed) -> _Layout:
+        target, nbytes = self._engine.target, passed.type.nbytes
+        sizes = region_bytes(target, nbytes), start_in_region(target, nbytes), max(nbytes, 1)
+        return _Layout(*sizes, *guard_launches(target, passed))
 
     def _try_out(self) -> None:
         """A new worker's check of its device. Some drivers only finish compiling now."""

@@ -80,12 +80,13 @@ class HostEngine(Engine):
             if peak_bytes > _WORTH_CHECKING_BYTES and peak_bytes > self.free_bytes():
                 raise self.busy(peak_bytes)
             arrays = {each.value: each.array(job.blocks[each.block], graph.types[each.value]) for each in graph.inputs}
+            outputs = job.outputs
             try:
                 with np.errstate(all="ignore"):
-                    self._execute(graph, stages, arrays, dict(zip(graph.outputs, job.outputs, strict=True)), job)
+                    self._execute(graph, stages, arrays, dict(zip(graph.outputs, outputs, strict=True)), job)
             except MemoryError:
                 raise self.busy(peak_bytes) from None
-            for value, output in zip(graph.outputs, job.outputs, strict=True):
+            for value, output in zip(graph.outputs, outputs, strict=True):
                 if arrays[value] is not output:
                     np.copyto(output, arrays[value], casting="no")
 

@@ -10,7 +10,7 @@ from cachetools import LRUCache
 
 from gpujobs.core.dtypes import Shape
 from gpujobs.core.errors import BuildFailed, Error, InvalidLaunch, KernelFault
-from gpujobs.core.graph import KernelStep
+from gpujobs.core.graph import LITERALS, KernelStep
 from gpujobs.core.programs import Program
 from gpujobs_kernels.instructions import UserLaunch
 from gpujobs_workers.ipc.messages import LONGEST_BINARY, Built, Printed
@@ -42,9 +42,9 @@ class Launcher(abc.ABC, Generic[Memory, Module]):
 
     @abc.abstractmethod
     def launch(
-        self, module: Module, step: KernelStep, buffers: dict[int, Memory], constants: Sequence[Memory], clock: Clock
+        self, module: Module, step: KernelStep, arguments: Sequence[Any], constants: Sequence[Memory], clock: Clock
     ) -> None:
-        """`buffers` are by position among the arguments. The clock is to cover the kernel alone."""
+        """Each argument is a buffer, the bytes of a value, or None. The clock is to cover the kernel alone."""
 
     def build(self, program: Program, names: Sequence[str]) -> Built:
         if (program, names) not in self._built:
@@ -61,17 +61,31 @@ class Launcher(abc.ABC, Generic[Memory, Module]):
             if build.has_variables:
                 self._modules.pop(build.key, None)
 
-    def run(self, launch: UserLaunch, slots: MutableMapping[int, Memory], job: RunContext, clock: Clock) -> None:
-        step = launch.step
+    def run(
+        self,
+        launch: UserLaunch,
+        slots: MutableMapping[int, Memory],
+        job: RunContext,
+        clock: Clock | None,
+        before_wait: Callable[[], None] | None,
+    ) -> None:
+        """Launch a kernel between guards, and wait for it. `before_wait` may queue more work behind it."""
+        step, literals = launch.step, job.blocks[LITERALS]
         note_step(step.index)
         try:
             module = self._module(step.build, job)
+            arguments: list[Any] = [
+                argument.by_value and bytes(literals[argument.by_value[0] : argument.by_value[1]])
+                for argument in step.arguments
+            ]
             buffers = [self.guards.lay(passed, slots) for passed in launch.buffers]
+            for buffer in buffers:
+                arguments[buffer.passed.position] = buffer.memory
+            constants = [slots[slot] for slot in launch.constants]
             take_own_transcript()  # Drivers print too.
             with self.watching(step, buffers):
-                memories = {each.passed.position: each.memory for each in buffers}
-                self.launch(module, step, memories, [slots[slot] for slot in launch.constants], clock)
-                self.guards.inspect(step, buffers)
+                self.launch(module, step, arguments, constants, clock or contextlib.nullcontext)
+                self.guards.inspect(step, buffers, before_wait)
         except Error as error:
             raise attributed(error, step) from None
         finally:

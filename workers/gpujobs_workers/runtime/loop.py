@@ -1,7 +1,8 @@
-"""A worker's life: take a call, do it, reply."""
+"""A worker's life: take calls, do them in order, and reply."""
 
 import functools
 import gc
+import signal
 import socket
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +15,7 @@ from gpujobs_workers.devices.spec import DeviceSpec
 from gpujobs_workers.ipc import messages, selftest
 from gpujobs_workers.ipc.busy_polling import should_poll
 from gpujobs_workers.ipc.messages import Failed, Request
+from gpujobs_workers.ipc.transcript import note_call
 from gpujobs_workers.paths import without_paths
 from gpujobs_workers.runtime.channel import Channel
 from gpujobs_workers.runtime.confinement import Confinement, available_protections
@@ -21,27 +23,28 @@ from gpujobs_workers.runtime.engine import Engine
 from gpujobs_workers.runtime.models import LoadedModels
 
 Handler = Callable[[Request, list[memoryview]], tuple[Any, ...]]
-"""Returns the arguments of `Channel.reply`."""
+"""Returns the arguments of `Channel.add_reply`."""
 
 
 def serve(connection: socket.socket, role: str, confinement: Confinement | None) -> None:
     channel = Channel(connection)
     handle: Handler
     engine = None
-    if (call := channel.receive()) and isinstance(call[0], messages.Discover):
+    request = _next_request(channel)
+    if isinstance(request, messages.Discover):
         protections = available_protections()
-        channel.reply(msgspec.structs.replace(discover(call[0].backend), protections=protections))
-        call = channel.receive()
-    match call:
-        case messages.Open(DeviceSpec() as device, model_cache_bytes), _:
+        channel.reply(msgspec.structs.replace(discover(request.backend), protections=protections))
+        request = _next_request(channel)
+    match request:
+        case messages.Open(DeviceSpec() as device, model_cache_bytes):
             engine = _start_engine(device, model_cache_bytes, channel, confinement)
             channel.polls = should_poll(device, role)
             handle = functools.partial(_compute, engine)
-        case messages.Open(), _ if role == "monitor":
+        case messages.Open() if role == "monitor":
             from gpujobs_workers.runtime.monitor import Monitor
 
             handle = Monitor()
-        case messages.Open(), _:
+        case messages.Open():
             from gpujobs_workers.runtime.converter import convert
 
             handle = convert
@@ -50,18 +53,40 @@ def serve(connection: socket.socket, role: str, confinement: Confinement | None)
 
     gc.freeze()  # What was imported stays for good, so collections need not look at it.
     channel.reply(messages.Opened(confinement.protections if confinement else []))
-    while call := channel.receive():
-        try:
-            channel.reply(*handle(*call))
-        except Error as error:
-            is_fatal = isinstance(error, KernelFault | WorkerLost)
-            channel.reply(Failed.from_error(error, fatal=is_fatal, ran=engine.ran if engine else None))
-        except Exception as error:
-            # Whatever this was, the state that it left behind cannot be trusted.
-            channel.reply(
-                Failed.from_error(RunFailed(without_paths(f"{type(error).__name__}: {error}")[:2000]), fatal=True)
-            )
-        del call  # Its views would keep buffers mapped.
+    while calls := channel.receive():
+        while calls:
+            if engine and len(calls) > 1 and (results := engine.run_together([call[1:] for call in calls])):
+                for result in results:
+                    channel.add_reply(*result)
+                del calls[: len(results)]
+            else:
+                _answer(channel, handle, engine, *calls.pop(0))
+                if confinement:  # The next kernel may never end.
+                    channel.flush()
+        channel.flush()
+
+
+def _next_request(channel: Channel) -> Request | None:
+    """For when the front end sends one call and waits."""
+    return next((request for _, request, _ in channel.receive()), None)
+
+
+def _answer(
+    channel: Channel, handle: Handler, engine: Engine | None, number: int, request: Request, blocks: list[memoryview]
+) -> None:
+    note_call(number)
+    try:
+        channel.add_reply(*handle(request, blocks))
+    except Error as error:
+        _fail(channel, error, engine, is_fatal=isinstance(error, KernelFault | WorkerLost))
+    except Exception as error:  # Whatever this was, the state that it left behind cannot be trusted.
+        _fail(channel, RunFailed(without_paths(f"{type(error).__name__}: {error}")[:2000]), None, is_fatal=True)
+
+
+def _fail(channel: Channel, error: Error, engine: Engine | None, *, is_fatal: bool) -> None:
+    channel.reply(Failed.from_error(error, fatal=is_fatal, ran=engine.ran if engine else None))
+    while is_fatal:  # No other call may start here, and the front end is about to kill this process.
+        signal.pause()
 
 
 def _start_engine(
@@ -69,9 +94,8 @@ def _start_engine(
 ) -> Engine:
     def hold_device(wanted: bool) -> messages.Proceed:
         channel.reply(messages.HoldDevice(wanted))
-        match channel.receive():
-            case messages.Proceed() as proceed, _:
-                return proceed
+        if isinstance(proceed := _next_request(channel), messages.Proceed):
+            return proceed
         raise WorkerLost("the front end did not say to go on")
 
     engine = open_engine(device)

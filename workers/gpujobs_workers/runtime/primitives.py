@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import mmap
 import time
 from collections.abc import Callable, Sequence
 from typing import Generic, TypeVar
@@ -70,11 +71,18 @@ class Primitives(Engine, Generic[Memory, Kernel]):
     def stop_clock(self) -> Callable[[], float]:
         """Returns what reads it, in milliseconds, once the device has caught up."""
 
+    def pinned(self, nbytes: int) -> Array:
+        """Host bytes that the device copies without making the caller wait. They last as long as the worker."""
+        memory = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
+        self.pin(memoryview(memory))
+        return np.frombuffer(memory, np.uint8)
+
     def kernel(self, source: str, ran: RunResult) -> Kernel:
-        if (kernel := self._generated.get(source)) is None:
-            since = time.perf_counter()
-            kernel = self._generated[source] = self.compile(source)
-            ran.build_s += time.perf_counter() - since
+        if source in self._generated:
+            return self._generated[source]
+        since = time.perf_counter()
+        kernel = self._generated[source] = self.compile(source)
+        ran.build_s += time.perf_counter() - since
         return kernel
 
     def attach(self, array: ArrayRef, host: memoryview) -> Memory:

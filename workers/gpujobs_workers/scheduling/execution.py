@@ -1,105 +1,93 @@
-"""A job on a device, with the arrays that it reads and those that it leaves behind."""
+"""A job's run on one device, with the arrays that it reads and those that it leaves behind."""
 
-import asyncio
-import time
+import functools
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from msgspec import Struct
 
 from gpujobs.core.check.plan import Plan
-from gpujobs.core.errors import OutOfMemory, QueueTimeout
+from gpujobs.core.errors import OutOfMemory
 from gpujobs.core.graph import TensorType
 from gpujobs_workers.arrays.storage import Storage
 from gpujobs_workers.devices.device import Device
-from gpujobs_workers.ipc.messages import BuildRef, RunResult
+from gpujobs_workers.ipc.framing import INLINE_BYTES
+from gpujobs_workers.ipc.messages import BuildRef
 from gpujobs_workers.memory.buffers import Block, ResourceScope, Window
-from gpujobs_workers.scheduling.policy import Budget
+from gpujobs_workers.scheduling.call import PIPELINE_S, Call, CallContext, Estimate, Wait
 
-T = TypeVar("T")
+ArrayValue = tuple[Storage, TensorType]
+"""A stored array, with the type that it had when the job was accepted."""
 
-Arrays = Sequence[tuple[Storage, TensorType]]
-"""Each with the type that it had when the job was accepted."""
-
-_SHORTEST_WAIT_S = 0.01
-_moves: set[asyncio.Future[Any]] = set()
+_SHORTEST_S = 1e-6
+_SHORTEST_PIPELINED_TIMEOUT_S = 1.0
+"""Calls that run together reply together, which must not cost one of them its deadline."""
 
 
-class Code(NamedTuple):
-    """What a job brings besides built-in ops. With any, it runs in its owner's confined worker."""
+class UserCode(NamedTuple):
+    """A job's kernels and models. A job that has any runs in its owner's confined worker."""
 
     job: str
     builds: dict[BuildRef, Window]
     models: Sequence[Window]
 
-    @property
-    def is_users(self) -> bool:
-        return bool(self.builds or self.models)
+
+class BoundPlan(Struct, gc=False):
+    """A plan, with one job's values."""
+
+    plan: Plan
+    body: Block
+    literals: Block
+    arrays: Sequence[ArrayValue]
+    code: UserCode | None
+    estimate: Estimate | None
+    """None if the job has to run alone whatever its length."""
 
 
-class _NoRoom(Exception):
-    """For the outputs. The job gives up its turn, and waits for memory."""
+class Execution(Call, ABC):
+    is_prepared = False
+    _is_admitted = False
 
-
-class Execution(ABC):
-    def __init__(self, resources: ResourceScope, budget: Budget, code: Code) -> None:
+    def __init__(self, device: Device, bound: BoundPlan, resources: ResourceScope, context: CallContext) -> None:
+        plan = bound.plan
+        self.context = context
+        self._bound = bound
         self._resources = resources
-        self._budget = budget
-        self._code = code
-        self._unadmitted_bytes = 0
-        resources.defer(type(self).close, self)
+        is_small = max(plan.output_bytes, len(bound.body), len(bound.literals)) <= INLINE_BYTES
+        if bound.arrays or plan.kept_types:
+            kept_bytes = sum([tensor.nbytes + 64 for tensor in plan.kept_types])
+            needed = kept_bytes + sum([tensor.nbytes for _, tensor in bound.arrays])
+            if needed > device.spec.total_bytes:
+                total = device.spec.total_bytes
+                raise OutOfMemory(f"the job's arrays take {needed:,} bytes, but {device.id} has {total:,}")
+            is_small = is_small and plan.output_bytes + kept_bytes <= INLINE_BYTES
+        if estimate := bound.estimate:
+            self.expected_s = estimate.seconds
+            is_short = estimate.seconds <= PIPELINE_S and context.timeout_s >= _SHORTEST_PIPELINED_TIMEOUT_S
+            self.is_pipelined = is_small and is_short
 
     @abstractmethod
-    async def run(self, plan: Plan, body: Block, literals: Block, arrays: Arrays) -> tuple[RunResult, Block]:
-        """The block begins with the outputs. This can be cancelled, and changes nothing."""
+    async def run(self) -> Block:
+        """Run the job, and return a block that begins with its outputs. This can be cancelled, and changes nothing."""
 
     @abstractmethod
     async def collect(self, on_disk: Sequence[bool]) -> list[Storage]:
-        """What the job kept. The holdings hold each, and whoever wants one for longer adds to its holders."""
+        """What the job kept. The resources hold each, and whoever wants one for longer adds to its holders."""
 
     @abstractmethod
     def close(self) -> None:
         """Drop what was reserved for results that are not wanted after all."""
 
-    async def _once_admitted(self, call: Callable[[Callable[[], None]], Awaitable[T]]) -> T:
-        """`call` is given the `on_turn` for its lane."""
-        while True:
-            try:
-                return await call(self._admit)
-            except _NoRoom:
-                await wait_for(self._resources.account.wait_for_room(self._unadmitted_bytes), self._budget)
+    def _update_estimate(self) -> None:
+        """Call this once the job has succeeded."""
+        if self._bound.estimate and self.measured_s is not None and self.context.result:
+            self._bound.estimate.record(max(self.measured_s - self.context.result.build_s, _SHORTEST_S))
 
-    def _admit(self) -> None:
-        """The outputs take no memory until the job's turn has come."""
-        if self._unadmitted_bytes and not self._resources.account.try_to_admit(self._unadmitted_bytes):
-            raise _NoRoom
-        self._unadmitted_bytes = 0
-
-
-def check_fit(device: Device, plan: Plan, arrays: Arrays) -> None:
-    needed = sum(tensor.nbytes for tensor in (*dict(arrays).values(), *plan.kept_types))
-    if needed > device.spec.total_bytes:
-        raise OutOfMemory(f"the job's arrays take {needed:,} bytes, but {device.id} has {device.spec.total_bytes:,}")
-
-
-async def wait_for(move: Awaitable[T], budget: Budget) -> T:
-    """A move counts as waiting. It runs to its end even if the job is given up, so it is never left half done."""
-    since = time.monotonic()
-    task = asyncio.ensure_future(move)
-    _moves.add(task)
-    task.add_done_callback(_forget)
-    limit = budget.queue_timeout_s
-    try:
-        async with asyncio.timeout(None if limit is None else max(limit - budget.queued_s, _SHORTEST_WAIT_S)):
-            return await asyncio.shield(task)
-    except TimeoutError:
-        raise QueueTimeout(
-            f"waited its queue_timeout_s, {limit:g} s, for memory or for its arrays to be moved"
-        ) from None
-    finally:
-        budget.queued_s += time.monotonic() - since
-
-
-def _forget(move: asyncio.Future[Any]) -> None:
-    _moves.discard(move)
-    if not move.cancelled():
-        move.exception()  # Its job has heard of any, or has gone.
+    def _admit(self, nbytes: int) -> Wait | None:
+        """Charge the request for its outputs, which take no memory until its turn has come."""
+        account = self._resources.account
+        if not self._is_admitted and not account.try_to_admit(nbytes):
+            return Wait(functools.partial(account.wait_for_room, nbytes), is_transfer=False)
+        self._is_admitted = True
+        return None

@@ -1,223 +1,381 @@
-"""A queue with one worker at its end, and everything that keeps that worker honest: deadlines, restarts, back-off."""
+"""A queue of calls with a worker at its end.
+
+An idle lane sends a call at once. A busy one keeps about 2 ms of short calls in flight, so that its worker never waits
+for the front end; any other call goes alone. Beside one owner's long call, a secondary worker takes others' short ones.
+"""
 
 import asyncio
-import logging
 import time
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Sequence
 
-from gpujobs.core.errors import DeviceUnavailable, Error, ShuttingDown, WorkerLost
-from gpujobs.core.records import DeviceState, Role
-from gpujobs_workers.devices.physical import PhysicalDevice
-from gpujobs_workers.devices.spec import DeviceSpec
-from gpujobs_workers.ipc.busy_polling import keep_polling, should_poll
-from gpujobs_workers.ipc.messages import Build, Failed, HoldDevice, Load, Proceed, R, Request, Result
-from gpujobs_workers.memory.buffers import Block, Handle
-from gpujobs_workers.process.start import Spare, start_worker
-from gpujobs_workers.process.watchdog import blame, limit_memory, limit_time, phase_of
-from gpujobs_workers.process.worker import Reply, Worker, WorkerExit
-from gpujobs_workers.scheduling.line import Line
-from gpujobs_workers.scheduling.policy import Budget, Policy
+from gpujobs.core.errors import Error, QueueFull, QueueTimeout, WorkerLost
+from gpujobs_workers.cancelling import uninterrupted
+from gpujobs_workers.ipc.messages import Failed, R
+from gpujobs_workers.scheduling.call import PIPELINE_S, UNKNOWN_S, Call, CallState, Reply, Wait, wait_for
+from gpujobs_workers.scheduling.fair_queue import ANTICIPATION_S, FairQueue, Flow
 
-log = logging.getLogger("gpujobs")
-
-_FAILED_AFTER_STARTS = 3
-_FIRST_BACKOFF_S, _LAST_BACKOFF_S = 0.2, 10.0
-_DELIVERIES = 3
+_WAITING, _SENT, _STARTED, _OUTSIDE = CallState
+_LONG_S = 0.005
+"""Once a call has run this long, nothing more is sent behind it, and other owners may use the secondary worker."""
+_WORTH_A_WORKER_S = 0.1
+"""A call that runs this long gets the secondary worker started, and would not be given to that worker itself."""
+_MOST_LOSSES = 3
 
 
-class Lane(Line):
-    """A built-in lane always has a worker. Any other starts one when it is called, and lets it go when idle."""
+class Recalled(Exception):
+    """The devices have changed while the call waited, so its job should choose among them again."""
 
+
+def queue_full(name: str, waiting: int) -> QueueFull:
+    return QueueFull(f"{name} has {waiting} of your jobs waiting, which is the limit max_queued_jobs")
+
+
+class Transport(ABC):
+    """Carries a lane's calls to one worker, and reports back through `Lane.finish` and `Lane.advance`."""
+
+    lane: "Lane"
+    can_detach = True
+    """Whether the caller of a pipelined call that has not started may leave without waiting for the reply."""
+
+    def __init__(self) -> None:
+        self.in_flight: deque[Call] = deque()
+        self.expected_s = 0.0
+        """The sum for the calls in flight."""
+        self.started_at = 0.0
+        """When the oldest of them started."""
+
+    @abstractmethod
+    def is_ready(self) -> bool:
+        """Whether calls can be sent now. This raises `Error` if they never can."""
+
+    @abstractmethod
+    def send(self, calls: Sequence[Call]) -> None: ...
+
+    @abstractmethod
+    def abandon(self, call: Call) -> None:
+        """End a call in flight soon, since nobody wants its result."""
+
+    def start(self) -> None:  # noqa: B027
+        """Start the worker, if it is one that is started on demand."""
+
+    def watch(self, call: Call) -> None:  # noqa: B027
+        """Enforce the limits of the call that has just become the oldest."""
+
+    def has_room_for(self, call: Call, now: float) -> bool:
+        """Whether the call can be sent behind those that are in flight."""
+        return (
+            call.is_pipelined
+            and self.in_flight[-1].is_pipelined
+            and self.expected_s + call.expected_s <= PIPELINE_S
+            and now - self.started_at < _LONG_S
+        )
+
+
+class Lane:
     def __init__(
         self,
         name: str,
-        role: Role,
-        device: DeviceSpec | None,
-        policy: Policy,
-        physical: PhysicalDevice,
-        on_fault: Callable[[Error], None] = lambda _: None,
-        spare: Spare | None = None,
+        max_queued: int,
+        primary: Transport,
+        secondary: Transport | None = None,
+        is_shared: bool = False,
     ) -> None:
-        super().__init__(name, policy.max_queued)
-        self.state: DeviceState = "starting"
-        self.failure = ""
-        """Why the last start failed."""
-        self.worker: Worker | None = None
-        self.running: Request | None = None
-        self._role = role
-        self._device = device
-        self._policy = policy
-        self._physical = physical
-        physical.users.append(self)
-        self._on_fault = on_fault
-        self._spare = spare
-        self._keeper: asyncio.Task[None] | None = None
-        self._last_used = 0.0
-        self._closed = False
+        """Only a lane that `is_shared` between keys starts its secondary worker by itself."""
+        self.name = name
+        self.primary = primary
+        self.secondary = secondary
+        self.transports = [primary, secondary] if secondary else [primary]
+        for transport in self.transports:
+            transport.lane = self
+        self.queued = 0
+        """The calls that no worker has started."""
+        self._max_queued = max_queued
+        self._is_shared = is_shared
+        self._queue = FairQueue()
+        self._loop = asyncio.get_running_loop()
+        self._is_dispatch_due = False
+        self._alarm: asyncio.TimerHandle | None = None
+        self._alarm_at = 0.0
 
     @property
-    def idle_s(self) -> float:
-        return 0 if self.busy or self.queued else time.monotonic() - self._last_used
+    def load(self) -> int:
+        return self.queued + bool(self.primary.in_flight)
 
-    def start(self, begun: Worker | None = None) -> None:
-        """`begun` is a process that has not been opened yet."""
-        if self._keeper is None and not self._closed:
-            self.state, self.worker = "starting", begun
-            self._keeper = asyncio.create_task(self._keep())
+    def queued_by(self, owner: str) -> int:
+        return sum(self._queue.flows[owner].unstarted) if owner in self._queue.flows else 0
 
-    async def settled(self) -> None:
-        """Wait for the first start to succeed or be given up on."""
-        while self.state == "starting":
-            await self._changed.wait()
-
-    async def close(self) -> None:
-        self._closed = True
-        if self._keeper:
-            self._keeper.cancel()
-        self._enter("failed")
-        if worker := self.worker:
-            worker.on_exit = None
-            worker.kill(ShuttingDown("the service is stopping"))
-            await worker.exited
-
-    async def call(
-        self,
-        request: Request,
-        blocks: Sequence[Block],
-        expected: type[R],
-        budget: Budget,
-        handles: Sequence[Handle] = (),
-        on_turn: Callable[[], None] | None = None,
-    ) -> tuple[R, Reply]:
-        """`on_turn` can give the turn up, by raising."""
-        self._check_room(budget.owner)
-        self.start()
-        await self._wait(budget, for_turn=True)
+    async def call(self, call: Call, expected: type[R]) -> tuple[R, Reply]:
+        """Queue a call, and wait for its reply. However this returns, no worker will write to the call's blocks."""
+        context, now = call.context, time.monotonic()
+        flow = self._queue.join(context.owner, now)
+        if not context.is_background and flow.unstarted[0] >= self._max_queued:
+            raise queue_full(self.name, flow.unstarted[0])
+        flow.calls += 1
+        call.expected = expected
+        self._count(flow, call, now)
+        deadline = None
+        if context.queue_timeout_s is not None:
+            deadline = self._loop.call_later(context.queue_timeout_s - context.queued_s, self._time_out, call)
         try:
-            if on_turn:
-                on_turn()
-            for attempt in range(_DELIVERIES):
-                if attempt:
-                    await self._wait(budget, for_turn=False)
-                if answer := await self._deliver(request, blocks, handles, budget):
-                    if isinstance(answer.result, Failed):
-                        budget.ran = answer.result.ran
-                    return await self._expect(expected, answer.result), answer
-            raise WorkerLost(f"the workers of {self.name} keep dying before they start the job")
+            flow.queue_for(call).append(call)
+            while True:
+                call.state = _WAITING
+                call.outcome = self._loop.create_future()
+                self._dispatch_soon()
+                if isinstance(outcome := await call.outcome, Reply):
+                    break
+                await self._wait(flow, call, outcome)
+                flow.queue_for(call).appendleft(call)
+        except BaseException:
+            await self._withdraw(flow, call)
+            raise
         finally:
-            self._last_used = time.monotonic()
-            self._turn.release()
+            flow.calls -= 1
+            if deadline:
+                deadline.cancel()
+        if isinstance(outcome.result, Failed):
+            context.result = outcome.result.ran or context.result
+            raise outcome.result.to_error()
+        return outcome.result, outcome
 
-    def _usable(self) -> bool:
-        if self._closed:
-            raise ShuttingDown("the service is stopping")
-        if self.state == "failed":
-            raise DeviceUnavailable(f"{self.name} has failed: {self.failure}")
-        return (
-            self.state == "ready" and self.worker is not None and self.worker.alive and self._physical.is_open_to(self)
-        )
-
-    async def _deliver(
-        self, request: Request, blocks: Sequence[Block], handles: Sequence[Handle], budget: Budget
-    ) -> Reply | None:
-        """None if the worker ended before it read the call, which can therefore go to the next one."""
-        worker = self.worker
-        assert worker is not None
-        self.running = request
-        if budget.on_work:
-            budget.on_work()
-        since = time.monotonic()
-        loop = asyncio.get_running_loop()
-        deadline = limit_time(worker, budget, phase_of(request))
-        cap = None
-        if isinstance(request, Build | Load):
-            cap = loop.create_task(limit_memory(worker, request, blocks, self._policy.build_memory_bytes))
-        if should_poll(self._device, self._role):
-            keep_polling(loop)
-        try:
-            return await worker.call(request, blocks, handles, self._grant)
-        except WorkerExit as end:
-            if end.call_unread:
-                return None
-            error = end.cause or WorkerLost(str(end))
-            if end.step is not None:
-                error.step, error.log = end.step, end.transcript or None
-            raise error from None
-        finally:
-            self.running = None
-            self._physical.release(self)
-            deadline.cancel()
-            if cap:
-                cap.cancel()
-            budget.worked_s += time.monotonic() - since
-
-    async def _grant(self, asked: HoldDevice) -> Proceed:
-        self._physical.release(self)
-        return await self._physical.hold(self) if asked.wanted else Proceed()
-
-    async def _expect(self, expected: type[R], result: Result) -> R:
-        if isinstance(result, expected):
-            return result
-        error = result.to_error() if isinstance(result, Failed) else WorkerLost("the worker's reply made no sense")
-        if (not isinstance(result, Failed) or result.fatal) and (worker := self.worker):
-            worker.kill(error)
-            await asyncio.shield(worker.exited)
-        raise error
-
-    def _lose(self, end: WorkerExit) -> None:
-        end.cause = end.cause or blame(end, None if end.call_unread else self.running, is_users=self._role == "user")
-        fields = {"device": self.name, "role": self._role, "code": end.cause.code, "detail": end.cause.reason}
-        log.warning("replacing a worker", extra={"fields": fields})
-        self._enter("restarting")
-        self._on_fault(end.cause)
-
-    async def _keep(self) -> None:
-        failures = 0
-        while True:
+    def dispatch(self) -> None:
+        """Send whatever can be sent now."""
+        self._is_dispatch_due = False
+        now = time.monotonic()
+        if self.queued:
             try:
-                worker = await self._open()
+                if self.primary.is_ready():
+                    self._fill_primary(now)
             except Error as error:
-                failures += 1
-                self.failure = error.reason
-                if failures == _FAILED_AFTER_STARTS:
-                    log.error("no worker will start", extra={"fields": {"device": self.name, "detail": error.reason}})
-                    self._enter("failed")
-                    self._on_fault(error)
-                await asyncio.sleep(min(_FIRST_BACKOFF_S * 2 ** min(failures - 1, 16), _LAST_BACKOFF_S))
-                continue
-            if not worker.alive:
-                continue
-            failures = 0
-            worker.on_exit = self._lose
-            self._enter("ready")
-            if await self._idles_out(worker):
-                worker.on_exit = None
-                worker.kill(None)
-                self.worker = self._keeper = None
-                if self._spare:
-                    self._spare.relieve(self)
+                self._refuse_waiting(error)
+        if self.secondary and self.primary.in_flight and (self._is_shared or len(self._queue.flows) > 1):
+            self._fill_secondary(self.secondary, now)
+
+    def finish(self, transport: Transport, call: Call, outcome: Reply | Error, spent_s: float, now: float) -> None:
+        """End a call that is in flight."""
+        flow = self._queue.flows[call.context.owner]
+        if call.state is _SENT:
+            self._start(flow, call, now - spent_s)
+        self._land(transport, flow, call)
+        flow.replied_at = now
+        call.context.worked_s += spent_s
+        is_measured = transport is self.primary or call.expected_s == UNKNOWN_S
+        self._queue.charge(flow, spent_s if is_measured else call.expected_s)
+        if is_measured:
+            call.measured_s = spent_s
+        self._end(call, outcome)
+
+    def advance(self, transport: Transport, now: float) -> None:
+        """After calls have ended: start the clock of the next one in flight, and send more."""
+        if transport.in_flight and (call := transport.in_flight[0]).state is _SENT:
+            self._start_oldest(transport, call, now)
+        self.dispatch()
+
+    def requeue(self, transport: Transport, *, is_explained: bool) -> None:
+        """Take back the calls of a worker that has died. Each will go alone, so that a second death has a culprit."""
+        now = time.monotonic()
+        while transport.in_flight:
+            call = transport.in_flight[-1]
+            flow = self._queue.flows[call.context.owner]
+            if call.state is _STARTED:
+                self._count(flow, call, now)
+            self._land(transport, flow, call)
+            call.is_pipelined = False
+            call.losses += not is_explained
+            if call.outcome.done() or call.losses == _MOST_LOSSES:
+                self._uncount(flow, call, now)
+                self._end(call, WorkerLost(f"the workers of {self.name} keep dying before they start the job"))
+            else:
+                call.state = _WAITING
+                flow.queue_for(call).appendleft(call)
+
+    def recall(self) -> None:
+        """Give back the waiting jobs that have nothing on this device yet."""
+        for flow in self._queue.flows.values():
+            for queue in (flow.foreground, flow.background):
+                for call in [call for call in queue if not call.is_prepared]:
+                    self._take_out(flow, call, Recalled())
+
+    def _dispatch_soon(self) -> None:
+        """A busy worker gets the calls that arrive in one turn of the event loop in one write."""
+        if not self.primary.in_flight:
+            self.dispatch()
+        elif not self._is_dispatch_due:
+            self._is_dispatch_due = True
+            self._loop.call_soon(self.dispatch)
+
+    def _dispatch_at(self, moment: float, now: float) -> None:
+        if self._alarm and now < self._alarm_at <= moment:
+            return
+        if self._alarm:
+            self._alarm.cancel()
+        self._alarm_at = moment
+        self._alarm = self._loop.call_later(max(moment - now, ANTICIPATION_S), self._ring)
+
+    def _ring(self) -> None:
+        self._alarm = None
+        self.dispatch()
+
+    def _fill_primary(self, now: float) -> None:
+        transport, batch = self.primary, list[Call]()
+        while flow := self._queue.choose(now, not transport.in_flight):
+            if not self._take(flow, transport, batch, now):
+                break
+        if self._queue.awaited:
+            self._dispatch_at(now + ANTICIPATION_S, now)
+        if batch:
+            self._send(transport, batch, now)
+
+    def _fill_secondary(self, transport: Transport, now: float) -> None:
+        blocker = self.primary.in_flight[0]
+        ran_s = now - self.primary.started_at
+        length_s = ran_s if blocker.expected_s == UNKNOWN_S else max(ran_s, blocker.expected_s)
+        if length_s < _WORTH_A_WORKER_S:
+            threshold_s = _LONG_S if length_s < _LONG_S and len(self._queue.flows) > 1 else _WORTH_A_WORKER_S
+            self._dispatch_at(now + threshold_s - ran_s, now)
+        elif self._is_shared:
+            transport.start()
+        try:
+            if length_s < _LONG_S or not transport.is_ready():
                 return
+        except Error:
+            return
+        batch: list[Call] = []
+        for flow in self._queue.by_usage():
+            while flow is not self._queue.flows[blocker.context.owner] and (queue := flow.next_queue()):
+                is_long = _WORTH_A_WORKER_S <= queue[0].expected_s < UNKNOWN_S
+                if is_long or queue[0].needs_primary or not self._take(flow, transport, batch, now):
+                    break
+        if batch:
+            self._send(transport, batch, now)
 
-    async def _open(self) -> Worker:
-        begun, self.worker = self.worker, None
-        self.worker, starting = (
-            self._spare.take(self) if self._spare else start_worker(self._role, self._device, self._policy, begun)
-        )
-        if failure := await asyncio.shield(starting):
-            self.worker = None
-            raise failure
-        return self.worker
-
-    async def _idles_out(self, worker: Worker) -> bool:
-        """Wait for the worker to end, or to have been idle for long enough to be let go."""
-        idle_s = self._policy.idle_s
-        while True:
-            await asyncio.wait([worker.exited], timeout=None if self._role == "builtin" else idle_s / 4)
-            if worker.exited.done():
-                return False
-            if self.idle_s > idle_s:
+    def _take(self, flow: Flow, transport: Transport, batch: list[Call], now: float) -> bool:
+        """Move the flow's next call to the batch, or out of the way. False if the transport has no room for it."""
+        queue = flow.next_queue()
+        assert queue
+        call = queue[0]
+        if not transport.in_flight:
+            transport.started_at = now
+        elif not transport.has_room_for(call, now):
+            return False
+        queue.popleft()
+        flow.is_backgrounds_turn = queue is flow.foreground
+        call.state = _OUTSIDE
+        if call.outcome.done():
+            return True
+        try:
+            if not call.is_prepared and (wait := call.prepare()):
+                flow.transfers += wait.is_transfer
+                call.outcome.set_result(wait)
                 return True
+        except Exception as error:
+            call.outcome.set_exception(error)
+            return True
+        call.state = _SENT
+        flow.in_flight += 1
+        transport.in_flight.append(call)
+        transport.expected_s += call.expected_s
+        batch.append(call)
+        return True
 
-    def _enter(self, state: DeviceState) -> None:
-        self.state = state
-        self.wake()
+    def _send(self, transport: Transport, batch: list[Call], now: float) -> None:
+        transport.send(batch)
+        if transport.in_flight[0] is batch[0]:
+            self._start_oldest(transport, batch[0], now)
+
+    def _start_oldest(self, transport: Transport, call: Call, now: float) -> None:
+        transport.started_at = now
+        self._start(self._queue.flows[call.context.owner], call, now)
+        transport.watch(call)
+
+    def _start(self, flow: Flow, call: Call, now: float) -> None:
+        call.state = _STARTED
+        self._uncount(flow, call, now)
+        if not call.outcome.done():
+            call.context.start()
+
+    def _count(self, flow: Flow, call: Call, now: float) -> None:
+        call.waiting_since = now
+        call.is_counted = True
+        self.queued += 1
+        flow.unstarted[call.context.is_background] += 1
+
+    def _uncount(self, flow: Flow, call: Call, now: float) -> None:
+        if call.is_counted:
+            call.is_counted = False
+            self.queued -= 1
+            flow.unstarted[call.context.is_background] -= 1
+            if now > call.waiting_since:
+                call.context.queued_s += now - call.waiting_since
+
+    def _land(self, transport: Transport, flow: Flow, call: Call) -> None:
+        transport.in_flight.remove(call)
+        transport.expected_s = transport.expected_s - call.expected_s if transport.in_flight else 0.0
+        flow.in_flight -= 1
+        call.state = _OUTSIDE
+
+    def _end(self, call: Call, outcome: Reply | Exception) -> None:
+        if call.outcome.done():
+            if isinstance(outcome, Reply):
+                outcome.discard()
+            if call.ended:
+                call.ended.set_result(None)
+        elif isinstance(outcome, Reply):
+            call.outcome.set_result(outcome)
+        else:
+            call.outcome.set_exception(outcome)
+
+    def _take_out(self, flow: Flow, call: Call, error: Exception) -> None:
+        flow.queue_for(call).remove(call)
+        call.state = _OUTSIDE
+        self._end(call, error)
+
+    def _refuse_waiting(self, error: Error) -> None:
+        for flow in self._queue.flows.values():
+            for call in [*flow.foreground, *flow.background]:
+                self._take_out(flow, call, type(error)(error.reason))
+
+    def _time_out(self, call: Call) -> None:
+        is_behind = call.state is _SENT and self.primary.can_detach
+        if (call.state is _WAITING or is_behind) and not call.outcome.done():
+            call.outcome.set_exception(self._waited_too_long(call))
+
+    def _waited_too_long(self, call: Call) -> QueueTimeout:
+        limit_s = call.context.queue_timeout_s
+        return QueueTimeout(f"waited {limit_s:g} s for {self.name}, which is the job's queue_timeout_s")
+
+    async def _wait(self, flow: Flow, call: Call, wait: Wait) -> None:
+        context, now = call.context, time.monotonic()
+        context.queued_s += now - call.waiting_since
+        try:
+            await wait_for(wait.work(), context)
+        finally:
+            call.waiting_since = time.monotonic()
+            flow.transfers -= wait.is_transfer
+            call.outcome = self._loop.create_future()
+        if context.queue_timeout_s is not None and context.queued_s > context.queue_timeout_s:
+            self._loop.call_soon(self._time_out, call)
+
+    async def _withdraw(self, flow: Flow, call: Call) -> None:
+        """Clean up after a call that has failed or been given up."""
+        self._uncount(flow, call, time.monotonic())
+        if call.state is _WAITING:
+            flow.queue_for(call).remove(call)
+        elif call.state is _OUTSIDE:
+            outcome = call.outcome
+            unheeded = (
+                outcome.result() if outcome.done() and not outcome.cancelled() and not outcome.exception() else None
+            )
+            if isinstance(unheeded, Reply):
+                unheeded.discard()
+            elif unheeded:
+                flow.transfers -= unheeded.is_transfer
+        else:
+            transport = next(transport for transport in self.transports if call in transport.in_flight)
+            transport.abandon(call)
+            if not (call.state is _SENT and call.is_pipelined and transport.can_detach):
+                call.ended = self._loop.create_future()
+                await uninterrupted(call.ended)
+        self._dispatch_soon()

@@ -112,7 +112,8 @@ async def get_array_data(request: Request, key: ArrayKey, resources: Held, encod
     check_format([tensor], media, encoding, service.settings)
     block = resources.pin(await service.residency.on_host(storage)).block(0, tensor.nbytes)
     record = Output(dtype=tensor.dtype, shape=list(tensor.shape))  # type: ignore[typeddict-item]
-    return ChunksResponse(await write_tensor(service.converters, record, block, media, encoding, resources), media)
+    chunks = await write_tensor(service.converters, record, block, media, encoding, resources)
+    return ChunksResponse(f"content-type: {media}\r\n", chunks)
 
 
 @router.post(

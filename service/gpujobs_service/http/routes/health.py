@@ -15,7 +15,6 @@ router = APIRouter(tags=["health"])
 _OK = Health(status="ok")
 
 
-@router.head("/health", include_in_schema=False)
 @router.get("/health", responses=described(status_503="No device can take a job."))
 async def health(request: Request) -> Health:
     """200 when a job that names no device can run. It needs no key, and without one it gives no reason."""
@@ -43,7 +42,6 @@ async def _check(service: Service) -> Health:
     raise DeviceUnavailable("; ".join(reasons) or f"no device matches the default selector, {service.default_selector}")
 
 
-@router.head("/health/live", include_in_schema=False)
 @router.get("/health/live")
 async def live() -> Health:
     """200 while the front end answers."""

@@ -9,11 +9,20 @@ from starlette.responses import JSONResponse
 from gpujobs.core.errors import Conflict, NotFound, TooLarge, brief, suggest
 from gpujobs.core.graph import pack
 from gpujobs.core.records import Encoding, JobList, JobRecord, Status
-from gpujobs.core.wire.answer import FOR_JOBS, FOR_OUTPUTS, Media, check_format, negotiate, output_types
+from gpujobs.core.wire.answer import (
+    FOR_JOBS,
+    FOR_OUTPUTS,
+    Chunk,
+    Media,
+    check_format,
+    negotiate,
+    output_types,
+    rendering_bytes,
+)
 from gpujobs_service.db.database import Key
 from gpujobs_service.http.body import ChunksResponse
-from gpujobs_service.http.protocol import Exchange
-from gpujobs_service.http.responses import rendering_bytes, write_job, write_tensor
+from gpujobs_service.http.exchange import Exchange
+from gpujobs_service.http.responses import job_fields, write_job, write_tensor
 from gpujobs_service.http.route_docs import BINARY, described, tensor_responses
 from gpujobs_service.http.routes import Held, Owned, Owner, durable_queue_of, service_of
 from gpujobs_service.service import Service
@@ -38,8 +47,8 @@ async def list_jobs(
 ) -> JobList:
     """Newest first, without tensors' data."""
     service, before = service_of(request), cursor or "g"
-    tickets = [each for each in service.tickets.of(owner) if each.id < before and status in (None, each.status)]
-    found = {each.id: each.record() for each in sorted(tickets, key=lambda each: each.id)[-limit - 1 :]}
+    in_memory = [each for each in service.history.of(owner) if each.id < before and status in (None, each.status)]
+    found = {each.id: each.record() for each in sorted(in_memory, key=lambda each: each.id)[-limit - 1 :]}
     found |= {each["id"]: each for each in await service.store.jobs.records(owner, status, before, limit + 1)}
     page = sorted(found, reverse=True)[:limit]
     return JobList(jobs=[found[each] for each in page], next=page[-1] if len(found) > limit else None)
@@ -66,14 +75,14 @@ async def get_job(
     """The record, whatever its status. Once an async job has succeeded, `Accept` works as it does for `POST /jobs`.
     Outputs with too many values for lists come without `data`."""
     service = service_of(request)
-    if wait and (ticket := service.tickets.find(*key)):
+    if wait and (job := service.history.find(*key)):
         with Exchange.of(request.scope).cancelled_by_hang_up():
-            await durable_queue_of(request).wait(ticket, min(wait, service.settings.max_timeout_s))
+            await durable_queue_of(request).wait(job, min(wait, service.settings.max_timeout_s))
     record, own_encoding = await find_record(service, key)
     if data and own_encoding and not record["error"]:
         media = negotiate(request.headers.get("accept", ""), FOR_JOBS)
         with contextlib.suppress(TooLarge):
-            return await results_response(service, record, media, encoding or own_encoding, resources)
+            return ChunksResponse(*await write_results(service, record, media, encoding or own_encoding, resources))
     return JSONResponse(record)
 
 
@@ -99,7 +108,7 @@ async def get_output(request: Request, key: Owned, name: str, resources: Held, e
     check_format([types[position]], media, encoding, service.settings)
     values = part_of(await _outputs(service, record, resources), pack(types)[0][position], types[position].nbytes)
     chunks = await write_tensor(service.converters, record["outputs"][position], values, media, encoding, resources)
-    return ChunksResponse(chunks, media)
+    return ChunksResponse(f"content-type: {media}\r\n", chunks)
 
 
 @router.post("/jobs/{id}/cancel", responses=_ABSENT)
@@ -112,35 +121,34 @@ async def cancel_job(request: Request, key: Owned) -> JobRecord:
 @router.delete("/jobs/{id}", status_code=204, responses=_ABSENT | described(status_507="The disk is full."))
 async def delete_job(request: Request, key: Owned) -> None:
     """Cancel it, and drop its record, its outputs and its `Idempotency-Key`. Arrays that it kept stay."""
-    tickets = service_of(request).tickets
+    history = service_of(request).history
     await _stop(request, key)
-    if ticket := tickets.find(*key):
-        tickets.forget(ticket)
+    if job := history.find(*key):
+        history.forget(job)
     elif not await durable_queue_of(request).delete(key):
         raise _absent(key)
 
 
 async def find_record(service: Service, key: Key) -> tuple[JobRecord, Encoding | None]:
     """With its encoding, if it has ended and is on disk."""
-    if ticket := service.tickets.find(*key):
-        return ticket.record(), None
+    if job := service.history.find(*key):
+        return job.record(), None
     if found := await service.store.jobs.record(key):
         return found
     raise _absent(key)
 
 
-async def results_response(
+async def write_results(
     service: Service, record: JobRecord, media: Media, encoding: Encoding, resources: ResourceScope
-) -> Response:
+) -> tuple[str, list[Chunk]]:
+    """The header fields and the body of the answer for a durable job that has succeeded."""
     check_format(types := output_types(record["outputs"]), media, encoding, service.settings)
     await resources.account.admit(rendering_bytes(types, media, encoding))
     outputs = await _outputs(service, record, resources)
     chunks, content_type = await write_job(
         service.converters, lambda: record, types, outputs, media, encoding, resources
     )
-    return ChunksResponse(
-        chunks, content_type, {b"gpujobs-job": record["id"], b"gpujobs-device": record["device"] or ""}
-    )
+    return job_fields(content_type, record["id"], record["device"]), chunks
 
 
 async def _outputs(service: Service, record: JobRecord, resources: ResourceScope) -> Block:
@@ -151,9 +159,9 @@ async def _outputs(service: Service, record: JobRecord, resources: ResourceScope
 
 
 async def _stop(request: Request, key: Key) -> None:
-    if ticket := service_of(request).tickets.find(*key):
-        ticket.cancel()
-        await durable_queue_of(request).wait(ticket)
+    if job := service_of(request).history.find(*key):
+        job.cancel()
+        await durable_queue_of(request).wait(job)
 
 
 def _absent(key: Key) -> NotFound:

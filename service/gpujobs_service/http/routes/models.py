@@ -8,14 +8,14 @@ from gpujobs.core.errors import BuildFailed, InvalidJob, TooLarge, UnsupportedMe
 from gpujobs.core.models import LARGEST_MODEL_BYTES, Batching, Interface
 from gpujobs.core.records import ModelList, ModelRecord
 from gpujobs.core.wire.answer import Media
-from gpujobs_service.http.body import receive_body, refuse_compressed
-from gpujobs_service.http.protocol import Exchange
+from gpujobs_service.http.body import receive_body
+from gpujobs_service.http.exchange import Exchange
 from gpujobs_service.http.route_docs import BAD_BODY, BINARY, described
 from gpujobs_service.http.routes import Held, Owned, Owner, check_id, refuse_unknown, service_of
-from gpujobs_service.jobs.placement import Needs, Placement, first_to_take
+from gpujobs_service.jobs.placement import Needs, Placement
 from gpujobs_service.registry.models import describe
 from gpujobs_workers.memory.buffers import Window, view_of
-from gpujobs_workers.scheduling.policy import Budget
+from gpujobs_workers.scheduling.call import CallContext
 
 router = APIRouter(tags=["models"])
 
@@ -58,17 +58,17 @@ async def put_model(
     service = service_of(request)
     check_id(key[1])
     refuse_unknown(request, {"max_batch", "max_wait_ms", "device", "timeout_s"})
-    refuse_compressed(request.scope)
     if max_wait_ms is not None and max_batch is None:
         raise InvalidJob("this only applies to batching, which max_batch turns on", field="max_wait_ms")
     if request.headers.get("content-type", "").lower().startswith("multipart/"):
         raise UnsupportedMediaType("a model is the whole body, not a form; with curl, use -T FILE")
-    budget = Budget(service.settings.timeout(timeout_s), owner=key[0])
-    devices = Placement(await service.discovered(), service.selector(device), Needs(ops={"onnx"})).ranked()
+    context = CallContext(service.settings.timeout(timeout_s), owner=key[0])
+    placement = Placement(await service.discovered(), service.selector(device), Needs(ops={"onnx"}))
+    placement.best()  # Refuses before the upload if no device could load it.
 
     async def load(model: Window) -> Interface:
         with Exchange.of(request.scope).cancelled_by_hang_up():
-            return await first_to_take(devices, lambda each: each.load_model(model, budget))
+            return await placement.first_to_take(lambda device: device.load_model(model, context))
 
     body = await receive_body(request.scope, request.receive, service.settings, resources, _check_size)
     if not len(body):

@@ -6,11 +6,11 @@ from gpujobs.core.errors import NotFound, brief, suggest
 from gpujobs.core.programs import records_named
 from gpujobs.core.records import KernelRecord, ProgramList, ProgramRecord
 from gpujobs_service.http.body import receive_upload
-from gpujobs_service.http.protocol import Exchange
+from gpujobs_service.http.exchange import Exchange
 from gpujobs_service.http.route_docs import BAD_BODY, described, json_body
 from gpujobs_service.http.routes import Held, Owned, Owner, service_of
-from gpujobs_service.jobs.placement import Needs, Placement, first_to_take
-from gpujobs_workers.scheduling.policy import Budget
+from gpujobs_service.jobs.placement import Needs, Placement
+from gpujobs_workers.scheduling.call import CallContext
 
 router = APIRouter(tags=["programs"])
 
@@ -40,9 +40,9 @@ async def create_program(request: Request, resources: Held) -> ProgramRecord:
     posted = await service.checker.check_program(upload, resources.owner)
     owner, needs = resources.owner, Needs(languages={posted.program.language})
     with Exchange.of(request.scope).cancelled_by_hang_up():
-        devices = Placement(await service.discovered(), service.selector(posted.device), needs).ranked()
-        return await first_to_take(
-            devices, lambda each: service.programs.add(owner, posted, each, Budget(posted.timeout_s, owner=owner))
+        placement = Placement(await service.discovered(), service.selector(posted.device), needs)
+        return await placement.first_to_take(
+            lambda device: service.programs.add(owner, posted, device, CallContext(posted.timeout_s, owner=owner))
         )
 
 

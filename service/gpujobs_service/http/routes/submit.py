@@ -1,115 +1,107 @@
-"""`POST /jobs`, as plain ASGI: the framework's layers would take longer than a small job does."""
+"""`POST /jobs`."""
 
 import re
 
-from starlette.requests import ClientDisconnect
-from starlette.responses import JSONResponse, Response
-from starlette.types import Receive, Scope, Send
+import msgspec
+from starlette.types import Receive, Scope
 
 from gpujobs.core.errors import Cancelled, Error, NotFound
 from gpujobs.core.wire.answer import FOR_JOBS, Media, negotiate
-from gpujobs_service.http.body import RequestBody, receive_upload, send_chunks
-from gpujobs_service.http.errors import ProblemResponse, problem_response
-from gpujobs_service.http.keys import owner_of
-from gpujobs_service.http.protocol import Exchange
-from gpujobs_service.http.responses import write_job
-from gpujobs_service.http.routes.jobs import find_record, results_response
-from gpujobs_service.jobs.attend import Attendant
+from gpujobs.core.wire.request import body_format
+from gpujobs_service.http.body import receive_upload
+from gpujobs_service.http.errors import respond_with_problem
+from gpujobs_service.http.exchange import Exchange
+from gpujobs_service.http.responses import job_fields, render, write_here
+from gpujobs_service.http.routes.job_route import JobRoute
+from gpujobs_service.http.routes.jobs import find_record, write_results
 from gpujobs_service.jobs.durable import DurableQueue
 from gpujobs_service.jobs.idempotency import Deduplicator
-from gpujobs_service.jobs.job import Ticket
-from gpujobs_service.jobs.runner import Job
-from gpujobs_service.jobs.shortcuts import Shortcuts
+from gpujobs_service.jobs.job import Job, RequestBody, Work
+from gpujobs_service.jobs.runner import Runner
 from gpujobs_service.service import Service
-from gpujobs_workers.memory.buffers import ResourceScope
+from gpujobs_workers.ipc.messages import Render
+from gpujobs_workers.memory.buffers import Block, ResourceScope, view_of
 
 _RESPOND_ASYNC = re.compile(rb"(?:^|,)\s*respond-async\s*(?:[,;]|$)", re.IGNORECASE)
 
 
-class SubmitJob:
-    def __init__(
-        self, service: Service, durable_queue: DurableQueue, attendant: Attendant, shortcuts: Shortcuts
-    ) -> None:
-        self._shortcuts = shortcuts
-        self._attendant = attendant
-        self._service = service
+class SubmitRoute(JobRoute):
+    def __init__(self, service: Service, runner: Runner, durable_queue: DurableQueue) -> None:
+        super().__init__(service, runner)
         self._durable_queue = durable_queue
         self._deduplicator = Deduplicator(durable_queue, service.store.jobs)
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        service, exchange, headers = self._service, Exchange.of(scope), dict(scope["headers"])
-        ticket, media = Ticket(owner_of(scope)), negotiate(headers.get(b"accept", b"").decode("latin-1"), FOR_JOBS)
-        is_async = b"prefer" in headers and any(_RESPOND_ASYNC.search(v) for n, v in scope["headers"] if n == b"prefer")
-        job_id = ticket.id  # A repeat takes that of the first.
-        with ResourceScope(service.pool, ticket.owner) as resources:
-            try:
-                # A .npy body needs its op in the query, so a body of no stated type without one is JSON.
-                upload = await receive_upload(
-                    scope, receive, service.settings, resources, is_json=not scope["query_string"]
-                )
-                if (key := headers.get(b"idempotency-key")) is None and not is_async:
-                    await self._run(ticket, upload, resources, media, exchange, send)
-                    return
-                job_id = await self._store(ticket, upload, resources, None if is_async else media, key)
-                response = await (
-                    self._acknowledge(ticket.owner, job_id)
-                    if is_async
-                    else self._wait(job_id, resources, media, exchange)
-                )
-            except ClientDisconnect:
-                exchange.abandon()
-                return
-            except Error as error:
-                response = problem_response(error, job_id)
-            await response(scope, receive, send)
+    async def _receive(self, scope: Scope, receive: Receive, resources: ResourceScope) -> Block:
+        # A .npy body needs its op in the query, so a body of no stated type without one is JSON.
+        is_json = not scope["query_string"]
+        return (await receive_upload(scope, receive, self._service.settings, resources, is_json=is_json)).body
 
-    async def _run(
-        self,
-        ticket: Ticket,
-        upload: RequestBody,
-        resources: ResourceScope,
-        media: Media,
-        exchange: Exchange,
-        send: Send,
+    async def _answer(self, exchange: Exchange, body: Block, resources: ResourceScope) -> None:
+        headers = exchange.headers
+        request = RequestBody(headers.get(b"content-type", b"").decode("latin-1"), exchange.query, body)
+        body_format(request.content_type)  # A body that cannot be read at all is no job.
+        media = negotiate(headers.get(b"accept", b"").decode("latin-1"), FOR_JOBS)
+        job = Job(exchange.owner)
+        is_async = b"prefer" in headers and _prefers_async(exchange)
+        if is_async or b"idempotency-key" in headers:
+            await self._answer_durably(exchange, job, request, None if is_async else media, resources)
+            return
+        job.work = Work(request, resources)
+        exchange.on_hang_up(job.cancel)
+        try:
+            outputs, is_large_json = await self._runner.run(job, media)
+            if is_large_json:
+                text = await render(self._service.converters, Render(job.record(), job.encoding), outputs, resources)
+                chunks, content_type = [text], str(media)
+            else:
+                chunks, content_type = write_here(job.record, job.output_types, view_of(outputs), media, job.encoding)
+        except Error as error:
+            error.job = job.id
+            raise
+        await exchange.respond(200, job_fields(content_type, job.id, job.device), chunks)
+
+    async def _answer_durably(
+        self, exchange: Exchange, job: Job, request: RequestBody, media: Media | None, resources: ResourceScope
     ) -> None:
-        service = self._service
-        ticket.is_overdue = exchange.is_overdue
-        finished = await self._attendant.run(job := Job(service, ticket, upload, resources), media, exchange)
-        if exchange.head:
-            self._shortcuts.learn(exchange.head, upload, job, finished, media)
-        outline, plan, _, outputs = finished
-        chunks, content_type = await write_job(
-            service.converters, ticket.record, plan.output_types, outputs, media, outline.encoding, resources
-        )
-        headers = {b"content-type": content_type, b"gpujobs-job": ticket.id, b"gpujobs-device": ticket.device or ""}
-        await send_chunks(exchange, send, headers, chunks)
+        """Put the job on disk, and then answer 202, or wait for its result in `media`."""
+        job_id = job.id
+        try:
+            job_id = await self._store(job, request, media, exchange.headers.get(b"idempotency-key"))
+            resources.release()
+            await (self._wait(exchange, job_id, media, resources) if media else self._acknowledge(exchange, job_id))
+        except Error as error:
+            error.job = job_id
+            raise
 
-    async def _store(
-        self, ticket: Ticket, upload: RequestBody, resources: ResourceScope, media: Media | None, key: bytes | None
-    ) -> str:
+    async def _store(self, job: Job, request: RequestBody, media: Media | None, key: bytes | None) -> str:
+        """Returns the id of the job that answers the request. A repeat gets that of the first."""
         try:
             if key is not None:
-                return await self._deduplicator.submit(ticket, upload, resources, media, key.decode("latin-1"))
-            await self._durable_queue.submit(ticket, upload, resources, media, None)
+                return await self._deduplicator.submit(job, request, media, key.decode("latin-1"))
+            await self._durable_queue.submit(job, request, media, None)
         except Error as error:
-            ticket.settle(error)
-            self._service.tickets.close(ticket)
+            job.settle(error)
+            self._service.history.open(job)
+            self._service.history.close(job)
             raise
-        finally:
-            resources.release()
-        return ticket.id
+        return job.id
 
-    async def _acknowledge(self, owner: str, job_id: str) -> Response:
-        record, _ = await find_record(self._service, (owner, job_id))
-        headers = {"Location": f"/jobs/{job_id}", "Preference-Applied": "respond-async", "Gpujobs-Job": job_id}
-        return JSONResponse(record, 202, headers)
+    async def _acknowledge(self, exchange: Exchange, job_id: str) -> None:
+        record, _ = await find_record(self._service, (exchange.owner, job_id))
+        fields = f"content-type: {Media.JSON}\r\nlocation: /jobs/{job_id}\r\ngpujobs-job: {job_id}\r\n"
+        await exchange.respond(202, f"{fields}preference-applied: respond-async\r\n", [msgspec.json.encode(record)])
 
-    async def _wait(self, job_id: str, resources: ResourceScope, media: Media, exchange: Exchange) -> Response:
+    async def _wait(self, exchange: Exchange, job_id: str, media: Media, resources: ResourceScope) -> None:
         await self._durable_queue.wait_as_caller(job_id, exchange.cancelled_by_hang_up())
         try:
-            record, encoding = await find_record(self._service, (resources.owner, job_id))
+            record, encoding = await find_record(self._service, (exchange.owner, job_id))
             if record["error"]:
-                return ProblemResponse(record["error"])
-            return await results_response(self._service, record, media, encoding or "list", resources)
+                return await respond_with_problem(exchange, record["error"])
+            fields, chunks = await write_results(self._service, record, media, encoding or "list", resources)
         except NotFound:
             raise Cancelled("the job was deleted") from None
+        return await exchange.respond(200, fields, chunks)
+
+
+def _prefers_async(exchange: Exchange) -> bool:
+    return any(_RESPOND_ASYNC.search(value) for name, value in exchange.fields if name == b"prefer")

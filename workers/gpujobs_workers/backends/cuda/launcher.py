@@ -8,7 +8,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import cupy
+from cachetools import FIFOCache
 from cuda.bindings import driver as bindings
+from msgspec import Struct
 from msgspec.structs import replace
 
 from gpujobs.core.errors import BuildFailed, InvalidLaunch, KernelFault
@@ -29,11 +31,18 @@ CUDA_ERRORS = (driver.CUDADriverError, runtime.CUDARuntimeError)
 STREAM = 0
 
 _ILLEGAL_ADDRESS = 700
+_ADDRESS = struct.Struct("Q")
 _LOG_BYTES = 16_384
 
 
-class Pointer(NamedTuple):
+class Pointer(Struct, gc=False):
     ptr: int
+
+
+class _Module(NamedTuple):
+    loaded: Any
+    checked: FIFOCache[tuple[str, Geometry], tuple[int, ...]]
+    """The leading arguments of each launch that has been found to fit the device."""
 
 
 class _CudaRegions(Regions[Any]):
@@ -48,7 +57,7 @@ class _CudaRegions(Regions[Any]):
         return isinstance(memory, SharedMemory) and memory.is_read_only
 
 
-class CudaLauncher(Launcher[Any, Any]):
+class CudaLauncher(Launcher[Any, _Module]):
     def __init__(self, engine: Primitives[Any, Any], properties: dict[str, Any], architecture: str) -> None:
         super().__init__(engine, _CudaRegions(engine))
         self._engine = engine
@@ -61,17 +70,17 @@ class CudaLauncher(Launcher[Any, Any]):
         else:
             compiled, contents = compile_program(program, names, self._architecture)
             cubin = compiled.cubin or _assemble(compiled.ptx)
-        module = self.load(memoryview(cubin))
+        module = self.load(memoryview(cubin)).loaded
         kernels = tuple(self._measured(module, each) for each in contents.kernels)
         found = [(each, *bindings.cuModuleGetGlobal(module.ptr, each.symbol.encode())) for each in contents.constants]
         constants = tuple(replace(each, nbytes=nbytes) for each, failure, _, nbytes in found if not failure)
         return Built(replace(contents, kernels=kernels, constants=constants), cubin)
 
-    def load(self, binary: memoryview) -> Any:
+    def load(self, binary: memoryview) -> _Module:
         module = cupy.cuda.function.Module()
         with self._loading():
             module.load(bytes(binary))
-        return module
+        return _Module(module, FIFOCache(256))
 
     @contextlib.contextmanager
     def watching(self, step: KernelStep, buffers: Sequence[Guarded[Any]]) -> Iterator[None]:
@@ -82,24 +91,27 @@ class CudaLauncher(Launcher[Any, Any]):
             raise KernelFault(f"the kernel crashed: {error}{hint}") from None
 
     def launch(
-        self, module: Any, step: KernelStep, buffers: dict[int, Any], constants: Sequence[Any], clock: Clock
+        self, module: _Module, step: KernelStep, arguments: Sequence[Any], constants: Sequence[Any], clock: Clock
     ) -> None:
-        with self._loading():
-            function = module.get_function(step.symbol).ptr
         sizes = step.geometry
-        self._check(function, sizes)
+        # Dynamic shared memory is a setting of the function, which another launch may have changed.
+        if sizes.shared_bytes or (launch := module.checked.get((step.symbol, sizes))) is None:
+            with self._loading():
+                function = module.loaded.get_function(step.symbol).ptr
+            self._check(function, sizes)
+            launch = function, *in_three(sizes.outer), *in_three(sizes.inner or ()), sizes.shared_bytes, STREAM
+            module.checked[step.symbol, sizes] = launch
         values = [
-            each.by_value or struct.pack("Q", buffers[position].ptr if position in buffers else 0)
-            for position, each in enumerate(step.arguments)
+            value if isinstance(value, bytes) else _ADDRESS.pack(0 if value is None else value.ptr)
+            for value in arguments
         ]
-        arguments = (ctypes.c_char_p * len(values))(*values)
-        launch = function, *in_three(sizes.outer), *in_three(sizes.inner or ()), sizes.shared_bytes, STREAM
-        with self._filled(module, step, constants), clock():
+        pointers = (ctypes.c_char_p * len(values))(*values)
+        with self._filled(module.loaded, step, constants) if constants else contextlib.nullcontext(), clock():
             try:
                 if sizes.syncs_grid:
-                    driver.launchCooperativeKernel(*launch, ctypes.addressof(arguments))
+                    driver.launchCooperativeKernel(*launch, ctypes.addressof(pointers))
                 else:
-                    driver.launchKernel(*launch, ctypes.addressof(arguments), 0)
+                    driver.launchKernel(*launch, ctypes.addressof(pointers), 0)
             except driver.CUDADriverError as error:
                 raise InvalidLaunch(f"the driver refused the launch: {error}") from None
 

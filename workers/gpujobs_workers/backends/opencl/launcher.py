@@ -103,11 +103,11 @@ class OpenclLauncher(Launcher[Any, _Module]):
                 raise KernelFault(reason) from None
 
     def launch(
-        self, module: _Module, step: KernelStep, buffers: dict[int, Any], constants: Sequence[Any], clock: Clock
+        self, module: _Module, step: KernelStep, arguments: Sequence[Any], constants: Sequence[Any], clock: Clock
     ) -> None:
         kernel, sizes = module[step.symbol], step.geometry
         for position, each in enumerate(step.arguments):
-            value = cl.LocalMemory(each.local_bytes) if each.local_bytes else buffers.get(position, each.by_value)
+            value = cl.LocalMemory(each.local_bytes) if each.local_bytes else arguments[position]
             try:
                 kernel.set_arg(position, value)
             except cl.Error as error:

@@ -1,4 +1,4 @@
-"""Small jobs that repeat with other values skip most of the service. No caller can tell, but by the clock."""
+"""Small jobs that come again with other values, many at a time, and share a plan, a write and a transfer."""
 
 import contextlib
 import json
@@ -28,6 +28,7 @@ from tests.support.harness import (
     succeeded,
 )
 
+SHORT_MS = 2
 PAIR = sample(16, "int32", 1), sample(16, "int32", 2)
 
 
@@ -58,19 +59,19 @@ class Caller:
         self.send(*arrays)
         return self.receive()
 
-    def cut_short(self, *arrays):
-        """The answer to a job that took the shortcut, which a busy machine may not grant at the first try."""
+    def warm_up(self, *arrays):
+        """Until the job is known to be short, and so is sent behind others."""
 
-        def attempt():
-            self.ask(*arrays)
-            before, answer = taken(self.gpu), self.ask(*arrays)
-            return taken(self.gpu) > before and [answer]
+        def is_short():
+            job = self.ask(*arrays).headers["gpujobs-job"]
+            return self.gpu.record(f"/jobs/{job}")["timing"]["run_ms"] < SHORT_MS
 
-        return eventually(attempt)[0]
+        eventually(is_short)
 
 
-def taken(gpu):
-    return metric(gpu, "shortcut_jobs_total")
+def settle(gpu):
+    """A round trip, after which the service has seen what was sent before."""
+    gpu.http.get("/health/live")
 
 
 def send_together(callers, inputs):
@@ -95,11 +96,11 @@ def own(tmp_path_factory):
 
 @pytest.fixture
 def adder(own, connect):
-    """Makes callers whose add has its shortcut."""
+    """Makes callers whose add is known to be short."""
 
     def adder():
         caller = connect(own, {"Authorization": "Bearer first"}, op="add", label="ré")
-        caller.cut_short(*PAIR)
+        caller.warm_up(*PAIR)
         return caller
 
     return adder
@@ -132,29 +133,41 @@ def test_jobs_that_go_together_each_get_their_own_answer(gpu, computer, connect,
     job, expect = GRAPHS[graph]
     callers = [connect(gpu, job=json.dumps(job), device=computer["id"]) for _ in range(9)]
     inputs = [(sample((3, 3), "f4", seed), np.asfortranarray(sample((3, 3), "f4", seed + 1))) for seed in range(9)]
+    for _ in range(5):
+        callers[0].ask(*inputs[0])
+    send_together(callers, inputs)
+    for caller, arrays in zip(callers, inputs, strict=True):
+        for actual, expected in zip(read_npy(caller.receive()), expect(*arrays), strict=True):
+            assert_same(actual, expected)
 
-    def all_took_it():
-        callers[0].cut_short(*inputs[0])
-        before = taken(gpu)
-        send_together(callers, inputs)
-        for caller, arrays in zip(callers, inputs, strict=True):
-            for actual, expected in zip(read_npy(caller.receive()), expect(*arrays), strict=True):
-                assert_same(actual, expected)
-        return taken(gpu) - before == len(callers)
 
-    eventually(all_took_it)
+def test_jobs_with_different_plans_and_stored_arrays_go_together(gpu, computer, connect):
+    gpu.put("shared-matrix", matrix := sample((64, 64), "f4"))
+    jobs = [
+        ({"op": "matmul", "inputs": '[{"array": "shared-matrix"}, "in0"]'}, lambda x: matrix @ x),
+        ({"op": "negative"}, lambda x: -x),
+        ({"op": "max"}, lambda x: x.max()),
+    ] * 4
+    callers = [connect(gpu, device=computer["id"], **query) for query, _ in jobs]
+    vectors = [sample(64, "f4", seed) for seed in range(len(jobs))]
+    for _ in range(4):
+        send_together(callers, [[vector] for vector in vectors])
+        for caller, (_, expect), vector in zip(callers, jobs, vectors, strict=True):
+            assert_same(*read_npy(caller.receive()), expect(vector))
 
 
 def test_random_values_are_new_for_each(gpu, computer, connect):
     steps = [{"op": "random_normal", "shape": [4], "outputs": ["r"]}, {"op": "add", "inputs": ["r", "in0"]}]
     callers = [connect(gpu, steps=json.dumps(steps), device=computer["id"]) for _ in range(4)]
-    callers[0].cut_short(zeros := np.zeros(4, "f4"))
+    zeros = np.zeros(4, "f4")
+    for _ in range(5):
+        callers[0].ask(zeros)
     send_together(callers, [[zeros]] * 4)
     assert len({caller.receive().content for caller in callers}) == 4
 
 
 @pytest.mark.parametrize("accept", ["application/x-npy", "application/json", "multipart/mixed"])
-def test_the_answer_and_the_record_are_the_usual_ones(own, connect, accept):
+def test_a_job_is_answered_alike_with_and_without_asgi(own, connect, accept):
     def gist(answer):
         record = succeeded(own.http.get(f"/jobs/{answer.headers['gpujobs-job']}"))
         assert 0 <= record["timing"]["queue_ms"] <= record["timing"]["total_ms"] >= record["timing"]["run_ms"] > 0
@@ -167,7 +180,9 @@ def test_the_answer_and_the_record_are_the_usual_ones(own, connect, accept):
         return content, fields, record | {"id": None, "timing": None}
 
     caller = connect(own, {"Authorization": "Bearer first", "Accept": accept}, op="subtract", label="é\r\n")
-    assert gist(caller.ask(*PAIR)) == gist(caller.cut_short(*PAIR))
+    direct, body = caller.ask(*PAIR), npy(*PAIR)
+    chunked = own.http.post("/jobs?op=subtract&label=é%0D%0A", content=iter([body]), headers={"Accept": accept})
+    assert gist(direct) == gist(chunked)
 
 
 def test_each_is_listed_counted_logged_and_deleted_by_itself_and_only_for_its_key(own, adder):
@@ -187,23 +202,10 @@ def test_a_request_that_differs_in_more_than_its_values_is_checked(own, adder, c
     caller = adder()
     floats = [each.astype("f4") for each in PAIR]
     assert_same(*read_npy(caller.ask(*floats)), floats[0] + floats[1])
-    caller.cut_short(*PAIR)
+    caller.warm_up(*PAIR)
     refused(caller.ask(PAIR[0], PAIR[1].reshape(2, 8)), "invalid_job", "does not broadcast")
     stranger = connect(own, {"Authorization": "Bearer firsT"}, op="add", label="ré")
     refused(stranger.ask(*PAIR), "unauthorized", status=401)
-
-
-def test_each_dtype_under_one_head_gets_a_shortcut(own, adder):
-    caller, floats = adder(), [each.astype("f4") for each in PAIR]
-    caller.cut_short(*floats)
-
-    def both_take_it():
-        before = taken(own)
-        for a, b in (PAIR, floats):
-            assert_same(*read_npy(caller.ask(a, b)), a + b)
-        return taken(own) - before == 2
-
-    eventually(both_take_it)
 
 
 def test_twin_devices_share_the_work(tmp_path, connect):
@@ -211,23 +213,39 @@ def test_twin_devices_share_the_work(tmp_path, connect):
         first, second = connect(gpu, op="add"), connect(gpu, op="add")
         gpu.worker("opencl:1")
 
-        def both_take_it_on_a_device_each():
-            first.cut_short(*PAIR)
-            before = taken(gpu)
+        def run_on_a_device_each():
             send_together([first, second], [PAIR] * 2)
-            devices = {each.receive().headers["gpujobs-device"] for each in (first, second)}
-            return len(devices) == taken(gpu) - before == 2
+            return len({caller.receive().headers["gpujobs-device"] for caller in (first, second)}) == 2
 
-        eventually(both_take_it_on_a_device_each)
+        eventually(run_on_a_device_each)
 
 
-def test_one_that_fails_costs_the_others_nothing(own, connect):
-    callers = [connect(own, {"Authorization": "Bearer first"}, op="take") for _ in range(3)]
-    callers[0].cut_short(PAIR[0], np.int64([0]))
-    send_together(callers, [(PAIR[0], np.int64([index])) for index in (3, 99, 5)])
-    assert_same(*read_npy(callers[0].receive()), PAIR[0][[3]])
-    refused(callers[1].receive(), "run_failed")
-    assert_same(*read_npy(callers[2].receive()), PAIR[0][[5]])
+def test_one_that_fails_costs_the_others_nothing(gpu, computer, connect):
+    callers = [connect(gpu, op="take", device=computer["id"]) for _ in range(4)]
+    for _ in range(5):
+        callers[0].ask(PAIR[0], np.int64([0]))
+    send_together(callers, [(PAIR[0], np.int64([index])) for index in (1, 3, 99, 5)])
+    refused(callers.pop(2).receive(), "run_failed")
+    for caller, index in zip(callers, (1, 3, 5), strict=True):
+        assert_same(*read_npy(caller.receive()), PAIR[0][[index]])
+
+
+def test_of_many_kernels_in_flight_only_the_one_that_crashes_fails(gpu, dialect, background):
+    source = "KERNEL poke(GLOBAL long* x, long at) { x[at] = 7; }"
+
+    def poke(at):
+        return gpu.post(dialect.job(source, {"inout": [0, 0]}, at))
+
+    for _ in range(5):
+        succeeded(poke(0))
+    with stopped(psutil.Process(gpu.process.pid)):
+        places = [1 << 40 if number == 5 else number % 2 for number in range(16)]
+        answers = [background(poke, at) for at in places]
+    for at, answer in zip(places, answers, strict=True):
+        if at > 1:
+            refused(answer.result(), "kernel_fault")
+        else:
+            assert succeeded(answer.result())["outputs"][0]["data"] == [7 * (at == 0), 7 * (at == 1)]
 
 
 def test_a_stored_array_is_read_anew_each_time(own, connect):
@@ -243,8 +261,9 @@ def test_a_request_in_two_pieces(own, adder, cut, is_late):
     caller, arrays = adder(), (PAIR[1], PAIR[1])
     request = caller.request(*arrays)
     caller.socket.sendall(request[:cut])
-    for _ in range(30 if is_late else 1):
-        taken(own)
+    settle(own)
+    if is_late:
+        time.sleep(0.1)
     caller.socket.sendall(request[cut:])
     assert_same(*read_npy(caller.receive()), PAIR[1] + PAIR[1])
 
@@ -256,7 +275,7 @@ def test_a_body_that_looks_like_a_known_request_is_only_a_body(own, adder):
     start = outer.index(inner.tobytes())
     for piece in (outer[:start], inner.tobytes(), outer[start + len(inner) :]):
         caller.socket.sendall(piece)
-        taken(own)
+        settle(own)
     assert_same(*read_npy(caller.receive()), inner)
 
 
@@ -264,57 +283,39 @@ def test_pipelined_requests_are_answered_once_and_in_order(own, adder):
     caller, arrays = adder(), [sample(16, "int32", seed) for seed in range(4)]
     with stopped(own.worker("numpy")):
         caller.send(arrays[0], arrays[0])
-        taken(own)
+        settle(own)
         caller.socket.sendall(b"".join(caller.request(a, a) for a in arrays[1:]))
     for a in arrays:
         assert_same(*read_npy(caller.receive()), a + a)
     assert_same(*read_npy(caller.ask(*PAIR)), PAIR[0] + PAIR[1])
 
 
-def test_behind_a_stuck_worker_they_are_queued_bounded_and_cancelled_as_usual(own, adder):
-    callers = [adder() for _ in range(4)]
+def test_jobs_that_are_sent_ahead_are_listed_bounded_and_cancelled_as_queued_ones(own, adder):
+    callers = [adder() for _ in range(5)]
     with stopped(own.worker("numpy")):
-        for caller in callers:
-            caller.send(*PAIR)
+        send_together(callers, [PAIR] * 5)
         queued = eventually(lambda: len(jobs := own.http.get("/jobs?status=queued").json()["jobs"]) == 3 and jobs)
         assert succeeded(own.http.post(f"/jobs/{queued[0]['id']}/cancel"))["status"] == "cancelled"
-    statuses = sorted(caller.receive().status_code for caller in callers)
-    assert statuses in ([200, 200, 409, 429], [200, 200, 200, 409])  # One may have been running, as an ordinary job.
+    assert sorted(caller.receive().status_code for caller in callers) == [200, 200, 200, 409, 429]
+    assert_same(*read_npy(callers[0].ask(*PAIR)), PAIR[0] + PAIR[1])
 
 
-def test_one_that_was_kept_waiting_does_not_lose_its_place(own, adder, connect):
-    caller, later = adder(), connect(own, {"Authorization": "Bearer first"}, op="add", queue_timeout_s=60)
+def test_a_job_that_is_sent_ahead_keeps_its_queue_timeout(own, adder, connect):
+    first = adder()
+    impatient = connect(own, {"Authorization": "Bearer first"}, op="add", queue_timeout_s=0.05)
     with stopped(own.worker("numpy")):
-        caller.send(*PAIR)
-        later.send(*PAIR)
-        eventually(lambda: len(own.http.get("/jobs?status=queued").json()["jobs"]) == 2)
-    ids = [each.receive().headers["gpujobs-job"] for each in (caller, later)]
-
-    def ended():
-        return [line["job"] for line in own.log_lines("a job ended") if line["job"] in ids]
-
-    eventually(lambda: len(ended()) == 2)
-    assert ended() == ids
+        with stopped(psutil.Process(own.process.pid)):
+            first.send(*PAIR)
+            impatient.send(*PAIR)
+        refused(impatient.receive(), "queue_timeout", status=503)
+    assert_same(*read_npy(first.receive()), PAIR[0] + PAIR[1])
 
 
-def test_one_whose_body_comes_as_its_shortcut_closes_is_queued_too(own, adder):
-    first, second = adder(), adder()
-    request = second.request(*PAIR)
-    with stopped(own.worker("numpy")):
-        first.send(*PAIR)
-        for pause_s, piece in ((0.18, request[:-1]), (0.03, request[-1:])):
-            time.sleep(pause_s)
-            second.socket.sendall(piece)
-        eventually(lambda: len(own.http.get("/jobs?status=queued").json()["jobs"]) == 2)
-    for caller in (first, second):
-        assert_same(*read_npy(caller.receive()), PAIR[0] + PAIR[1])
-
-
-def test_a_workers_death_loses_none(own, adder):
-    callers, worker = [adder() for _ in range(2)], own.worker("numpy")
+def test_a_worker_that_dies_before_it_starts_them_loses_none(own, adder):
+    callers, worker = [adder() for _ in range(3)], own.worker("numpy")
     freeze(worker)
-    send_together(callers, [PAIR] * 2)
-    taken(own)
+    send_together(callers, [PAIR] * 3)
+    settle(own)
     kill(worker)
     for caller in callers:
         assert_same(*read_npy(caller.receive()), PAIR[0] + PAIR[1])
@@ -323,7 +324,7 @@ def test_a_workers_death_loses_none(own, adder):
 def test_one_that_is_waiting_when_the_service_stops_is_answered(tmp_path, connect):
     with Server(tmp_path, "--devices", "numpy", "--shutdown-grace-s", 0.5) as gpu:
         caller = connect(gpu, op="add")
-        caller.cut_short(*PAIR)
+        caller.warm_up(*PAIR)
         freeze(gpu.worker("numpy"))
         caller.send(*PAIR)
         gpu.process.send_signal(signal.SIGTERM)

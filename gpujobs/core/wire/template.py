@@ -1,0 +1,171 @@
+"""Splitting a job into its structure, which decides its plan, and its values, which are bound for each job.
+
+Each literal, seed and array id in the job's JSON is replaced by a slot. A slot is a tuple, which JSON never contains:
+its first item is the value's position, and the others are what a plan may depend on, such as a shape. Anything
+malformed is left where it is, for the checker to refuse with its location.
+"""
+
+import binascii
+import contextlib
+import marshal
+import re
+from collections.abc import Hashable
+from typing import Any
+
+from msgspec import Struct
+from pydantic import TypeAdapter, ValidationError
+
+from gpujobs.core.errors import InvalidJob, InvalidTensor, MalformedRequest, brief
+from gpujobs.core.limits import Limits
+from gpujobs.core.literals import NON_FINITE, Literal, parse_literal
+from gpujobs.core.ops import OPS
+from gpujobs.core.ops.creation import Seed
+from gpujobs.core.ops.table import OLDER_NAMES
+from gpujobs.core.options import JobOptions
+from gpujobs.core.schema import ID_PATTERN, JobFields, validate
+
+Slot = tuple[Any, ...]
+BoundValue = Literal | bytes
+
+_OPTIONS = frozenset({"label", "timeout_s", "queue_timeout_s", "keep"})
+_DEEPEST_STEPS = 8
+"""Steps that are nested deeper than this are refused by the checker anyway."""
+_ID = re.compile(ID_PATTERN)
+_SEED: TypeAdapter[Any] = TypeAdapter(Seed)
+_FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
+
+
+class Template(Struct, frozen=True):
+    job: dict[str, Any]
+    """The job's JSON, with slots in place of its values."""
+    structure: Hashable
+    """The same JSON as a key. It is equal for jobs that differ only in their values and options."""
+    values: list[BoundValue]
+    array_ids: list[str]
+    options: JobOptions
+
+
+def make_template(job: dict[str, Any], limits: Limits) -> Template:
+    """Take the values out of `job`, which is changed in place."""
+    splitter = _Splitter()
+    options = JobOptions(limits.timeout(None))
+    if "op" in job or "steps" in job:
+        if not _OPTIONS.isdisjoint(job):
+            options = _take_options(job, limits)
+        splitter.tensors(job.get("tensors"))
+        splitter.steps([job] if "op" in job else job["steps"], 0)
+    try:
+        structure = marshal.dumps(job, 2)  # Later versions also record which objects are shared.
+    except ValueError:
+        raise MalformedRequest("the JSON is nested too deeply") from None
+    return Template(job, structure, splitter.values, list(splitter.arrays), options)
+
+
+def decode_base64(text: str, refusal: type[InvalidTensor] | type[InvalidJob]) -> bytes:
+    """Decode either alphabet, padded or not, and wrapped into lines as the `base64` command does."""
+    try:
+        digits = text.encode("ascii").translate(_FROM_URL_SAFE, b" \t\r\n").rstrip(b"=")
+        return binascii.a2b_base64(digits + b"=" * (-len(digits) % 4), strict_mode=True)
+    except ValueError as error:
+        raise refusal(f"{brief(text)} is not base64: {error}") from None
+
+
+def _take_options(job: dict[str, Any], limits: Limits) -> JobOptions:
+    """Remove the options. Of `keep`, the names stay, with a placeholder for each id."""
+    fields = validate(JobFields, {name: job.pop(name) for name in list(job) if name in _OPTIONS}, InvalidJob)
+    kept_ids: tuple[str, ...] = ()
+    if isinstance(fields.keep, str):
+        kept_ids = (fields.keep,)
+        job["keep"] = "_"
+    elif fields.keep:
+        kept_ids = tuple(fields.keep.values())
+        job["keep"] = dict.fromkeys(fields.keep, "_")
+        if len(set(kept_ids)) < len(kept_ids):
+            raise InvalidJob("two values would be kept under the same id", field="keep")
+    return JobOptions(limits.timeout(fields.timeout_s), fields.queue_timeout_s, fields.label, kept_ids)
+
+
+class _Splitter:
+    def __init__(self) -> None:
+        self.values: list[BoundValue] = []
+        self.arrays: dict[str, int] = {}
+
+    def steps(self, steps: object, depth: int) -> None:
+        for step in steps if type(steps) is list and depth < _DEEPEST_STEPS else ():
+            name = step.get("op") if type(step) is dict else None
+            if name == "kernel":
+                self._arguments(step.get("args"))
+                self.tensors(step.get("constants"))
+            elif name == "repeat":
+                self.steps(step.get("steps"), depth + 1)
+            elif name == "onnx":
+                self.tensors(step.get("inputs"))
+            elif type(name) is str and name in OPS:
+                self._op(step)
+
+    def tensors(self, tensors: object) -> None:
+        if type(tensors) is list:
+            tensors[:] = map(self._tensor, tensors)
+        elif type(tensors) is dict:
+            for name, tensor in tensors.items():
+                tensors[name] = self._tensor(tensor)
+
+    def _op(self, step: dict[str, Any]) -> None:
+        op = OPS[step["op"]]
+        if type(step.get("inputs")) is list:
+            self.tensors(step["inputs"])
+        for field in step if op.nameable else ():
+            if OLDER_NAMES.get(field, field) in op.nameable:
+                step[field] = self._tensor(step[field])
+        if step.get("seed") is not None and "seed" in op.params:
+            # The schema wants an integer here, so a seed's slot is its bare position.
+            with contextlib.suppress(ValidationError):
+                step["seed"] = self._add(_SEED.validate_python(step["seed"]).to_bytes(8, "little"))
+
+    def _arguments(self, arguments: object) -> None:
+        for position, argument in enumerate(arguments) if type(arguments) is list else ():
+            if type(argument) is dict:
+                for form, split in _ARGUMENT_FORMS.items():
+                    if form in argument:
+                        argument[form] = split(self, argument[form])
+            elif type(argument) is not list:
+                arguments[position] = self._literal(argument)  # type: ignore[index]
+
+    def _tensor(self, tensor: object) -> object:
+        if type(tensor) is not dict:
+            return self._literal(tensor)
+        if type(array_id := tensor.get("array")) is str and _ID.fullmatch(array_id):
+            tensor["array"] = (self.arrays.setdefault(array_id, len(self.arrays)),)
+        elif "data" in tensor:
+            tensor["data"] = self._literal(tensor["data"])
+        if "base64" in tensor:
+            tensor["base64"] = self._base64(tensor["base64"])
+        return tensor
+
+    def _literal(self, raw: object) -> object:
+        if raw is None or (type(raw) is str and raw not in NON_FINITE):
+            return raw
+        try:
+            literal = parse_literal(raw)
+        except InvalidTensor:
+            return raw
+        return self._add(literal), literal.dtype, literal.shape
+
+    def _base64(self, text: object) -> object:
+        try:
+            data = decode_base64(text, InvalidTensor) if type(text) is str else None
+        except InvalidTensor:
+            return text
+        return text if data is None else (self._add(data), len(data))
+
+    def _add(self, value: BoundValue) -> int:
+        self.values.append(value)
+        return len(self.values) - 1
+
+
+_ARGUMENT_FORMS = {
+    "in": _Splitter._tensor,
+    "inout": _Splitter._tensor,
+    "scalar": _Splitter._literal,
+    "bytes": _Splitter._base64,
+}

@@ -1,0 +1,147 @@
+"""From a job's request to its plan: out of the cache, checked on the event loop, or checked in a converter."""
+
+import asyncio
+import functools
+import os
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+
+from gpujobs.core.check.job import check_job
+from gpujobs.core.check.plan import Resolved
+from gpujobs.core.errors import StorageFull
+from gpujobs.core.graph import TensorType
+from gpujobs.core.inference import Inference
+from gpujobs.core.limits import Limits
+from gpujobs.core.options import JobOptions
+from gpujobs.core.wire.request import Submission, body_format, is_npy, read_query, read_submission
+from gpujobs.core.wire.template import Template
+from gpujobs_service.jobs.job import Job, RequestBody, Work
+from gpujobs_service.jobs.plan_cache import PlanCache, Prepared
+from gpujobs_service.registry.arrays import ArrayRegistry
+from gpujobs_service.registry.promises import Promise
+from gpujobs_workers.cancelling import uninterrupted
+from gpujobs_workers.ipc import messages
+from gpujobs_workers.ipc.framing import INLINE_BYTES
+from gpujobs_workers.memory import disk
+from gpujobs_workers.memory.buffers import Block, Handle, ResourceScope, Window, release, view_of
+from gpujobs_workers.scheduling.converters import Converters
+
+_NOTHING = Resolved()
+_LONGEST_REMEMBERED_QUERY = 8192
+
+
+def compose(job: Job, inference: Inference, options: JobOptions, body: Block, resources: ResourceScope) -> Work:
+    """Give a job the work of running one model on tensors that the service has laid out in `body`."""
+    work = job.work = Work(RequestBody("", "", body), resources)
+    work.submission = Submission(Template(inference.as_job(), inference, [], [], options), (), b"")
+    return work
+
+
+class Planner:
+    def __init__(self, limits: Limits, converters: Converters, arrays: ArrayRegistry, spill_folder: Path) -> None:
+        self.misses = 0
+        """How often a job had to be checked."""
+        self._limits = limits
+        self._converters = converters
+        self._arrays = arrays
+        self._spill_folder = spill_folder
+        self._caches: defaultdict[str, PlanCache] = defaultdict(PlanCache)
+        self._remembered_query = functools.lru_cache(512)(functools.partial(read_query, limits=limits))
+
+    async def plan(self, job: Job) -> Prepared:
+        """Plan the job with what is known of it so far, and bind its values."""
+        work = job.work
+        if not (submission := work.submission or self._read(work)):
+            work.prepared = await self._plan_in_converter(job)
+            return work.prepared
+        template = submission.template
+        if work.arrays is None:
+            self._take_in(job, template.options, template.array_ids)
+        stored = _types(work) if work.array_ids else {}
+        key = template.structure, submission.files, work.resolved, *map(stored.get, work.array_ids), len(stored)
+        cache = self._caches[job.owner]
+        prepared = cache.plans.get(key)
+        if prepared and prepared.binder and prepared.binder.nbytes:
+            if (literals := prepared.binder.bind(template.values)) is None:
+                prepared = None
+            else:
+                work.literals = literals
+        if prepared is None:
+            self.misses += 1
+            checked = check_job(submission, self._limits, work.resolved or _NOTHING, stored)
+            prepared = Prepared(checked.spec, checked.plan, checked.binder)
+            work.literals = checked.literals or work.literals
+            if checked.binder:
+                structure_bytes = len(template.structure) if isinstance(template.structure, bytes) else 0
+                cache.add(key, structure_bytes + sum(256 + len(file.head) for file in submission.files), prepared)
+        work.prepared = prepared
+        return prepared
+
+    def _read(self, work: Work) -> Submission | None:
+        content_type, query, body = work.request
+        if isinstance(body, bytes) and len(body) <= INLINE_BYTES:
+            work.submission = read_submission(content_type, query, body, self._limits, self._read_query)
+            work.body = work.submission.body  # type: ignore[assignment]
+        elif is_npy(body_format(content_type), view := view_of(body)):  # Only the files' headers are read.
+            work.submission = read_submission(content_type, query, view, self._limits, self._read_query)
+        return work.submission
+
+    def _read_query(self, query: str, limits: Limits) -> Template:
+        return self._remembered_query(query) if len(query) <= _LONGEST_REMEMBERED_QUERY else read_query(query, limits)
+
+    def _take_in(self, job: Job, options: JobOptions, array_ids: list[str]) -> None:
+        """The first time that a job is read: note its options, and take hold of the arrays that it mentions."""
+        work, context = job.work, job.context
+        work.options = options
+        work.array_ids = array_ids
+        job.label = options.label
+        context.timeout_s = options.timeout_s
+        context.queue_timeout_s = options.queue_timeout_s
+        if work.saved_arrays is not None:
+            work.arrays = work.saved_arrays
+        else:
+            work.arrays = self._arrays.snapshot(array_ids, work.claims) if array_ids else {}
+
+    async def _plan_in_converter(self, job: Job) -> Prepared:
+        """Large JSON and forms would hold up the event loop, and in a thread they would hold the interpreter's lock."""
+        work, limits = job.work, self._limits.values()
+        content_type, query, body = work.request
+        self.misses += 1
+        while True:
+            stored = None if work.arrays is None else _types(work)
+            check = messages.Check(content_type, query, limits, work.resolved or _NOTHING, stored)
+            checked, literals = await self._converters.convert(check, body, messages.CheckedJob, job.owner)
+            if work.arrays is None:
+                self._take_in(job, checked.options, checked.array_ids)
+            if checked.spec:
+                break
+        if job.context.is_background and len(literals) > INLINE_BYTES:
+            work.literals = await self._spill(literals, work.claims)
+        else:
+            work.claims.account.charge(len(literals))
+            work.literals = work.claims.adopt(literals)
+        return Prepared(checked.spec, checked.plan)
+
+    async def _spill(self, literals: Block, claims: ResourceScope) -> Window:
+        """Async jobs wait on disk, so their decoded values go to a file that has no name."""
+
+        def write() -> int:
+            disk.require_space(self._spill_folder, len(literals))
+            with tempfile.TemporaryFile(dir=self._spill_folder) as file:
+                file.write(view_of(literals))
+                file.flush()
+                return os.dup(file.fileno())
+
+        try:
+            fd = await uninterrupted(asyncio.get_running_loop().run_in_executor(None, write))
+        except OSError as error:
+            raise StorageFull(f"the job could not be stored: {error.strerror}; delete what is not needed") from None
+        finally:
+            release(literals)
+        return Window(claims.defer(Handle.close, Handle(fd)), 0, len(literals))
+
+
+def _types(work: Work) -> dict[str, TensorType | None]:
+    arrays = work.arrays or {}
+    return {array_id: value.type if isinstance(value, Promise) else value[1] for array_id, value in arrays.items()}

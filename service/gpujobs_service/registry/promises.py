@@ -1,0 +1,71 @@
+"""Ids that unfinished jobs will keep. A job that reads such an id waits for its value."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+from gpujobs.core.errors import Conflict
+from gpujobs.core.graph import TensorType
+from gpujobs_service.db.database import Key, Transaction
+from gpujobs_workers.arrays.storage import Storage
+from gpujobs_workers.memory.buffers import ResourceScope
+from gpujobs_workers.scheduling.execution import ArrayValue
+
+Saver = Callable[[Storage], Awaitable[Transaction]]
+"""Puts a promised value on disk for an async job that reads it, and returns what records that."""
+
+
+class Promise:
+    """One job's undertaking to keep one id. It is settled when the job has kept it, or has ended without doing so."""
+
+    type: TensorType | None = None
+    """The type that the value will have, if that is known."""
+    value: ArrayValue | None = None
+    resources: ResourceScope | None = None
+    """Those of the job that made the promise."""
+    readers = 0
+    is_closing = False
+    """Whether the value is being committed, so that it is too late to add a saver."""
+    is_settled = False
+    _settled: asyncio.Event | None = None
+
+    def __init__(self, key: Key, job_id: str, unsettled: list["Promise"]) -> None:
+        self.key = key
+        self.job_id = job_id
+        self.savers: list[Saver] = []
+        self._unsettled = unsettled
+        """All the promises for this id, in the order in which their jobs were accepted."""
+        unsettled.append(self)
+
+    @property
+    def is_next(self) -> bool:
+        return self._unsettled[0] is self
+
+    async def wait(self) -> None:
+        if not self.is_settled:
+            if self.resources:
+                self.resources.account.expedite()
+            self._settled = self._settled or asyncio.Event()
+            await self._settled.wait()
+
+    async def wait_for_earlier(self) -> None:
+        """An id ends up with the value of the job that was accepted last, however long the others take."""
+        while not self.is_next:
+            await self._unsettled[self._unsettled.index(self) - 1].wait()
+
+    def settle(self, storage: Storage | None) -> None:
+        """Give the readers their value, each with a hold on it; or, for None, break the promise."""
+        if storage:
+            storage.holders += self.readers
+            self.value = storage, storage.type
+        self.is_settled = True
+        self.resources = None
+        self._unsettled.remove(self)
+        if self._settled:
+            self._settled.set()
+
+    def broken(self) -> Conflict:
+        return Conflict(f"job {self.job_id} was to keep {self.key[1]!r}, which this job reads, but did not succeed")
+
+
+Snapshot = dict[str, ArrayValue | Promise]
+"""What ids stood for when a job was accepted."""

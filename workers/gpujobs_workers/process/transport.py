@@ -1,0 +1,288 @@
+"""A lane's way to a worker process on this machine, and what keeps that worker honest: deadlines and restarts."""
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import Callable, Sequence
+
+from gpujobs.core.errors import DeviceUnavailable, Error, ShuttingDown, Timeout, WorkerLost
+from gpujobs.core.records import DeviceState, Role
+from gpujobs_workers.devices.physical import PhysicalDevice
+from gpujobs_workers.devices.spec import DeviceSpec
+from gpujobs_workers.ipc.busy_polling import keep_polling, should_poll
+from gpujobs_workers.ipc.framing import SentReply
+from gpujobs_workers.ipc.messages import Build, Failed, HoldDevice, Load, Proceed, Request, Run
+from gpujobs_workers.memory.buffers import Buffer
+from gpujobs_workers.process.start import Spare, start_worker
+from gpujobs_workers.process.watchdog import blame, limit_memory, timed_out
+from gpujobs_workers.process.worker import Worker, WorkerExit
+from gpujobs_workers.scheduling.call import Call, Reply
+from gpujobs_workers.scheduling.lane import Transport
+from gpujobs_workers.scheduling.policy import Policy
+
+log = logging.getLogger("gpujobs")
+
+_FAILED_AFTER_STARTS = 3
+_FIRST_BACKOFF_S, _LAST_BACKOFF_S = 0.2, 10.0
+_GRACE_S = 0.5
+"""How long an abandoned call may go on. Most are about to finish, and a new worker would keep everybody waiting."""
+
+
+class ProcessTransport(Transport):
+    """A built-in worker is always running. Any other is started when it is needed, and let go when it is idle."""
+
+    def __init__(
+        self,
+        role: Role,
+        policy: Policy,
+        device: DeviceSpec | None = None,
+        physical: PhysicalDevice | None = None,
+        on_fault: Callable[[Error], None] = lambda _: None,
+        spare: Spare | None = None,
+    ) -> None:
+        super().__init__()
+        self.state: DeviceState = "starting"
+        self.failure = ""
+        """Why the last start failed."""
+        self.worker: Worker | None = None
+        self._role = role
+        self._policy = policy
+        self._device = device
+        self._physical = physical or PhysicalDevice()
+        self._physical.users.append(self)
+        self._on_fault = on_fault
+        self._spare = spare
+        self._polls = should_poll(device, role)
+        # A kernel on a CPU device can write anywhere in its worker, so no other job's inputs may be there.
+        self._reads_ahead = not (role == "user" and device and device.type == "cpu")
+        self._loop = asyncio.get_running_loop()
+        self._state_changed = asyncio.Event()
+        self._keeper: asyncio.Task[None] | None = None
+        self._companion: asyncio.Task[None] | None = None
+        """A task that lasts as long as the current call: it limits a build's memory, or grants the device."""
+        self._culprit: Call | None = None
+        """The call for which the worker was killed."""
+        self._due_at = math.inf
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_at = math.inf
+        self._last_used = 0.0
+        self._is_closed = False
+
+    @property
+    def running(self) -> Request | None:
+        return self.in_flight[0].request if self.in_flight else None
+
+    @property
+    def idle_s(self) -> float:
+        is_wanted = self.in_flight or (self.lane.queued and self is self.lane.primary)
+        return 0 if is_wanted else time.monotonic() - self._last_used
+
+    def start(self, begun: Worker | None = None) -> None:
+        """`begun` is a process that has not been opened yet."""
+        if self._keeper is None and not self._is_closed:
+            self.state = "starting"
+            self.worker = begun
+            self._last_used = time.monotonic()
+            self._keeper = asyncio.create_task(self._keep_running())
+
+    async def settled(self) -> None:
+        """Wait for the first start to succeed or be given up on."""
+        while self.state == "starting":
+            await self._state_changed.wait()
+
+    async def close(self) -> None:
+        self._is_closed = True
+        if self._keeper:
+            self._keeper.cancel()
+        self._enter("failed")
+        if worker := self.worker:
+            worker.kill(ShuttingDown("the service is stopping"))
+            await worker.exited
+
+    def wake(self) -> None:
+        self._loop.call_soon(self.lane.dispatch)
+
+    def is_ready(self) -> bool:
+        if self.state == "ready" and self.worker:
+            return self.worker.alive and self._physical.is_open_to(self)
+        if self._is_closed:
+            raise ShuttingDown("the service is stopping")
+        if self is self.lane.primary:
+            self.start()
+        if self.state == "failed":
+            raise DeviceUnavailable(f"{self.lane.name} has failed: {self.failure}")
+        return False
+
+    def has_room_for(self, call: Call, now: float) -> bool:
+        return self._reads_ahead and super().has_room_for(call, now)
+
+    def send(self, calls: Sequence[Call]) -> None:
+        assert self.worker
+        self.worker.send(calls)
+        if self._polls:
+            keep_polling(self._loop)
+
+    def watch(self, call: Call) -> None:
+        context = call.context
+        self._due_at = self.started_at + (_GRACE_S if call.outcome.done() else context.timeout_s - context.worked_s)
+        if self._due_at < self._timer_at:
+            self._set_timer()
+        if not call.is_pipelined and isinstance(call.request, Build | Load) and self.worker:
+            most_bytes = self._policy.build_memory_bytes
+            self._companion = asyncio.create_task(limit_memory(self.worker, call.request, call.blocks, most_bytes))
+
+    def abandon(self, call: Call) -> None:
+        if call is self.in_flight[0]:
+            self._due_at = min(self._due_at, time.monotonic() + _GRACE_S)
+            self._set_timer()
+
+    def _set_timer(self) -> None:
+        """One timer serves all calls. It is only moved when a deadline comes sooner, or when it fires."""
+        if self._timer:
+            self._timer.cancel()
+        self._timer_at = self._due_at
+        self._timer = self._loop.call_later(self._due_at - time.monotonic(), self._check_deadline)
+
+    def _check_deadline(self) -> None:
+        self._timer_at = math.inf
+        if not self.in_flight:
+            return
+        call = self.in_flight[0]
+        if time.monotonic() < self._due_at:
+            self._set_timer()
+        elif call.outcome.done():
+            self._kill(call, WorkerLost("the worker was stopped because its job was cancelled"))
+        else:
+            self._kill(call, timed_out(call.context.timeout_s, call.request))
+
+    def _kill(self, culprit: Call, cause: Error) -> None:
+        if self.worker and self.worker.alive:
+            self._culprit = culprit
+            self.worker.kill(cause)
+
+    def _receive(self, replies: list[SentReply], fds: list[int]) -> None:
+        in_flight = self.in_flight
+        if not 0 < len(replies) <= len(in_flight):
+            raise ValueError("it was not asked for")
+        if not in_flight[0].is_pipelined:
+            if isinstance(replies[0].result, HoldDevice) and not fds:
+                self._end_companion()
+                self._companion = asyncio.create_task(self._grant(replies[0].result))
+                return
+            self._end_companion()
+            self._physical.release(self)
+        now = self._last_used = time.monotonic()
+        # Calls that reply together share their time in proportion to what each was expected to take.
+        calls = [in_flight[position] for position in range(len(replies))]
+        scale = (now - self.started_at) / sum([call.expected_s for call in calls])
+        for call, sent in zip(calls, replies, strict=True):
+            if not isinstance(sent.result, call.expected):
+                if not isinstance(sent.result, Failed):
+                    raise ValueError("it is of the wrong kind")
+                if sent.result.fatal:
+                    call.context.result = sent.result.ran
+                    self._kill(call, sent.result.to_error())
+                    return
+            is_plain = call.is_pipelined and not fds and sent.data is not None
+            reply = Reply(sent.result, sent.data or b"") if is_plain else self._with_descriptors(call, sent, fds)
+            self.lane.finish(self, call, reply, call.expected_s * scale, now)
+        self.lane.advance(self, now)
+
+    def _with_descriptors(self, call: Call, sent: SentReply, fds: list[int]) -> Reply:
+        has_file = sent.data is None
+        kept = sum(ref.shared for ref in call.request.keeping) if isinstance(call.request, Run) else 0
+        if has_file and self._role != "converter":
+            raise ValueError("its data is missing")
+        if len(fds) != (0 if isinstance(sent.result, Failed) else kept + has_file):
+            raise ValueError(f"it has {len(fds)} descriptors")
+        return Reply(sent.result, Buffer(fds.pop()) if sent.data is None else sent.data, fds[:])
+
+    async def _grant(self, asked: HoldDevice) -> None:
+        self._physical.release(self)
+        proceed = await self._physical.hold(self) if asked.wanted else Proceed()
+        if self.worker:
+            self.worker.tell(proceed)
+
+    def _end_companion(self) -> None:
+        if self._companion:
+            self._companion.cancel()
+            self._companion = None
+
+    def _lose(self, end: WorkerExit) -> None:
+        """Fail the call that the worker had started, or was killed for, and queue the others again."""
+        now = time.monotonic()
+        self._end_companion()
+        self._physical.release(self)
+        started = next((call for call in self.in_flight if call.number == end.progress.call), None)
+        culprit, self._culprit = self._culprit or started, None
+        error = end.cause or blame(end, started.request if started else None, is_users=self._role == "user")
+        if not self._is_closed:
+            fields = {"device": self.lane.name, "role": self._role, "code": error.code, "detail": error.reason}
+            log.warning("replacing a worker", extra={"fields": fields})
+            self.state = "restarting"
+            self._on_fault(error)
+        if culprit:
+            if culprit is started and end.progress.is_loading and isinstance(error, Timeout):
+                error = Timeout(f"the model had to be loaded first, and there was {error.reason}", phase="build")
+            if culprit is started and end.progress.step is not None and error.step is None:
+                error.step, error.log = end.progress.step, end.transcript or None
+            self.lane.finish(self, culprit, error, now - self.started_at, now)
+        self.lane.requeue(self, is_explained=culprit is not None)
+        self.lane.dispatch()
+
+    async def _keep_running(self) -> None:
+        failures = 0
+        while True:
+            try:
+                worker = await self._open()
+            except Error as error:
+                failures += 1
+                self.failure = error.reason
+                if failures == _FAILED_AFTER_STARTS:
+                    fields = {"device": self.lane.name, "detail": error.reason}
+                    log.error("no worker will start", extra={"fields": fields})
+                    self._on_fault(error)
+                    self._enter("failed")
+                await asyncio.sleep(min(_FIRST_BACKOFF_S * 2 ** min(failures - 1, 16), _LAST_BACKOFF_S))
+                continue
+            if not worker.alive:
+                continue
+            failures = 0
+            worker.on_exit = self._lose
+            worker.on_replies = self._receive
+            self._enter("ready")
+            if await self._idles_out(worker):
+                worker.on_exit = None
+                worker.kill(None)
+                self.worker = self._keeper = None
+                self.state = "starting"
+                if self._spare:
+                    self._spare.relieve(self)
+                return
+
+    async def _open(self) -> Worker:
+        begun, self.worker = self.worker, None
+        self.worker, starting = (
+            self._spare.take(self) if self._spare else start_worker(self._role, self._device, self._policy, begun)
+        )
+        if failure := await asyncio.shield(starting):
+            self.worker = None
+            raise failure
+        return self.worker
+
+    async def _idles_out(self, worker: Worker) -> bool:
+        """Wait for the worker to end, or to have been idle for long enough to be let go."""
+        idle_s = self._policy.idle_s
+        while True:
+            await asyncio.wait([worker.exited], timeout=None if self._role == "builtin" else idle_s / 4)
+            if worker.exited.done():
+                return False
+            if self.idle_s > idle_s:
+                return True
+
+    def _enter(self, state: DeviceState) -> None:
+        self.state = state
+        self._state_changed.set()
+        self._state_changed = asyncio.Event()
+        self.lane.dispatch()

@@ -1,0 +1,182 @@
+"""Carries out one job's schedule, instruction by instruction."""
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Generic
+
+import numpy as np
+
+from gpujobs.core.errors import RunFailed
+from gpujobs.core.graph import FIRST_ARRAY
+from gpujobs_kernels import instructions as do
+from gpujobs_kernels.ir import Draw
+from gpujobs_kernels.settle import EVICTOR_BYTES, settle
+from gpujobs_workers.runtime.context import RunContext
+from gpujobs_workers.runtime.launcher import Launcher
+from gpujobs_workers.runtime.primitives import Memory, Primitives
+from gpujobs_workers.runtime.staging import StagedSchedule, StagingArea
+
+
+class Interpreter(Generic[Memory]):
+    _settling: Sequence[tuple[do.Launch, list[Memory]]] = ()
+    _read_clock: Callable[[], float]
+
+    def __init__(
+        self,
+        engine: Primitives[Memory, Any],
+        launcher: Launcher[Memory, Any] | None,
+        staging: StagingArea[Memory],
+        staged: StagedSchedule,
+        job: RunContext,
+        slots: dict[int, Memory],
+    ) -> None:
+        self._engine = engine
+        self._launcher = launcher
+        self._staging = staging
+        self._staged = staged
+        self._job = job
+        self._slots = slots
+        self._kept: dict[int, Memory] = {}
+        self._mapped: list[Memory] = []
+        """Memory that is not from the pool, which has to outlast the queued work that uses it."""
+
+    def run(self) -> None:
+        """Queue the job's work on the device."""
+        if self._launcher:
+            self._launcher.begin(self._job)
+        try:
+            self._run_stages(self._staged.stages)
+        finally:
+            self._slots.clear()
+
+    def hand_over_kept(self) -> None:
+        """Once the job has succeeded, make what it keeps on the device into copies of stored arrays."""
+        for position, kept in enumerate(self._job.staying):
+            assert kept.copy is not None
+            memory = self._engine.copies[kept.copy] = self._kept[position]
+            if kept.shared:
+                self._job.exported.append(self._engine.export(memory))
+
+    def _run_stages(self, stages: Sequence[do.Stage]) -> None:
+        engine, slots, kept = self._engine, self._slots, self._staged.schedule.kept
+        for allocate, instruction, free in stages:
+            for slot, nbytes in allocate:
+                if slot in kept and self._job.staying[kept[slot]].shared:
+                    slots[slot] = engine.allocate_shared(nbytes)
+                    self._mapped.append(slots[slot])
+                else:
+                    slots[slot] = engine.allocate(nbytes)
+            _HANDLERS[type(instruction)](self, instruction)
+            for slot in free:
+                del slots[slot]
+                if self._launcher:
+                    self._launcher.guards.release(slot)
+
+    def _buffers(self, instruction: do.Instruction) -> list[Memory]:
+        return list(map(self._slots.__getitem__, instruction.slots))
+
+    def _attach(self, attach: do.Attach) -> None:
+        engine, array = self._engine, self._job.run.arrays[attach.array]
+        if array.copy in engine.copies:
+            memory = engine.copies[array.copy]
+        else:
+            memory = engine.attach(array, self._job.blocks[FIRST_ARRAY + attach.array])
+            self._mapped.append(memory)
+            if array.copy is not None:
+                engine.copies[array.copy] = memory
+        self._slots[attach.slots[0]] = memory
+
+    def _upload(self, upload: do.Upload) -> None:
+        values = upload.input.elements(self._job.blocks[upload.input.block], upload.dtype)
+        self._engine.upload(self._slots[upload.slots[0]], values)
+
+    def _download(self, download: do.Download) -> None:
+        self._staging.download_other(self._slots[download.slots[0]], self._job, download.position)
+
+    def _launch(self, launch: do.Launch, buffers: Sequence[Memory] | None = None) -> None:
+        if launch.is_random:
+            numbers = tuple(_key(self._job.entropy(n.seed)) if isinstance(n, Draw) else n for n in launch.numbers)
+            launch = dataclasses.replace(launch, numbers=numbers)
+        kernel = self._engine.kernel(launch.source, self._job.ran)
+        self._engine.launch(kernel, launch, self._buffers(launch) if buffers is None else buffers)
+
+    def _launch_users(self, launch: do.UserLaunch) -> None:
+        assert self._launcher
+        clock = self._clock if launch.is_timed else None
+        is_last = launch is self._staged.last_launch
+        before_wait = functools.partial(self._run_stages, self._staged.tail) if is_last else None
+        self._launcher.run(launch, self._slots, self._job, clock, before_wait)
+
+    def _gemm(self, gemm: do.Gemm) -> None:
+        self._engine.gemm(gemm, self._buffers(gemm))
+
+    def _call_library(self, call: do.LibraryCall) -> None:
+        self._engine.call_library(call, self._buffers(call))
+
+    def _infer(self, infer: do.Infer) -> None:
+        self._engine.infer(infer, self._buffers(infer), self._job)
+
+    def _keep(self, keep: do.Keep) -> None:
+        self._kept[keep.position] = self._slots[keep.slots[0]]
+
+    def _refuse(self, refuse: do.Refuse) -> None:
+        self._engine.download(self._slots[refuse.slots[0]], flag := np.zeros(1, np.uint8))
+        self._engine.wait()
+        if flag[0]:
+            raise RunFailed(refuse.reason, step=refuse.step)
+
+    def _loop(self, loop: do.Loop) -> None:
+        slots, passes = self._slots, self._job.passes
+        pairs = list(zip(loop.slots[::2], loop.slots[1::2], strict=True))
+        passes.append(0)
+        for passes[-1] in range(loop.count):
+            if passes[-1]:
+                for state, following in pairs:
+                    slots[state], slots[following] = slots[following], slots[state]
+            self._run_stages(loop.stages)
+        passes.pop()
+
+    def _time(self, timed: do.Timed) -> None:
+        engine = self._engine
+        evictor = engine.allocate(EVICTOR_BYTES if timed.cold_cache else 4)
+        self._settling = [(launch, [evictor]) for launch in settle(engine.target, timed.cold_cache)]
+
+        def once_ms() -> float:
+            with contextlib.nullcontext() if timed.has_own_clock else self._clock():
+                self._run_stages(timed.stages)
+            engine.wait()
+            return self._read_clock()
+
+        engine.benchmark(self._job, timed.step, timed.count, once_ms)
+        self._settling = ()
+
+    @contextlib.contextmanager
+    def _clock(self) -> Iterator[None]:
+        for launch, buffers in self._settling:
+            self._launch(launch, buffers)
+        self._engine.start_clock()
+        yield
+        self._read_clock = self._engine.stop_clock()
+
+
+_HANDLERS: dict[type[do.Instruction], Callable[[Any, Any], None]] = {
+    do.Attach: Interpreter._attach,
+    do.Upload: Interpreter._upload,
+    do.Download: Interpreter._download,
+    do.Launch: Interpreter._launch,
+    do.UserLaunch: Interpreter._launch_users,
+    do.Gemm: Interpreter._gemm,
+    do.LibraryCall: Interpreter._call_library,
+    do.Infer: Interpreter._infer,
+    do.Keep: Interpreter._keep,
+    do.Refuse: Interpreter._refuse,
+    do.Loop: Interpreter._loop,
+    do.Timed: Interpreter._time,
+}
+
+
+def _key(entropy: list[int]) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(entropy).encode(), digest_size=8).digest(), signed=True)
