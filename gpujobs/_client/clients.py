@@ -2,21 +2,25 @@
 
 import asyncio
 import weakref
+from collections.abc import Callable
 from typing import Self
 
 import httpx
 
 from gpujobs._client.methods import Methods
 from gpujobs._client.runner import Runner
-from gpujobs._client.scratch import OnLoop, Scratch
+from gpujobs._client.scratch import LoopSender, Scratch
 from gpujobs._client.session import AsyncSession, BlockingSession, Options, Session
+from gpujobs._client.transports.base import Request
+from gpujobs._client.transports.blocking import SocketTransport
 
 
 class Client(Methods):
-    """A gpujobs service, by default the one in `GPUJOBS_URL` or on this machine, with the key in `GPUJOBS_API_KEY`.
+    """A client of a gpujobs service. Threads can share one.
 
-    `device` is the selector for jobs that name none. `retries` is how often it heeds a `Retry-After`. `progress` turns
-    the bar for long transfers on or off. `transport` is for a proxy, say. Threads can share a client.
+    `url` defaults to `GPUJOBS_URL`, or else this machine, and `key` to `GPUJOBS_API_KEY`. `device` is the selector for
+    jobs that name none. `retries` is how often a `Retry-After` is heeded. `progress` turns the bar for long transfers
+    on or off. `transport` is an httpx transport to use in place of the client's own, such as one for a proxy.
     """
 
     _session: BlockingSession
@@ -32,12 +36,12 @@ class Client(Methods):
         transport: httpx.BaseTransport | None = None,
     ) -> None:
         self._session = BlockingSession(Options.read(url, key, retries, progress), transport)
-        self._runner = _new_runner(self._session, device, transport)
+        self._runner = _new_runner(self._session, device, self._session.transport.send)
 
     def close(self) -> None:
-        """Its remote arrays end with it."""
+        """Delete the client's remote arrays, and close its connections."""
         self._runner.scratch.close()
-        self._session.http.close()
+        self._session.close()
 
     def __enter__(self) -> Self:
         return self
@@ -47,7 +51,7 @@ class Client(Methods):
 
 
 class AsyncClient(Methods):
-    """As `Client`, with methods to await. Cancelling one cancels its job."""
+    """A client with the same options and methods as `Client`, for asyncio. Cancelling a call cancels its job."""
 
     _session: AsyncSession
 
@@ -62,14 +66,17 @@ class AsyncClient(Methods):
         transport: httpx.AsyncBaseTransport | None = None,
     ) -> None:
         self._session = AsyncSession(Options.read(url, key, retries, progress), transport)
-        self._on_loop = OnLoop(self._session)
-        self._runner = _new_runner(self._session, device, self._on_loop if transport else None)
+        self._loop_sender = LoopSender(self._session)
+        # A blocking transport can still delete remote arrays at exit, when the event loop has stopped.
+        self._blocking = SocketTransport(self._session.endpoint, progress=False)
+        self._runner = _new_runner(self._session, device, self._loop_sender.send if transport else self._blocking.send)
 
     async def close(self) -> None:
-        """Its remote arrays end with it."""
+        """Delete the client's remote arrays, and close its connections."""
         await asyncio.to_thread(self._runner.scratch.close)
-        await self._on_loop.drain()
-        await self._session.http.aclose()
+        await self._loop_sender.drain()
+        self._blocking.close()
+        await self._session.close()
 
     async def __aenter__(self) -> Self:
         return self
@@ -78,8 +85,11 @@ class AsyncClient(Methods):
         await self.close()
 
 
-def _new_runner(session: Session, device: str | None, transport: httpx.BaseTransport | None) -> Runner:
-    """Remote arrays hold the runner, so it outlives a client that is dropped. At exit, it is finalised all the same."""
-    runner = Runner(session, Scratch(session.options, transport), device)
+def _new_runner(session: Session, device: str | None, send_deletion: Callable[[Request], object]) -> Runner:
+    """Make a runner whose scratch arrays are deleted when it is collected, or at exit.
+
+    Remote arrays refer to the runner, so they stay usable after the client itself has been dropped.
+    """
+    runner = Runner(session, Scratch(send_deletion), device)
     weakref.finalize(runner, runner.scratch.close)
     return runner

@@ -1,4 +1,4 @@
-"""Common functions of NumPy's that are not ops, written in terms of those that are."""
+"""The common NumPy functions that are not ops, written in terms of those that are."""
 
 import functools
 import math
@@ -23,13 +23,15 @@ FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {
 }
 
 
-def _offering(function: Callable[..., Any]) -> Callable[[F], F]:
+def _implements(function: Callable[..., Any]) -> Callable[[F], F]:
     return lambda composition: FUNCTIONS.setdefault(function, composition)  # type: ignore[return-value]
 
 
-def _only(kinds: str, name: str, composition: Callable[..., Any]) -> Callable[..., RemoteArray]:
+def _for_kinds(kinds: str, name: str, composition: Callable[..., Any]) -> Callable[..., RemoteArray]:
+    """Wrap a function so that it refuses inputs whose dtype is not of these kinds."""
+
     def checked(*inputs: Any) -> RemoteArray:
-        for dtype in (as_local_or_remote(each).dtype.name for each in inputs):
+        for dtype in (as_local_or_remote(operand).dtype.name for operand in inputs):
             if KIND[dtype] not in kinds:
                 raise TypeError(f"NumPy's {name} is not offered on remote arrays of {dtype}")
         result: RemoteArray = composition(*inputs)
@@ -53,10 +55,10 @@ _BY_KINDS: dict[str, tuple[str, Callable[..., Any]]] = {
     "bitwise_or": ("b", np.logical_or),
     "bitwise_xor": ("b", np.not_equal),
 }
-UFUNCS = {name: _only(kinds, name, composition) for name, (kinds, composition) in _BY_KINDS.items()}
+UFUNCS = {name: _for_kinds(kinds, name, composition) for name, (kinds, composition) in _BY_KINDS.items()}
 
 
-@_offering(np.dot)
+@_implements(np.dot)
 def _dot(a: Any, b: Any) -> Any:
     a, b = as_local_or_remote(a), as_local_or_remote(b)
     if not (a.ndim and b.ndim):
@@ -64,7 +66,7 @@ def _dot(a: Any, b: Any) -> Any:
     return a @ b if b.ndim <= 2 else _tensordot(a, b, (-1, -2))
 
 
-@_offering(np.tensordot)
+@_implements(np.tensordot)
 def _tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
     a, b = as_local_or_remote(a), as_local_or_remote(b)
     ours, theirs = (range(-axes, 0), range(axes)) if isinstance(axes, int | np.integer) else axes
@@ -76,17 +78,22 @@ def _tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
     return (left.reshape(math.prod(rows), depth) @ right.reshape(depth, math.prod(columns))).reshape(rows + columns)
 
 
-@_offering(np.outer)
+@_implements(np.outer)
 def _outer(a: Any, b: Any) -> Any:
     return as_local_or_remote(a).reshape(-1, 1) * as_local_or_remote(b).reshape(1, -1)
 
 
-@_offering(np.einsum)
+@_implements(np.einsum)
 def _einsum(subscripts: str, *operands: Any, optimize: object = False) -> RemoteArray:
-    return one("einsum", *map(as_local_or_remote, operands), subscripts=subscripts)
+    result = one("einsum", *map(as_local_or_remote, operands), subscripts=subscripts)
+    if len(operands) == 1:  # NumPy gives a view when it has nothing to sum, as in a transpose or a diagonal.
+        probe = np.zeros((1,) * operands[0].ndim)
+        if np.shares_memory(np.einsum(subscripts, probe), probe):
+            return result._as_view_of(operands[0])
+    return result
 
 
-@_offering(np.linalg.norm)
+@_implements(np.linalg.norm)
 def _norm(x: Any, ord: float | str | None = None, axis: Any = None, keepdims: bool = False) -> Any:
     sizes = abs(x if KIND[x.dtype.name] in "fc" else x.astype(float))
     rank = x.ndim if axis is None else len(normalize_axis_tuple(axis, x.ndim))
@@ -101,31 +108,31 @@ def _norm(x: Any, ord: float | str | None = None, axis: Any = None, keepdims: bo
     return (sizes != 0).astype(sizes.dtype).sum(**over) if ord == 0 else (sizes**ord).sum(**over) ** (1 / ord)
 
 
-@_offering(np.isclose)
+@_implements(np.isclose)
 def _isclose(a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Any:
-    a, b = (each if isinstance(each, int | float) else as_local_or_remote(each) for each in (a, b))
+    a, b = (side if isinstance(side, int | float) else as_local_or_remote(side) for side in (a, b))
     b = b * 1.0  # Integers could overflow.
     close = ((abs(a - b) <= atol + rtol * abs(b)) & (abs(b) < math.inf)) | (a == b)
     return close | ((a != a) & (b != b)) if equal_nan else close
 
 
-@_offering(np.allclose)
+@_implements(np.allclose)
 def _allclose(*args: Any, **kwargs: Any) -> bool:
     return bool(_isclose(*args, **kwargs).all())
 
 
-@_offering(np.array_equal)
+@_implements(np.array_equal)
 def _array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> bool:
     a1, a2 = as_local_or_remote(a1), as_local_or_remote(a2)
     return a1.shape == a2.shape and bool(((a1 == a2) | ((a1 != a1) & (a2 != a2)) if equal_nan else a1 == a2).all())
 
 
-@_offering(np.count_nonzero)
+@_implements(np.count_nonzero)
 def _count_nonzero(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
     return a.astype(bool).sum(axis, keepdims=keepdims)
 
 
-@_offering(np.diff)
+@_implements(np.diff)
 def _diff(a: Any, n: int = 1, axis: int = -1) -> Any:
     if n < 0:
         raise ValueError(f"the order is {n}, but cannot be negative")
@@ -136,47 +143,49 @@ def _diff(a: Any, n: int = 1, axis: int = -1) -> Any:
     return a
 
 
-@_offering(np.flip)
+@_implements(np.flip)
 def _flip(m: Any, axis: Any = None) -> Any:
     axes = range(m.ndim) if axis is None else normalize_axis_tuple(axis, m.ndim)
-    return m[tuple(slice(None, None, -1 if each in axes else 1) for each in range(m.ndim))]
+    return m[tuple(slice(None, None, -1 if number in axes else 1) for number in range(m.ndim))]
 
 
-@_offering(np.stack)
+@_implements(np.stack)
 def _stack(arrays: Sequence[Any], axis: int = 0) -> Any:
-    return np.concatenate([np.expand_dims(each, axis) for each in arrays], axis)
+    return np.concatenate([np.expand_dims(array, axis) for array in arrays], axis)
 
 
-@_offering(np.vstack)
+@_implements(np.vstack)
 def _vstack(tup: Sequence[Any]) -> Any:
-    return np.concatenate([np.atleast_2d(each) for each in tup])
+    return np.concatenate([np.atleast_2d(array) for array in tup])
 
 
-@_offering(np.hstack)
+@_implements(np.hstack)
 def _hstack(tup: Sequence[Any]) -> Any:
-    arrays = [np.atleast_1d(each) for each in tup]
+    arrays = [np.atleast_1d(array) for array in tup]
     return np.concatenate(arrays, min(arrays[0].ndim - 1, 1))
 
 
-@_offering(np.broadcast_to)
+@_implements(np.broadcast_to)
 def _broadcast_to(array: RemoteArray, shape: Any) -> Any:
-    return np.where(_filled(True, array, bool, _hollow(np.broadcast_to, array, shape)), array, array)
+    everywhere = _filled(True, array, bool, _result_shape(np.broadcast_to, array, shape))
+    return one("where", everywhere, array, array)._as_view_of(array)
 
 
-@_offering(np.full_like)
+@_implements(np.full_like)
 def _full_like(a: RemoteArray, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> RemoteArray:
     return _filled(fill_value, a, dtype, shape)
 
 
 def _filled(value: Any, like: RemoteArray, dtype: Any = None, shape: Any = None) -> RemoteArray:
-    dtype, shape = like.dtype if dtype is None else dtype, like.shape if shape is None else shape
+    dtype = like.dtype if dtype is None else dtype
+    shape = like.shape if shape is None else shape
     params = {"shape": shape, "fill_value": np.full((), value, dtype).item(), "dtype": dtype}
     filled: RemoteArray = apply_on(like._runner, "full", (), params)
     return filled
 
 
-def _hollow(function: Callable[..., Any], array: RemoteArray, *args: Any, **kwargs: Any) -> Shape:
-    """The shape that NumPy's function gives, found on an array that takes no memory."""
+def _result_shape(function: Callable[..., Any], array: RemoteArray, *args: Any, **kwargs: Any) -> Shape:
+    """Return the shape that a NumPy function gives, by calling it on an array that takes no memory."""
     shape: Shape = function(np.broadcast_to(0, array.shape), *args, **kwargs).shape
     return shape
 
@@ -184,11 +193,11 @@ def _hollow(function: Callable[..., Any], array: RemoteArray, *args: Any, **kwar
 def _reshaping(function: Callable[..., Any], a: RemoteArray, *args: Any, **kwargs: Any) -> RemoteArray:
     if args and function in (np.atleast_1d, np.atleast_2d):
         raise TypeError(f"NumPy's {function.__name__} takes one remote array at a time")
-    return a.reshape(_hollow(function, a, *args, **kwargs))
+    return a.reshape(_result_shape(function, a, *args, **kwargs))
 
 
 def _permuting(function: Callable[..., Any], a: RemoteArray, *args: Any, **kwargs: Any) -> RemoteArray:
-    """On an array whose every axis is as long as its number, the new shape is the order."""
+    """Transpose as a NumPy function does. On an array of shape (0, 1, 2…), its result's shape is the order of axes."""
     return a.transpose(function(np.broadcast_to(0, range(a.ndim)), *args, **kwargs).shape)
 
 
@@ -196,5 +205,5 @@ FUNCTIONS[np.zeros_like] = functools.partial(_filled, 0)
 FUNCTIONS[np.ones_like] = functools.partial(_filled, 1)
 _RESHAPING: list[Any] = [np.squeeze, np.expand_dims, np.atleast_1d, np.atleast_2d]
 _PERMUTING: list[Any] = [np.swapaxes, np.moveaxis, np.matrix_transpose]
-FUNCTIONS |= {each: functools.partial(_reshaping, each) for each in _RESHAPING}
-FUNCTIONS |= {each: functools.partial(_permuting, each) for each in _PERMUTING}
+FUNCTIONS |= {function: functools.partial(_reshaping, function) for function in _RESHAPING}
+FUNCTIONS |= {function: functools.partial(_permuting, function) for function in _PERMUTING}

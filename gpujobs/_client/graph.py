@@ -1,5 +1,6 @@
 """Values that have not been computed yet, and the jobs that compute them."""
 
+import functools
 import json
 import secrets
 import weakref
@@ -8,9 +9,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from gpujobs._client.jobs import Fields, to_json
-from gpujobs._client.scratch import ScratchArray
-from gpujobs.core.check.values import InputTensor
-from gpujobs.core.dtypes import Array, Shape
+from gpujobs._client.scratch import StoredArray
+from gpujobs.core.dtypes import KIND, Array, Shape
 from gpujobs.core.errors import InvalidJob
 from gpujobs.core.graph import TensorType
 from gpujobs.core.literals import parse_literal
@@ -18,39 +18,39 @@ from gpujobs.core.ops import find_op
 from gpujobs.core.schema import validate
 
 _MOST_VALUES = 1000
-"""In one job, which keeps it within the service's default limits on steps and parts."""
+"""How many values one job may have, which keeps it within the service's default limits on steps and parts."""
 
 
-class _Held:
-    pass
+class _Token:
+    """An object whose only use is to be referred to weakly."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class LazyValue:
-    """It never changes, but its `source` gives way to a nearer one once it has been computed."""
+    """An immutable remote value. Once it has been computed, its `source` becomes the result."""
 
     type: TensorType
     source: "Source"
-    holder: Callable[[], object] = lambda: None
-    """Gives None unless the caller still has an array of this value, and so may use it again."""
+    token: Callable[[], object] = lambda: None
+    """A weak reference that is alive while the caller has an array of this value, and so may use it again."""
     was_fetched: bool = False
 
     def hold(self) -> object:
-        """A token that all of this value's arrays share. `holder` gives None once the last of them is dropped."""
-        held = self.holder() or _Held()
-        self.holder = weakref.ref(held)
-        return held
+        """Return the token that all of this value's arrays share."""
+        token = self.token() or _Token()
+        self.token = weakref.ref(token)
+        return token
 
 
 Operand = LazyValue | bool | int | float | None
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class LazyStep:
     op: str
     inputs: Sequence[Operand]
     params: Fields
-    results: int
+    result_count: int
 
 
 class StepOutput(NamedTuple):
@@ -58,112 +58,153 @@ class StepOutput(NamedTuple):
     position: int
 
 
-Source = ScratchArray | Array | StepOutput
+Source = StoredArray | Array | StepOutput
 
 
-class PlannedJob(NamedTuple):
-    """One job, all but its `keep`."""
+class Stage(NamedTuple):
+    """One job on the way to some values. It lacks only the ids for what it keeps."""
 
     job: dict[str, Any]
     outputs: list[LazyValue]
     kept: dict[str, LazyValue]
     sources: object
-    """Keeps what it reads stored, whatever other threads compute meanwhile."""
+    """The job's sources. Holding them keeps its inputs stored, whatever other threads compute meanwhile."""
 
 
-class _Firm(NamedTuple):
+class _OperandType(NamedTuple):
+    """All that an op's typing rule may know about an input."""
+
     dtype: str
     shape: Shape
     weak: bool = False
-    extremes: None = None
+    extremes: tuple[int, int] | None = None
 
 
-def apply(name: str, inputs: Sequence[Operand], params: Fields) -> list[LazyValue]:
-    """The op's own rule gives the types, and refuses what the service would."""
-    op = find_op(name)
-    if "seed" in op.params and params.get("seed") is None:  # Computed twice, it has to come out the same.
-        params = {**params, "seed": secrets.randbits(63)}
-    params = json.loads(to_json(params))
-    fields = validate(op.schema, {"op": name, "inputs": [0] * len(inputs), **params}, InvalidJob)
-    op.gather_inputs(fields)
-    operands = [_operand(each) for each in inputs]
-    typing = op.rule(*operands, **{param: getattr(fields, param) for param in op.params})
-    for each, dtype in zip(inputs, typing.dtypes, strict=False):
-        if isinstance(each, int | float) and dtype:
-            parse_literal(each).to_array(dtype, as_operand=True)
-    step = LazyStep(name, inputs, params, len(typing.results))
-    return [LazyValue(tensor, StepOutput(step, position)) for position, tensor in enumerate(typing.results)]
+class _Signature(NamedTuple):
+    """What an op's typing rule concluded, with the parameters as plain JSON values."""
+
+    params: Fields
+    input_dtypes: Sequence[str | None]
+    results: Sequence[TensorType]
 
 
-def next_stage(wanted: Sequence[LazyValue], *, are_kept: bool) -> PlannedJob | None:
-    """A job that computes these values, or as much of the way to them as fits one. None if they have been computed.
+def apply(op: str, inputs: Sequence[Operand], params: Fields) -> list[LazyValue]:
+    """Record an op, and return its results. Its typing rule gives their types, and refuses what the service would."""
+    signature = _check(op, tuple(map(_operand_type, inputs)), to_json(params))
+    for operand, dtype in zip(inputs, signature.input_dtypes, strict=False):
+        # Any float fits a floating-point dtype. Other numbers have to be checked.
+        if isinstance(operand, (int, float)) and dtype and not (type(operand) is float and KIND[dtype] in "fc"):
+            _check_fits(operand, dtype)
+    params = signature.params
+    if "seed" in find_op(op).params and params.get("seed") is None:
+        params = {**params, "seed": secrets.randbits(63)}  # Two threads that compute it must get the same values.
+    step = LazyStep(op, inputs, params, len(signature.results))
+    return [LazyValue(tensor, StepOutput(step, position)) for position, tensor in enumerate(signature.results)]
 
-    It also keeps whatever the caller holds on the way, so that a loop does not start again from its first pass.
+
+def next_stage(wanted: Sequence[LazyValue], *, are_kept: bool) -> Stage | None:
+    """Plan a job that computes these values, or as much of the way to them as fits. None if they have been computed.
+
+    The job also keeps whatever the caller holds on the way, so that a loop does not start again from its first pass.
     """
-    roots = [each for each in wanted if isinstance(each.source, StepOutput)]
+    roots = [value for value in wanted if isinstance(value.source, StepOutput)]
     if not roots:
         return None
     sources = _in_order(roots)
-    values = list(sources)
-    # At least one step has to fit, however many inputs it has.
-    end = max(_MOST_VALUES, 1 + next(i for i, each in enumerate(values) if isinstance(sources[each], StepOutput)))
-    now, later = values[:end], values[end:]
-    needed = {each for value in later for each in _inputs(sources[value])} | set(roots if are_kept or later else ())
-    outputs = [] if are_kept or later else list(dict.fromkeys(roots))
-    # What is fetched is seldom used again, so it is only kept once that has been seen to happen.
-    is_repeating = any(each.was_fetched and isinstance(sources[each], StepOutput) for each in now)
+    now = list(sources)
+    later: list[LazyValue] = []
+    if len(now) > _MOST_VALUES:
+        # At least one step has to fit, however many inputs it has.
+        first_step = next(place for place, value in enumerate(now) if isinstance(sources[value], StepOutput))
+        end = max(_MOST_VALUES, first_step + 1)
+        now, later = now[:end], now[end:]
+    if are_kept or later:
+        needed = {*roots, *[operand for value in later for operand in _inputs(sources[value])]}
+        outputs = []
+    else:
+        needed = set()
+        outputs = list(dict.fromkeys(roots))
+    # A fetched value is seldom used again, so outputs are only kept once that has been seen to happen.
+    is_repeating = any(value.was_fetched and isinstance(sources[value], StepOutput) for value in now)
 
     names: dict[LazyValue, str] = {}
     tensors: dict[str, Any] = {}
     steps: dict[LazyStep, dict[str, Any]] = {}
     kept: dict[str, LazyValue] = {}
     for value in now:
-        if not isinstance(source := sources[value], StepOutput):
+        source = sources[value]
+        if not isinstance(source, StepOutput):
             names[value] = name = f"t{len(tensors)}"
             tensors[name] = as_tensor(value.type, source)
             continue
-        if (step := source.step) not in steps:
-            inputs = [names[each] if isinstance(each, LazyValue) else each for each in step.inputs]
-            results = [f"v{len(steps)}_{position}" for position in range(step.results)]
+        step = source.step
+        if step not in steps:
+            inputs = [names[operand] if isinstance(operand, LazyValue) else operand for operand in step.inputs]
+            results = [f"v{len(steps)}_{position}" for position in range(step.result_count)]
             steps[step] = {"op": step.op, "inputs": inputs, **step.params, "outputs": results}
         names[value] = name = steps[step]["outputs"][source.position]
-        if value in needed or (value.holder() and (is_repeating or value not in outputs)):
+        # Backends draw different values from one seed, and a later job may run on another, so random values are kept.
+        if value in needed or "seed" in step.params or (value.token() and (is_repeating or value not in outputs)):
             kept[name] = value
-    job = {"tensors": tensors, "steps": list(steps.values()), "outputs": [names[each] for each in outputs]}
-    return PlannedJob(job, outputs, kept, sources)
+    job = {"tensors": tensors, "steps": list(steps.values()), "outputs": [names[value] for value in outputs]}
+    return Stage(job, outputs, kept, sources)
 
 
 def as_tensor(tensor: TensorType, source: Source) -> object:
-    """How a job has a computed value. A stored one has its type, so the job fails if somebody has changed that."""
-    return (
-        {"array": source.id, "dtype": tensor.dtype, "shape": tensor.shape}
-        if isinstance(source, ScratchArray)
-        else source
-    )
+    """Return a computed value in a job's form. A stored one states its type, so the job fails if that has changed."""
+    if isinstance(source, StoredArray):
+        return {"array": source.id, "dtype": tensor.dtype, "shape": tensor.shape}
+    return source
 
 
-def _operand(each: Operand) -> _Firm | InputTensor | None:
-    if isinstance(each, int | float):
-        literal = parse_literal(each)
-        return InputTensor(literal.dtype, (), (), literal)
-    return None if each is None else _Firm(each.type.dtype, each.type.shape)
+@functools.lru_cache(maxsize=1024)
+def _check(name: str, operands: tuple[_OperandType | None, ...], params_json: bytes) -> _Signature:
+    op = find_op(name)
+    params = json.loads(params_json)
+    fields = validate(op.schema, {"op": name, "inputs": [0] * len(operands), **params}, InvalidJob)
+    op.gather_inputs(fields)
+    typing = op.rule(*operands, **{param: getattr(fields, param) for param in op.params})
+    return _Signature(params, typing.dtypes, typing.results)
+
+
+@functools.lru_cache(maxsize=1024, typed=True)
+def _check_fits(number: float, dtype: str) -> None:
+    parse_literal(number).to_array(dtype, as_operand=True)
+
+
+def _operand_type(operand: Operand) -> _OperandType | None:
+    if isinstance(operand, LazyValue):
+        return _OperandType(operand.type.dtype, operand.type.shape)
+    if operand is None:
+        return None
+    if isinstance(operand, bool):
+        return _OperandType("bool", (), weak=True)
+    if isinstance(operand, int):
+        return _OperandType("int64", (), weak=True, extremes=(operand, operand))
+    return _OperandType("float64", (), weak=True)
 
 
 def _inputs(source: Source) -> list[LazyValue]:
-    return (
-        [each for each in source.step.inputs if isinstance(each, LazyValue)] if isinstance(source, StepOutput) else []
-    )
+    if not isinstance(source, StepOutput):
+        return []
+    return [operand for operand in source.step.inputs if isinstance(operand, LazyValue)]
 
 
 def _in_order(roots: Sequence[LazyValue]) -> Mapping[LazyValue, Source]:
-    """Each value that they depend on, after its own inputs, with its source as it was just now."""
-    ordered: dict[LazyValue, Any] = {}
-    pending: list[tuple[LazyValue, Any]] = [(each, None) for each in reversed(roots)]
+    """Map the roots and all that they depend on to their present sources. Each value comes after its own inputs."""
+    ordered: dict[LazyValue, Source] = {}
+    pending: list[tuple[LazyValue, Source | None]] = [(root, None) for root in reversed(roots)]
     while pending:
         value, source = pending.pop()
         if source is not None:
             ordered[value] = source
         elif value not in ordered:
             source = value.source
-            pending += (value, source), *[(each, None) for each in reversed(_inputs(source))]
+            if not isinstance(source, StepOutput):
+                ordered[value] = source
+                continue
+            pending.append((value, source))
+            for operand in reversed(source.step.inputs):
+                if isinstance(operand, LazyValue):
+                    pending.append((operand, None))
     return ordered

@@ -1,130 +1,151 @@
-"""A job with arrays in it as the quickest request that can carry it, and its answer as arrays."""
+"""A job that has arrays in it, encoded as the request that is cheapest for the service to read."""
 
 import json
-import re
 import secrets
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+import string
+from collections.abc import Callable, Mapping
 from typing import Any
-from urllib.parse import quote_plus
 
+import msgspec
 import numpy as np
 
-from gpujobs._client.session import Answer, ApiCall
-from gpujobs._client.tensors import as_array, as_file, dtype_name, is_raw
+from gpujobs._client.tensors import as_array, as_file, dtype_name, is_raw, is_torch, npy_file
+from gpujobs._client.transports.base import Request
 from gpujobs.core.dtypes import Array
 from gpujobs.core.ops import OPS
 from gpujobs.core.ops.table import OLDER_NAMES
-from gpujobs.core.records import JobRecord
-from gpujobs.core.wire.answer import Chunk, Media, output_types
+from gpujobs.core.wire.answer import Chunk, Media
 
 Fields = Mapping[str, Any]
 
+_JSON = Media.JSON.value
+_NPY = Media.NPY.value
 _LONGEST_QUERY = 4000  # Proxies commonly allow 8 KiB.
-_HOLDS_TENSORS = ("inputs", "tensors", "constants")
-_IS_TENSOR = {"in", "inout", *OLDER_NAMES, *[name for op in OPS.values() for name in op.nameable]}
-_PART_HEAD = re.compile(rb"(?:\r\n)?--.+?\r\nContent-Length: (\d+)\r\n.*?\r\n\r\n", re.DOTALL)
+_SAFE_IN_QUERY = f"{string.ascii_letters}{string.digits}-._~:,/".encode()
+_ESCAPES = [(bytes([byte]), b"%%%02X" % byte) for byte in range(256)]
 
-
-@dataclass(frozen=True)
-class Result:
-    """A job that has succeeded. It unpacks as its outputs do, and is indexed by their names or positions."""
-
-    record: JobRecord
-    outputs: tuple[Array, ...]
-
-    def __iter__(self) -> Iterator[Array]:
-        return iter(self.outputs)
-
-    def __len__(self) -> int:
-        return len(self.outputs)
-
-    def __getitem__(self, key: str | int) -> Array:
-        positions = {each["name"]: position for position, each in enumerate(self.record["outputs"])}
-        return self.outputs[positions[key] if isinstance(key, str) else key]
+_TENSOR_FIELDS = {"in", "inout", *OLDER_NAMES, *[name for op in OPS.values() for name in op.nameable]}
+_COLLECTION_FIELDS = {"inputs", "tensors", "constants"}
+_NESTED_FIELDS = {"steps", "args"}
+_FIELDS_WITH_TENSORS = _TENSOR_FIELDS | _COLLECTION_FIELDS | _NESTED_FIELDS
+_JSON_TYPES = {bool, int, float, str, list, tuple, dict, type(None)}
 
 
 def map_tensors(fields: Any, change: Callable[[Any], Any]) -> Any:
-    """A job, a step or an argument, with everything that stands where a tensor does changed."""
-    if not isinstance(fields, Mapping):
+    """Copy a job, a step or a kernel's argument, applying `change` to everything that stands where a tensor does."""
+    if type(fields) is not dict and (type(fields) in _JSON_TYPES or not isinstance(fields, Mapping)):
         return fields
     changed = dict(fields)
-    for name, value in fields.items():
-        if name in _IS_TENSOR:
+    for name in fields:
+        if name not in _FIELDS_WITH_TENSORS:
+            continue
+        value = fields[name]
+        if name in _TENSOR_FIELDS:
             changed[name] = change(value)
-        elif name in _HOLDS_TENSORS and isinstance(value, Mapping):
-            changed[name] = {key: change(each) for key, each in value.items()}
-        elif name in _HOLDS_TENSORS and isinstance(value, list | tuple):
-            changed[name] = list(map(change, value))
-        elif name in ("steps", "args") and isinstance(value, list | tuple):
-            changed[name] = [map_tensors(each, change) for each in value]
+        elif isinstance(value, (list, tuple)):
+            is_nested = name in _NESTED_FIELDS
+            changed[name] = [map_tensors(item, change) for item in value] if is_nested else list(map(change, value))
+        elif name in _COLLECTION_FIELDS and isinstance(value, (dict, Mapping)):
+            changed[name] = {key: change(tensor) for key, tensor in value.items()}
     return changed
 
 
-def tensors_in(job: Fields) -> list[Any]:
-    found: list[Any] = []
-    map_tensors(job, found.append)
-    return found
+class Uploads:
+    """The local arrays of one job, which travel as files beside its JSON."""
+
+    def __init__(self) -> None:
+        self.arrays: dict[str, Array] = {}
+        self.has_raw = False
+        self.has_torch = False
+        self._references: dict[int, tuple[dict[str, Any], object]] = {}
+        """Each tensor's reference, by the tensor's identity. Holding the tensor keeps that identity its own."""
+
+    def refer(self, tensor: object) -> object:
+        """Return what stands for a tensor in the JSON. An array that appears twice is sent once."""
+        if type(tensor) is not np.ndarray:
+            if type(tensor) in _JSON_TYPES or not (hasattr(tensor, "__array__") or isinstance(tensor, complex)):
+                return tensor
+            self.has_torch |= is_torch(tensor)
+        if known := self._references.get(id(tensor)):
+            return known[0]
+        array = as_array(tensor)
+        name = f"in{len(self.arrays)}"
+        reference: dict[str, Any] = {"part": name}
+        if is_raw(array):
+            reference |= {"dtype": "bfloat16", "shape": array.shape}
+            self.has_raw = True
+        self.arrays[name] = array
+        self._references[id(tensor)] = reference, tensor
+        return reference
 
 
-def job_call(job: Fields, headers: Mapping[str, str]) -> ApiCall:
-    arrays: dict[int, tuple[str, Array, object]] = {}
+def job_request(job: Fields, uploads: Uploads, headers: Mapping[str, str]) -> Request:
+    """Encode a job whose local arrays have been replaced by their references in `uploads`.
 
-    def refer(tensor: object) -> object:
-        if not (hasattr(tensor, "__array__") or isinstance(tensor, complex)):
-            return tensor
-        if id(tensor) not in arrays:
-            arrays[id(tensor)] = f"in{len(arrays)}", as_array(tensor), tensor
-        name, array, _ = arrays[id(tensor)]
-        return {"part": name} | ({"dtype": "bfloat16", "shape": array.shape} if is_raw(array) else {})
-
-    text = to_json(map_tensors(job, refer))
-    files = {name: as_file(array) for name, array, _ in arrays.values()}
-    query: dict[str, str] = {}
-    body: list[Chunk]
-    if not files:
-        content_type, body = str(Media.JSON), [text.encode()]
-    elif len(quote_plus(text)) <= _LONGEST_QUERY and not any(is_raw(array) for _, array, _ in arrays.values()):
-        content_type, body, query = Media.NPY, [chunk for file in files.values() for chunk in file], {"job": text}
-    else:
-        content_type, body = _form(text, files)
-    return ApiCall("POST", "/jobs", query, {"Content-Type": content_type, "Accept": Media.MULTIPART, **headers}, body)
+    A job in the query with .npy files as the body is cheapest: the service remembers how it parsed a query.
+    """
+    text = to_json(job)
+    if not uploads.arrays:
+        return Request("POST", "/jobs", {"Content-Type": _JSON, **headers}, [text])
+    if len(text) <= _LONGEST_QUERY and not uploads.has_raw:
+        query = _escape(text)
+        if len(query) <= _LONGEST_QUERY:
+            files: list[Chunk] = []
+            for array in uploads.arrays.values():
+                files += npy_file(array)
+            return Request("POST", f"/jobs?job={query}", {"Content-Type": _NPY, **headers}, files)
+    content_type, form = _encode_form(text, uploads.arrays)
+    return Request("POST", "/jobs", {"Content-Type": content_type, **headers}, form)
 
 
-def json_call(method: str, path: str, document: object) -> ApiCall:
-    return ApiCall(method, path, {}, {"Content-Type": Media.JSON}, [to_json(document).encode()])
+def json_request(method: str, target: str, document: object) -> Request:
+    return Request(method, target, {"Content-Type": _JSON}, [to_json(document)])
 
 
-def read_result(answer: Answer) -> Result:
-    """The arrays are views of the answer."""
-    starts, end = [], 0
-    while head := _PART_HEAD.match(answer.body, end):
-        starts.append(slice(head.end(), end := head.end() + int(head[1])))
-    if not starts:
-        raise answer.unexpected()
-    record = json.loads(bytes(answer.body[starts[0]]))
-    pairs = zip(output_types(record["outputs"]), starts[1:], strict=True)
-    return Result(record, tuple(tensor.array_at(answer.body[part], 0) for tensor, part in pairs))
+def to_json(document: object) -> bytes:
+    """Encode a document, which may have NumPy's values and dtypes in it."""
+    try:
+        text = _FAST_ENCODER.encode(document)
+    except UnicodeEncodeError:
+        return _EXACT_ENCODER.encode(document).encode()
+    # msgspec writes NaN and the infinities as null, so a document with a null goes through the slower encoder.
+    return _EXACT_ENCODER.encode(document).encode() if b"null" in text else text
 
 
-def to_json(fields: object) -> str:
-    return json.dumps(fields, default=_plain, separators=(",", ":"))
-
-
-def _plain(value: object) -> object:
+def _to_plain(value: object) -> object:
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
     if isinstance(value, np.dtype | type):
         return dtype_name(value)
     if isinstance(value, complex):
         return value.real, value.imag
+    for plain_type in (str, int, float):  # msgspec encodes no subclass of these.
+        if isinstance(value, plain_type):
+            return plain_type(value)
     raise TypeError(f"a {type(value).__name__} cannot stand there in a job")
 
 
-def _form(job: str, files: Mapping[str, list[Any]]) -> tuple[str, list[Chunk]]:
+_FAST_ENCODER = msgspec.json.Encoder(enc_hook=_to_plain)
+_EXACT_ENCODER = json.JSONEncoder(default=_to_plain, separators=(",", ":"))
+
+
+def _escape(text: bytes) -> str:
+    """Escape text for a query. One pass for each distinct character is many times faster than `urllib.parse.quote`."""
+    unsafe = set(text.translate(None, _SAFE_IN_QUERY))
+    if ord("%") in unsafe:  # It goes first, because the other escapes contain it.
+        unsafe.remove(ord("%"))
+        text = text.replace(b"%", b"%25")
+    for byte in unsafe:
+        text = text.replace(*_ESCAPES[byte])
+    return text.decode()
+
+
+def _encode_form(job: bytes, arrays: Mapping[str, Array]) -> tuple[str, list[Chunk]]:
+    """Return the content type and the body of a form that holds a job and its arrays."""
     boundary = secrets.token_hex(16)
-    head = f'--{boundary}\r\nContent-Disposition: form-data; name="{{0}}"; filename="{{0}}"\r\n\r\n'
+    parts: dict[str, list[Chunk]] = {"job": [job], **{name: as_file(array) for name, array in arrays.items()}}
     body: list[Chunk] = []
-    for name, chunks in {"job": [job.encode()], **files}.items():
-        body += head.format(name).encode(), *chunks, b"\r\n"
+    for name, chunks in parts.items():
+        head = f'--{boundary}\r\nContent-Disposition: form-data; name="{name}"; filename="{name}"\r\n\r\n'
+        body += head.encode(), *chunks, b"\r\n"
     return f"multipart/form-data; boundary={boundary}", [*body, f"--{boundary}--\r\n".encode()]

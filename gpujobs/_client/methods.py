@@ -1,4 +1,4 @@
-"""Everything that a client can ask of the service."""
+"""The methods of both clients, which cover every route of the service."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -9,13 +9,16 @@ from urllib.parse import quote
 from numpy.typing import ArrayLike
 
 from gpujobs._client.graph import LazyValue
-from gpujobs._client.jobs import Fields, Result, json_call, read_result, tensors_in
-from gpujobs._client.kernel import Kernel, Source, build_kernel, post_program, program_fields
+from gpujobs._client.jobs import Fields, json_request
+from gpujobs._client.kernel import Kernel, build_kernel, post_program
 from gpujobs._client.operation import operation
-from gpujobs._client.remote import RemoteArray, apply_on, as_local, value_of, with_values
-from gpujobs._client.runner import Runner
-from gpujobs._client.session import ApiCall, Session, as_error, path
-from gpujobs._client.tensors import as_torch, is_torch, type_of
+from gpujobs._client.remote import RemoteArray, apply_on, as_local
+from gpujobs._client.results import Result, read_result
+from gpujobs._client.runner import ACCEPT_MULTIPART, Runner
+from gpujobs._client.session import Session, as_error, path, read_json, with_query
+from gpujobs._client.sources import Source, program_fields
+from gpujobs._client.tensors import as_torch, type_of
+from gpujobs._client.transports.base import Request
 from gpujobs.core.dtypes import Array
 from gpujobs.core.errors import NotFound
 from gpujobs.core.graph import TensorType
@@ -34,7 +37,7 @@ from gpujobs.core.records import (
 )
 from gpujobs.core.wire.answer import Media, output_types
 
-_POLL_S = 30  # Less than proxies commonly let a request be silent.
+_POLL_S = 30  # Proxies commonly let a request be silent for longer than this.
 _PAGE = 1000
 _HEALTH_S = 90  # A worker may have to start first.
 
@@ -47,93 +50,108 @@ class Methods:
 
     @operation
     async def run(self, op: str, /, *inputs: Any, **fields: Any) -> Any:
-        """One op: its result, or a tuple of them. `fields` are its parameters, and a job's, such as `device`."""
-        results = await self._like_inputs({"op": op, "inputs": inputs, **fields})
-        return next(iter(results.values())) if len(results) == 1 else tuple(results.values())
+        """Run one op, and return its result or a tuple of its results.
+
+        `fields` are the op's parameters and the job's own fields, such as `device`. If any input is a PyTorch tensor,
+        the results are tensors too.
+        """
+        job = await self._runner.prepare({"op": op, "inputs": inputs, **fields})
+        results = await self._runner.run_op(op, job)
+        if job.uploads.has_torch:
+            results = list(map(as_torch, results))
+        return results[0] if len(results) == 1 else tuple(results)
 
     @operation
     async def job(self, steps: Fields | Sequence[Fields], /, **fields: Any) -> Result:
-        """Any job, or its list of steps. Local and remote arrays can stand wherever tensors do."""
-        return await self._runner.run(self._whole(steps, fields))
+        """Run a whole job, or a list of steps. Local and remote arrays can stand wherever tensors do."""
+        return await self._runner.run(_whole_job(steps, fields))
 
     @operation
     async def submit(
         self, steps: Fields | Sequence[Fields], /, *, idempotency_key: str | None = None, **fields: Any
     ) -> JobRecord:
-        """As `job`, but it only waits until the job is safely on disk."""
-        headers = {"Prefer": "respond-async"} | ({"Idempotency-Key": quote(idempotency_key)} if idempotency_key else {})
-        return cast(JobRecord, (await self._runner.send(self._whole(steps, fields), headers)).json())
+        """Send a job as `job` does, but wait only until it is safely on disk."""
+        headers = {**ACCEPT_MULTIPART, "Prefer": "respond-async"}
+        if idempotency_key:
+            headers["Idempotency-Key"] = quote(idempotency_key)
+        job = await self._runner.prepare(_whole_job(steps, fields))
+        return cast(JobRecord, read_json(await self._runner.send(job, headers)))
 
     @operation
     async def result(self, job_id: str) -> Result:
-        """Wait for a submitted job, and raise its error if it has one."""
-        call = ApiCall("GET", path("/jobs/{}", job_id), {"wait": _POLL_S}, {"Accept": Media.MULTIPART})
-        while not (answer := await self._session.call(call)).content_type.startswith(Media.MULTIPART):
-            if (record := answer.json())["error"]:
+        """Wait for a submitted job, and return its result or raise its error."""
+        request = Request("GET", with_query(path("/jobs/{}", job_id), wait=_POLL_S), ACCEPT_MULTIPART)
+        while True:
+            response = await self._session.call(request)
+            if response.has_type(Media.MULTIPART):
+                return read_result(response)
+            record = read_json(response)
+            if record["error"]:
                 raise as_error(record["error"])
             if record["status"] == "succeeded":
                 raise NotFound("the job's outputs went to its caller; only those of submitted jobs are kept")
-        return read_result(answer)
 
     @operation
     async def output(self, job_id: str, name: str) -> Array:
-        """One output of a submitted job that has succeeded."""
+        """Download one output of a submitted job that has succeeded."""
 
         async def find_type() -> TensorType:
             outputs = (await self._record(job_id, 0))["outputs"]
-            return output_types([each for each in outputs if each["name"] == name])[0]
+            return output_types([output for output in outputs if output["name"] == name])[0]
 
-        return await self._runner.read(path("/jobs/{}/outputs/{}", job_id, name), find_type)
+        return await self._runner.download(path("/jobs/{}/outputs/{}", job_id, name), find_type)
 
     @operation
     async def get_job(self, job_id: str, *, wait_s: float = 0) -> JobRecord:
+        """Return a job's record, after waiting up to `wait_s` for the job to end."""
         return await self._record(job_id, wait_s)
 
     @operation
     async def jobs(self, *, status: Status | None = None, limit: int = 100) -> list[JobRecord]:
-        """Newest first."""
+        """List this key's jobs, newest first."""
         found: list[JobRecord] = []
         cursor: str | None = ""
-        while cursor is not None and (left := min(limit - len(found), _PAGE)) > 0:
-            page = await self._session.get("/jobs", status=status, limit=left, cursor=cursor)
-            found, cursor = found + page["jobs"], page["next"]
+        while cursor is not None and len(found) < limit:
+            page = await self._session.get("/jobs", status=status, limit=min(limit - len(found), _PAGE), cursor=cursor)
+            found += page["jobs"]
+            cursor = page["next"]
         return found
 
     @operation
     async def cancel_job(self, job_id: str) -> JobRecord:
-        return cast(JobRecord, await self._session.json(ApiCall("POST", path("/jobs/{}/cancel", job_id))))
+        return cast(JobRecord, await self._session.json(Request("POST", path("/jobs/{}/cancel", job_id))))
 
     @operation
     async def delete_job(self, job_id: str) -> None:
-        await self._session.call(ApiCall("DELETE", path("/jobs/{}", job_id)))
+        await self._session.call(Request("DELETE", path("/jobs/{}", job_id)))
 
     # Remote arrays
 
     @operation
     async def array(self, values: ArrayLike) -> RemoteArray:
-        """Upload it, for as long as it is in use."""
+        """Upload an array, which stays on the service for as long as the result is in use."""
         if isinstance(values, RemoteArray):
-            return RemoteArray(self._runner, value_of(self._runner, values))
-        array, stored = as_local(values), self._runner.scratch.new()
-        query = {"durable": False, "device": self._runner.device}
-        await self._runner.put(ApiCall("PUT", f"/arrays/{stored.id}", query), array)
+            return RemoteArray(self._runner, self._runner.value_of(values))
+        array = as_local(values)
+        stored = self._runner.scratch.new()
+        await self._runner.upload("PUT", f"/arrays/{stored.id}", array, durable=False, device=self._runner.device)
         return RemoteArray(self._runner, LazyValue(type_of(array), stored))
 
     @operation
     async def remote(self, array_id: str) -> RemoteArray:
-        """An array that is stored already, and stays so."""
+        """Refer to a stored array. Dropping the result does not delete it."""
         tensor = await self._runner.stored_type(array_id)
         return RemoteArray(self._runner, LazyValue(tensor, self._runner.refer(array_id)))
 
     def lazy(self, op: str, /, *inputs: Any, **params: Any) -> Any:
-        """Any op, with remote results, for which nothing is sent yet: `lazy("random_normal", shape=(9, 9))`."""
+        """Record any op without sending it, and return remote results: `lazy("random_normal", shape=(9, 9))`."""
         return apply_on(self._runner, op, inputs, params)
 
     @operation
     async def fetch(self, arrays: RemoteArray | Sequence[RemoteArray]) -> Any:
-        """Download one, or a list of them, which are computed together."""
+        """Download a remote array, or a list of them, which are computed together."""
         listed = [arrays] if isinstance(arrays, RemoteArray) else arrays
-        fetched = await self._runner.fetch([value_of(self._runner, each) for each in listed])
+        fetched = await self._runner.fetch([self._runner.value_of(array) for array in listed])
         return fetched[0] if isinstance(arrays, RemoteArray) else fetched
 
     # Stored arrays
@@ -142,25 +160,25 @@ class Methods:
     async def put_array(
         self, array_id: str, values: ArrayLike, *, durable: bool = True, device: str | None = None
     ) -> ArrayRecord:
-        """The values of a remote array do not leave the service."""
+        """Store an array under an id. The values of a remote array do not leave the service."""
         route = path("/arrays/{}", array_id)
         if not isinstance(values, RemoteArray):
-            call = ApiCall("PUT", route, {"durable": durable, "device": device})
-            record: ArrayRecord = await self._runner.put(call, as_local(values))
+            array = as_local(values)
+            record: ArrayRecord = await self._runner.upload("PUT", route, array, durable=durable, device=device)
             self._runner.outdate(array_id)
             return record
-        job = {"op": "astype", "inputs": [value_of(self._runner, values)], "dtype": values.dtype, "device": device}
+        job = {"op": "astype", "inputs": [values], "dtype": values.dtype, "device": device}
         [kept] = (await self._runner.run({**job, "keep": array_id, "durable": durable})).record["kept"]
         return cast(ArrayRecord, {field: value for field, value in kept.items() if field != "name"})
 
     @operation
     async def append(self, array_id: str, rows: ArrayLike) -> Appended:
-        """Plain lists take the array's dtype."""
+        """Add rows to a stored array. Plain lists take the array's dtype."""
         route = path("/arrays/{}/append", array_id)
         if isinstance(rows, list | tuple):
-            record: Appended = await self._session.json(json_call("POST", route, rows))
+            record: Appended = await self._session.json(json_request("POST", route, rows))
         else:
-            record = await self._runner.put(ApiCall("POST", route), as_local(rows))
+            record = await self._runner.upload("POST", route, as_local(rows))
         self._runner.outdate(array_id)
         return record
 
@@ -178,12 +196,12 @@ class Methods:
 
     @operation
     async def set_durable(self, array_id: str, durable: bool = True) -> ArrayRecord:
-        call = json_call("PATCH", path("/arrays/{}", array_id), {"durable": durable})
-        return cast(ArrayRecord, await self._session.json(call))
+        request = json_request("PATCH", path("/arrays/{}", array_id), {"durable": durable})
+        return cast(ArrayRecord, await self._session.json(request))
 
     @operation
     async def delete_array(self, array_id: str) -> None:
-        await self._session.call(ApiCall("DELETE", path("/arrays/{}", array_id)))
+        await self._session.call(Request("DELETE", path("/arrays/{}", array_id)))
         self._runner.outdate(array_id)
 
     # Kernels and programs
@@ -199,12 +217,16 @@ class Methods:
         device: str | None = None,
         **fields: Any,
     ) -> Kernel:
-        """Build it, from text or a `Path`. `fields` can be `options`, `defines` and `headers`."""
+        """Build a kernel from text, or from a `Path` with the local headers that it includes.
+
+        `fields` can be `options`, `defines` and `headers`.
+        """
         program = program_fields(source, language, fields)
         return await build_kernel(self._runner, name, device or self._runner.device, program)
 
     @operation
     async def put_program(self, /, source: Source, *, language: str | None = None, **fields: Any) -> ProgramRecord:
+        """Build and store a program. The source is given as for `kernel`."""
         return await post_program(self._runner, program_fields(source, language, fields))
 
     @operation
@@ -221,22 +243,26 @@ class Methods:
 
     @operation
     async def delete_program(self, program_id: str) -> None:
-        await self._session.call(ApiCall("DELETE", path("/programs/{}", program_id)))
+        await self._session.call(Request("DELETE", path("/programs/{}", program_id)))
 
     # Models
 
     @operation
     async def put_model(self, /, model_id: str, model: bytes | str | os.PathLike[str], **query: Any) -> ModelRecord:
-        """An .onnx file, or its bytes. `query` can have `max_batch`, `max_wait_ms`, `device` and `timeout_s`."""
+        """Store an .onnx file, or its bytes. `query` can have `max_batch`, `max_wait_ms`, `device` and `timeout_s`."""
         content = model if isinstance(model, bytes) else Path(model).read_bytes()
-        call = ApiCall("PUT", path("/models/{}", model_id), query, {"Content-Type": Media.RAW}, [content])
-        return cast(ModelRecord, await self._session.json(call))
+        target = with_query(path("/models/{}", model_id), **query)
+        request = Request("PUT", target, {"Content-Type": Media.RAW.value}, [content])
+        return cast(ModelRecord, await self._session.json(request))
 
     @operation
     async def infer(self, /, model_id: str, inputs: Fields | Sequence[Any], **fields: Any) -> dict[str, Any]:
-        """Its outputs by name. `inputs` go by the model's names, or in its order."""
+        """Run a stored model, and return its outputs by name. `inputs` go by the model's names, or in its order."""
         listed = [inputs] if hasattr(inputs, "__array__") else inputs
-        return await self._like_inputs({"op": "onnx", "model": model_id, "inputs": listed, **fields})
+        job = await self._runner.prepare({"op": "onnx", "model": model_id, "inputs": listed, **fields})
+        result = read_result(await self._runner.send(job, ACCEPT_MULTIPART))
+        pairs = zip(result.record["outputs"], result.outputs, strict=True)
+        return {output["name"]: as_torch(array) if job.uploads.has_torch else array for output, array in pairs}
 
     @operation
     async def get_model(self, model_id: str) -> ModelRecord:
@@ -248,7 +274,7 @@ class Methods:
 
     @operation
     async def delete_model(self, model_id: str) -> None:
-        await self._session.call(ApiCall("DELETE", path("/models/{}", model_id)))
+        await self._session.call(Request("DELETE", path("/models/{}", model_id)))
 
     # The service
 
@@ -266,23 +292,17 @@ class Methods:
 
     @operation
     async def check_health(self, device_id: str | None = None, *, live: bool = False) -> None:
-        """Raise unless a job can run; or unless that device computes; or, with `live`, unless the service answers."""
+        """Raise unless a job can run. With `device_id`, check that device; with `live`, only that the service is up."""
         route = path("/devices/{}/health", device_id) if device_id else "/health/live" if live else "/health"
-        (await self._session.call(ApiCall("GET", route, timeout_s=_HEALTH_S), may_retry=False)).json()
+        read_json(await self._session.call(Request("GET", route, timeout_s=_HEALTH_S), may_retry=False))
 
     @operation
     async def metrics(self) -> str:
-        return str((await self._session.call(ApiCall("GET", "/metrics"))).body, "utf-8")
-
-    async def _like_inputs(self, job: Fields) -> dict[str, Any]:
-        """The outputs, which are PyTorch's tensors if any input is."""
-        result, has_torch = await self._runner.run(with_values(self._runner, job)), any(map(is_torch, tensors_in(job)))
-        pairs = zip(result.record["outputs"], result, strict=True)
-        return {output["name"]: as_torch(array) if has_torch else array for output, array in pairs}
+        return str((await self._session.call(Request("GET", "/metrics"))).body, "utf-8")
 
     async def _record(self, job_id: str, wait_s: float) -> JobRecord:
         return cast(JobRecord, await self._session.get(path("/jobs/{}", job_id), wait=wait_s, data=False))
 
-    def _whole(self, steps: Fields | Sequence[Fields], fields: Fields) -> Fields:
-        job = steps if isinstance(steps, Mapping) else {"steps": list(steps)}
-        return with_values(self._runner, {**job, **fields})
+
+def _whole_job(steps: Fields | Sequence[Fields], fields: Fields) -> Fields:
+    return {**steps, **fields} if isinstance(steps, (dict, Mapping)) else {"steps": list(steps), **fields}

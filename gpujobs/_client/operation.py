@@ -1,6 +1,7 @@
-"""A method that is written once, as a coroutine, and that blocks on a `Client` and is awaited on an `AsyncClient`."""
+"""The decorator that lets one coroutine be a blocking method of `Client` and an awaitable one of `AsyncClient`."""
 
 import functools
+import types
 from collections.abc import Callable, Coroutine
 from typing import Any, Concatenate, Generic, ParamSpec, Protocol, Self, TypeVar, overload
 
@@ -19,8 +20,14 @@ class _Async(Protocol):
 
 
 class operation(Generic[P, T]):
+    """Decorates a coroutine method, so that the client's session decides whether a call blocks or is awaited."""
+
     def __init__(self, method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]) -> None:
-        self._method = method
+        @functools.wraps(method)
+        def delivering(client: Any, /, *args: P.args, **kwargs: P.kwargs) -> Any:
+            return client._session.deliver(method(client, *args, **kwargs))
+
+        self._function = delivering
         self.__doc__ = method.__doc__
 
     @overload
@@ -30,8 +37,4 @@ class operation(Generic[P, T]):
     @overload
     def __get__(self, client: None, owner: object) -> Self: ...
     def __get__(self, client: Any, owner: object) -> Any:
-        @functools.wraps(self._method)
-        def method(client: Any, /, *args: P.args, **kwargs: P.kwargs) -> Any:
-            return client._session.deliver(self._method(client, *args, **kwargs))
-
-        return method if client is None else method.__get__(client)
+        return self._function if client is None else types.MethodType(self._function, client)

@@ -1,4 +1,4 @@
-"""Arrays that stay on the service. Operations on them are only noted, until somebody asks for values.
+"""Arrays that stay on the service. Operations on them are only recorded, until somebody asks for values.
 
 Indexing and NumPy's functions are written in terms of these arrays, so the methods that lead there import them late.
 """
@@ -6,43 +6,68 @@ Indexing and NumPy's functions are written in terms of these arrays, so the meth
 import functools
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from gpujobs._client import graph
-from gpujobs._client.jobs import Fields, map_tensors
-from gpujobs._client.runner import Runner
+from gpujobs._client.runner import RemoteTensor, Runner
 from gpujobs._client.session import BlockingSession
 from gpujobs._client.tensors import as_array, dtype_name, type_of
 from gpujobs.core.dtypes import NUMPY, Array, Shape
+from gpujobs.core.graph import TensorType
 from gpujobs.core.ops import OPS, find_op
 from gpujobs.core.ops.table import OLDER_NAMES
 
-_VIEWS = {"reshape", "slice", "transpose"}
+_VIEW_OPS = {"reshape", "slice", "transpose"}
+"""The ops whose result NumPy would give as a view of their input."""
 _METHODS = {"dot", "ravel", "squeeze", "swapaxes"}
 """NumPy's functions that its arrays also have as methods, besides those that are ops."""
 _UNLIKE_NUMPY = {"concatenate", "einsum", "matmul"}
-"""Ops whose parameters NumPy's function of the same name would not take."""
+"""The ops whose parameters NumPy's function of the same name would not take."""
 
 
-class RemoteArray(NDArrayOperatorsMixin):
-    """Use it as a NumPy array. Every op is also a method, as in `x.softmax(axis=0)`; `np.asarray(x)` downloads it."""
+class _Memory:
+    """Stands for the memory that NumPy would share between an array and its views."""
+
+    writes = 0
+    """How often any of those arrays has been changed in place."""
+
+
+class RemoteArray(RemoteTensor, NDArrayOperatorsMixin):
+    """An array on the service, which is used as a NumPy array is. `np.asarray(x)` downloads it.
+
+    Every op is also a method, as in `x.softmax(axis=0)`.
+    """
 
     def __init__(self, runner: Runner, value: graph.LazyValue) -> None:
         self._runner = runner
-        self._base: Callable[[], RemoteArray | None] = lambda: None
-        """The array whose memory it would share in NumPy, while the caller has that."""
-        self._become(value)
+        self._type: TensorType = value.type
+        self._last_value = value
+        self._token = value.hold()
+        self._memory = _Memory()
+        self._writes_seen = 0
+        self._base: weakref.ref[RemoteArray] | None = None
+        """The array of which NumPy would make this one a view."""
+
+    @property
+    def _value(self) -> graph.LazyValue:
+        if self._writes_seen != self._memory.writes:
+            raise ValueError(
+                "this is a view of an array that has since been changed in place, and it does not follow such changes; "
+                "take the view again, or take its copy() before the change"
+            )
+        return self._last_value
 
     @property
     def shape(self) -> Shape:
-        return self._value.type.shape
+        return self._type.shape
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return NUMPY[self._value.type.dtype]
+        return NUMPY[self._type.dtype]
 
     @property
     def ndim(self) -> int:
@@ -50,18 +75,20 @@ class RemoteArray(NDArrayOperatorsMixin):
 
     @property
     def size(self) -> int:
-        return self._value.type.size
+        return self._type.size
 
     @property
     def nbytes(self) -> int:
-        return self._value.type.nbytes
+        return self._type.nbytes
 
     @property
     def T(self) -> "RemoteArray":
         return self.transpose()
 
     def astype(self, dtype: Any, *, copy: bool = True) -> "RemoteArray":
-        return self.copy() if dtype_name(dtype) == self.dtype.name else one("astype", self, dtype=dtype)
+        if dtype_name(dtype) != self._type.dtype:
+            return one("astype", self, dtype=dtype)
+        return self.copy() if copy else self
 
     def copy(self) -> "RemoteArray":
         return RemoteArray(self._runner, self._value)
@@ -138,30 +165,49 @@ class RemoteArray(NDArrayOperatorsMixin):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise ValueError("a remote array cannot be had without a copy")
-        if not isinstance(session := self._runner.session, BlockingSession):
+        session = self._runner.session
+        if not isinstance(session, BlockingSession):
             raise TypeError("this would block the event loop; use `await client.fetch(x)`")
         return np.asarray(session.deliver(self._runner.fetch([self._value]))[0], dtype)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
-        from gpujobs._client.functions import call_ufunc
-
-        return call_ufunc(ufunc, method, inputs, kwargs)
+        return _functions().call_ufunc(ufunc, method, inputs, kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        from gpujobs._client.functions import call_function
+        return _functions().call_function(function, args, kwargs)
 
-        return call_function(function, args, kwargs)
+    def _as_view_of(self, whole: "RemoteArray") -> "RemoteArray":
+        """Note that NumPy would give this new array as a view of `whole`, and return it."""
+        self._memory = whole._memory
+        self._writes_seen = whole._writes_seen
+        self._base = whole._base if whole._has_base() else weakref.ref(whole)
+        return self
+
+    def _has_base(self) -> bool:
+        return self._base is not None and self._base() is not None
 
     def _check_writable(self) -> None:
-        if self._base() is not None:
+        if self._has_base():
             raise ValueError("in NumPy this would change the array that it is a view of; write to its copy() instead")
 
-    def _become(self, value: graph.LazyValue) -> None:
-        self._value, self._held = value, value.hold()
+    def _assign(self, value: graph.LazyValue) -> None:
+        """Change the array in place. The other arrays that share its memory can no longer be read."""
+        self._last_value = value
+        self._token = value.hold()
+        self._memory.writes += 1
+        self._writes_seen = self._memory.writes
+
+
+@functools.cache
+def _functions() -> ModuleType:
+    """Return the module of NumPy's functions. An import statement would cost each operator a few microseconds."""
+    from gpujobs._client import functions
+
+    return functions
 
 
 def _in_place(name: str) -> Callable[[RemoteArray, object], object]:
-    """Where NumPy would have a scalar, which never changes, `+=` only rebinds the name."""
+    """Make an in-place operator. On a 0-d array it only rebinds the name, as it does on a NumPy scalar."""
     changing, plain = (getattr(NDArrayOperatorsMixin, f"__{prefix}{name}__") for prefix in ("i", ""))
     return lambda self, other: (changing if self.ndim else plain)(self, other)
 
@@ -171,42 +217,37 @@ for _name in ("add", "sub", "mul", "truediv", "pow", "and", "or", "xor"):
 
 
 def apply(op: str, /, *inputs: Any, **params: Any) -> Any:
-    """An op on inputs of which at least one is remote: its result, or a tuple of them."""
-    runner = next(each._runner for each in inputs if isinstance(each, RemoteArray))
-    return apply_on(runner, op, inputs, params)
+    """Record an op on inputs of which at least one is remote, and return its result or a tuple of its results."""
+    for operand in inputs:
+        if isinstance(operand, RemoteArray):
+            return apply_on(operand._runner, op, inputs, params)
+    raise TypeError(f"no input of {op} is a remote array")
 
 
 def one(op: str, /, *inputs: Any, **params: Any) -> RemoteArray:
+    """Record an op that has exactly one result."""
     result: RemoteArray = apply(op, *inputs, **params)
     return result
 
 
 def apply_on(runner: Runner, op: str, inputs: Sequence[Any], params: Mapping[str, Any]) -> Any:
-    declared, params = find_op(op), {OLDER_NAMES.get(name, name): each for name, each in params.items()}
-    if any(name in params for name in declared.nameable):  # As in `x.layer_norm(bias=b)`.
-        named = declared.inputs[len(inputs) :]
-        inputs, params = [*inputs, *map(params.get, named)], {key: params[key] for key in params.keys() - set(named)}
-    if params.get("dtype") is not None:
-        params = {**params, "dtype": dtype_name(params["dtype"])}
-    if any(each is None for each in inputs[: None if declared.variadic else declared.required]):
+    """Record an op for a given runner, which need not have any remote input."""
+    declared = find_op(op)
+    if params:
+        params = {OLDER_NAMES.get(name, name): value for name, value in params.items()}
+        if not params.keys().isdisjoint(declared.nameable):  # An input is given by name, as in `x.layer_norm(bias=b)`.
+            named = declared.inputs[len(inputs) :]
+            inputs = [*inputs, *map(params.get, named)]
+            params = {name: value for name, value in params.items() if name not in named}
+        if params.get("dtype") is not None:
+            params = {**params, "dtype": dtype_name(params["dtype"])}
+    operands = [_as_operand(runner, value, inputs) for value in inputs]
+    if None in operands[: None if declared.variadic else declared.required]:
         raise TypeError(f"None cannot be an input of {op}")
-    operands = [_operand(runner, each, inputs) for each in inputs]
-    results = [RemoteArray(runner, each) for each in graph.apply(op, operands, params)]
-    if op in _VIEWS and isinstance(whole := inputs[0], RemoteArray):
-        results[0]._base = weakref.ref(whole) if whole._base() is None else whole._base
+    results = [RemoteArray(runner, value) for value in graph.apply(op, operands, params)]
+    if op in _VIEW_OPS and isinstance(inputs[0], RemoteArray):
+        results[0]._as_view_of(inputs[0])
     return results[0] if len(results) == 1 else tuple(results)
-
-
-def value_of(runner: Runner, array: RemoteArray) -> graph.LazyValue:
-    if array._runner is not runner:
-        raise ValueError("this array belongs to another client; download it with np.asarray first")
-    return array._value
-
-
-def with_values(runner: Runner, job: Fields) -> Fields:
-    """The job as a runner takes it, with each remote array's value in its place."""
-    changed: Fields = map_tensors(job, lambda each: value_of(runner, each) if isinstance(each, RemoteArray) else each)
-    return changed
 
 
 def as_local_or_remote(value: Any) -> Any:
@@ -214,23 +255,26 @@ def as_local_or_remote(value: Any) -> Any:
 
 
 def as_local(value: Any) -> Array:
-    """As `as_array`, which would download any remote arrays in it."""
+    """Convert a value as `as_array` does, but refuse to download any remote arrays in it."""
+    if type(value) is np.ndarray:
+        return as_array(value)
     pending = [value]
     while pending:
-        if isinstance(each := pending.pop(), RemoteArray):
+        item = pending.pop()
+        if isinstance(item, RemoteArray):
             raise TypeError("this would download a remote array; join them with np.stack, or use np.asarray first")
-        if isinstance(each, list | tuple):
-            pending += each
+        if isinstance(item, list | tuple):
+            pending += item
     return as_array(value)
 
 
-def _operand(runner: Runner, each: Any, beside: Sequence[Any]) -> graph.Operand:
-    if isinstance(each, RemoteArray):
-        return value_of(runner, each)
-    if each is None or type(each) in (bool, int, float):
-        bare: graph.Operand = each
+def _as_operand(runner: Runner, value: Any, inputs: Sequence[Any]) -> graph.Operand:
+    if isinstance(value, RemoteArray):
+        return runner.value_of(value)
+    if value is None or type(value) in (bool, int, float):
+        bare: graph.Operand = value
         return bare
-    if type(each) is complex:  # A job has no bare complex numbers, so it gets here the dtype that NumPy would give it.
-        each = np.array(each, np.result_type(each, *[other.dtype for other in beside if hasattr(other, "dtype")]))
-    array = as_local(each).copy()  # The caller may change it before it is sent.
+    if type(value) is complex:  # A job has no bare complex numbers, so this one gets the dtype that NumPy would give.
+        value = np.array(value, np.result_type(value, *[other.dtype for other in inputs if hasattr(other, "dtype")]))
+    array = as_local(value).copy()  # The caller may change it before it is sent.
     return graph.LazyValue(type_of(array), array)

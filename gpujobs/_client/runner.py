@@ -1,23 +1,49 @@
-"""Jobs and arrays, sent and fetched: what the client's methods, remote arrays and kernels all stand on."""
+"""The sending of jobs and the fetching of arrays, which the client's methods, remote arrays and kernels all use."""
 
+import abc
 import contextlib
 import json
 import weakref
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from gpujobs._client.graph import LazyValue, PlannedJob, StepOutput, as_tensor, next_stage
-from gpujobs._client.jobs import Fields, Result, job_call, map_tensors, read_result, tensors_in
-from gpujobs._client.scratch import SCRATCH_PREFIX, Scratch, ScratchArray
-from gpujobs._client.session import Answer, ApiCall, Session, path
+from gpujobs._client.graph import LazyValue, Source, Stage, StepOutput, as_tensor, next_stage
+from gpujobs._client.jobs import Fields, Uploads, job_request, map_tensors
+from gpujobs._client.results import Result, read_npy_files, read_result
+from gpujobs._client.scratch import SCRATCH_PREFIX, Scratch, StoredArray
+from gpujobs._client.session import Session, path, unexpected, with_query
 from gpujobs._client.tensors import as_file, type_of
-from gpujobs.core.dtypes import Array
-from gpujobs.core.errors import ArrayNotFound, Conflict, NotAcceptable, NotFound
+from gpujobs._client.transports.base import Request, Response
+from gpujobs.core.dtypes import NUMPY, Array
+from gpujobs.core.errors import ArrayNotFound, Conflict, Error, NotAcceptable, NotFound
 from gpujobs.core.graph import TensorType
+from gpujobs.core.ops import OPS
 from gpujobs.core.wire.answer import Media, output_types
-from gpujobs.core.wire.npy import read_npy
 
-_WORTH_HOLDING_BYTES = 64 * 1024
+ACCEPT_MULTIPART = {"Accept": Media.MULTIPART.value}
+_ACCEPT_NPY = {"Accept": Media.NPY.value}
+_ACCEPT_RAW = {"Accept": Media.RAW.value}
+_BFLOAT16 = ("bfloat16", NUMPY["bfloat16"].type)
+_WORTH_CACHING_BYTES = 64 * 1024
+
+
+class RemoteTensor:
+    """The base class of `RemoteArray`, by which a runner recognises one in a job."""
+
+    _runner: "Runner"
+
+    @property
+    @abc.abstractmethod
+    def _value(self) -> LazyValue: ...
+
+
+class PreparedJob(NamedTuple):
+    """A job that is ready to encode: each tensor in it is JSON, a stored array's id or a reference to an upload."""
+
+    fields: dict[str, Any]
+    uploads: Uploads
+    sources: Sequence[Source]
+    """The sources of the job's remote values. Holding them keeps their arrays stored until it has been sent."""
 
 
 class Runner:
@@ -25,96 +51,151 @@ class Runner:
         self.session = session
         self.scratch = scratch
         self.device = device
-        self._named: weakref.WeakValueDictionary[str, ScratchArray] = weakref.WeakValueDictionary()
+        self._named: weakref.WeakValueDictionary[str, StoredArray] = weakref.WeakValueDictionary()
+        self._bfloat16_ops: set[str] = set()
+        """The ops that have given this client a bfloat16 result, which a .npy response cannot carry."""
 
-    def refer(self, array_id: str) -> ScratchArray:
-        return self._named.setdefault(array_id, ScratchArray(array_id))
+    def refer(self, array_id: str) -> StoredArray:
+        """Return the reference to an array that the caller has named."""
+        return self._named.setdefault(array_id, StoredArray(array_id))
 
     def outdate(self, array_id: str) -> None:
-        """Remote arrays that were to be computed from its old value fail, rather than use the new one."""
-        if stored := self._named.pop(array_id, None):
+        """Make remote arrays that depend on an id's old value fail, rather than use its new one."""
+        if self._named and (stored := self._named.pop(array_id, None)):
             stored.is_outdated = True
 
-    async def send(self, job: Fields, headers: Mapping[str, str] = {}) -> Answer:
-        """A job whose tensors can be local arrays, or values, which are computed first."""
-        await self._compute([each for each in tensors_in(job) if isinstance(each, LazyValue)], are_kept=True)
-        job = map_tensors(job, lambda each: as_tensor(each.type, each.source) if isinstance(each, LazyValue) else each)
-        if job.get("device") is None and self.device:
-            job["device"] = self.device
-        with _explaining_loss():
-            answer = await self.session.call(job_call(job, headers))
-        keep = job.get("keep") or {}
-        for array_id in keep.values() if isinstance(keep, Mapping) else [keep]:
-            self.outdate(array_id)
-        return answer
+    def value_of(self, array: RemoteTensor) -> LazyValue:
+        if array._runner is not self:
+            raise ValueError("this array belongs to another client; download it with np.asarray first")
+        return array._value
+
+    async def prepare(self, job: Fields) -> PreparedJob:
+        """Replace the arrays in a job with references to them, first computing any remote ones that need it."""
+        uploads = Uploads()
+        sources: list[Source] = []
+        pending: list[LazyValue] = []
+
+        def refer(tensor: object) -> object:
+            if isinstance(tensor, RemoteTensor):
+                tensor = self.value_of(tensor)
+            if type(tensor) is not LazyValue:
+                return uploads.refer(tensor)
+            source = tensor.source
+            if isinstance(source, StepOutput):
+                pending.append(tensor)
+                return tensor
+            sources.append(source)
+            return uploads.refer(as_tensor(tensor.type, source))
+
+        fields = map_tensors(job, refer)
+        if pending:
+            await self._compute(pending, are_kept=True)
+            fields = map_tensors(fields, refer)
+        if fields.get("device") is None:
+            fields.pop("device", None)
+            if self.device:
+                fields["device"] = self.device
+        return PreparedJob(fields, uploads, sources)
+
+    async def send(self, job: PreparedJob, headers: Mapping[str, str]) -> Response:
+        try:
+            response = await self.session.call(job_request(job.fields, job.uploads, headers))
+        except (ArrayNotFound, NotFound) as error:
+            raise _explained(error) from None
+        if keep := job.fields.get("keep"):
+            for array_id in [keep] if isinstance(keep, str) else keep.values():
+                self.outdate(array_id)
+        return response
 
     async def run(self, job: Fields) -> Result:
-        return read_result(await self.send(job))
+        """Run a job, and return its record and outputs."""
+        return read_result(await self.send(await self.prepare(job), ACCEPT_MULTIPART))
+
+    async def run_op(self, op: str, job: PreparedJob) -> Sequence[Array]:
+        """Run a job of one op, and return only its outputs, which saves writing and reading the record."""
+        may_give_bfloat16 = job.uploads.has_raw or op in self._bfloat16_ops or job.fields.get("dtype") in _BFLOAT16
+        if op in OPS and not may_give_bfloat16:
+            try:
+                return read_npy_files(await self.send(job, _ACCEPT_NPY))
+            except NotAcceptable:  # The service refuses this before the job runs.
+                self._bfloat16_ops.add(op)
+        return read_result(await self.send(job, ACCEPT_MULTIPART)).outputs
 
     async def fetch(self, values: Sequence[LazyValue]) -> list[Array]:
+        """Download remote values, computing together those that need it."""
         fetched = await self._compute(values, are_kept=False)
         for value, array in fetched.items():
             value.was_fetched = True
-            if array.nbytes <= _WORTH_HOLDING_BYTES:
+            if array.nbytes <= _WORTH_CACHING_BYTES:
                 value.source = array.copy()
-        return [fetched[each] if each in fetched else await self._fetch_computed(each) for each in values]
+        return [fetched[value] if value in fetched else await self._fetch_computed(value) for value in values]
 
-    async def put(self, call: ApiCall, array: Array) -> Any:
-        """With the array as its body."""
-        query = {**call.query, "dtype": array.dtype.name, "shape": json.dumps(array.shape)}
-        headers = {"Content-Type": Media.RAW}
-        return await self.session.json(call._replace(query=query, headers=headers, body=as_file(array)))
+    async def upload(self, method: str, route: str, array: Array, **query: object) -> Any:
+        """Send an array as a request's body, and return the JSON response."""
+        target = with_query(route, **query, dtype=array.dtype.name, shape=json.dumps(array.shape))
+        headers = {"Content-Type": Media.RAW.value}
+        return await self.session.json(Request(method, target, headers, as_file(array)))
 
     async def stored_type(self, array_id: str) -> TensorType:
         return output_types([await self.session.get(path("/arrays/{}", array_id))])[0]
 
     async def read_array(self, array_id: str) -> Array:
-        return await self.read(path("/arrays/{}/data", array_id), lambda: self.stored_type(array_id))
+        return await self.download(path("/arrays/{}/data", array_id), lambda: self.stored_type(array_id))
 
-    async def read(self, route: str, find_type: Callable[[], Awaitable[TensorType]]) -> Array:
-        """As .npy; or, where that lacks the dtype, as bare bytes, whose type takes another request."""
+    async def download(self, route: str, find_type: Callable[[], Awaitable[TensorType]]) -> Array:
+        """Download an array as .npy. If .npy lacks its dtype, download bare bytes, and call `find_type` for that."""
         with contextlib.suppress(NotAcceptable):
-            body = (await self.session.call(ApiCall("GET", route, headers={"Accept": Media.NPY}))).body
-            file = read_npy(body, 0, len(body))
-            return TensorType(file.dtype, file.shape).array_at(body, file.start)
+            response = await self.session.call(Request("GET", route, _ACCEPT_NPY))
+            arrays = read_npy_files(response)
+            if len(arrays) != 1:
+                raise unexpected(response)
+            return arrays[0]
         tensor = await find_type()
-        body = (await self.session.call(ApiCall("GET", route, headers={"Accept": Media.RAW}))).body
+        body = (await self.session.call(Request("GET", route, _ACCEPT_RAW))).body
         if len(body) != tensor.nbytes:
             raise Conflict("the array changed while it was being read")
         return tensor.array_at(body, 0)
 
     async def _compute(self, values: Sequence[LazyValue], *, are_kept: bool) -> dict[LazyValue, Array]:
+        """Run the jobs that compute these values. Either keep the values on the service, or return them."""
         while stage := next_stage(values, are_kept=are_kept):
             if fetched := await self._run_stage(stage):
                 return fetched
         return {}
 
-    async def _run_stage(self, stage: PlannedJob) -> dict[LazyValue, Array]:
+    async def _run_stage(self, stage: Stage) -> dict[LazyValue, Array]:
         places = {name: self.scratch.new() for name in stage.kept}
-        result = await self.run({**stage.job, "keep": {name: stored.id for name, stored in places.items()}})
+        job = await self.prepare(stage.job | keep_as_scratch(places))
+        arrays: Sequence[Array]
+        if stage.outputs and all(value.type.dtype != "bfloat16" for value in stage.outputs):
+            arrays = read_npy_files(await self.send(job, _ACCEPT_NPY))
+        else:
+            arrays = read_result(await self.send(job, ACCEPT_MULTIPART)).outputs
         for name, value in stage.kept.items():
             value.source = places[name]
-        return dict(zip(stage.outputs, result, strict=True))
+        return dict(zip(stage.outputs, arrays, strict=True))
 
     async def _fetch_computed(self, value: LazyValue) -> Array:
         source = value.source
         assert not isinstance(source, StepOutput)
-        if not isinstance(source, ScratchArray):
+        if not isinstance(source, StoredArray):
             return source.copy()
-        with _explaining_loss():
+        try:
             array = await self.read_array(source.id)
+        except (ArrayNotFound, NotFound) as error:
+            raise _explained(error) from None
         if type_of(array) != value.type:
             raise Conflict(f"the array {source.id!r} has changed its shape or dtype; ask for it again with remote()")
         return array
 
 
-@contextlib.contextmanager
-def _explaining_loss() -> Iterator[None]:
-    try:
-        yield
-    except (ArrayNotFound, NotFound) as error:
-        if f"'{SCRATCH_PREFIX}" not in error.reason:
-            raise
-        raise ArrayNotFound(
-            "a remote array is gone: the service has restarted, or it was unused for too long"
-        ) from None
+def keep_as_scratch(places: Mapping[str, StoredArray]) -> dict[str, Any]:
+    """Return the fields that make a job keep these results as scratch arrays, whatever the service's default is."""
+    return {"keep": {name: stored.id for name, stored in places.items()}, "durable": False} if places else {}
+
+
+def _explained(error: Error) -> Error:
+    """Replace an error about a scratch id, which the caller has never seen, with one that says what happened."""
+    if f"'{SCRATCH_PREFIX}" not in error.reason:
+        return error
+    return ArrayNotFound("a remote array is gone: the service has restarted, or it was unused for too long")

@@ -4,24 +4,22 @@ import asyncio
 import contextlib
 import os
 import queue
-import secrets
 import threading
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 
-import httpx
-
-from gpujobs._client.session import AsyncSession, Options
-from gpujobs._client.transport import DirectTransport
+from gpujobs._client.session import AsyncSession
+from gpujobs._client.transports.base import Request
 from gpujobs.core.errors import Conflict
 
 SCRATCH_PREFIX = "scratch-"
-_REQUEST_S, _CLOSING_S = 5, 30
+_DELETE_TIMEOUT_S = 5
+_CLOSE_TIMEOUT_S = 30
 
 
-class ScratchArray:
-    """An array's id. If `Scratch` made it, the array goes when this does."""
+class StoredArray:
+    """A reference to an array on the service. If `Scratch` made it, dropping the reference deletes the array."""
 
     def __init__(self, array_id: str) -> None:
         self._id = array_id
@@ -35,71 +33,85 @@ class ScratchArray:
 
 
 class Scratch:
-    """A collection can interrupt anything, even a request, so it only queues the id, and a thread does the deleting."""
+    """Makes ids for scratch arrays, and deletes each array once its reference has been dropped.
 
-    def __init__(self, options: Options, transport: httpx.BaseTransport | None) -> None:
-        self._options = options
-        self._transport = transport
-        self._sweepers: dict[int, _Sweeper] = {}
-        """By process: a forked child has no threads, and must leave its parent's arrays alone."""
+    Garbage collection can interrupt anything, even a request, so it only queues the id, and a thread does the deleting.
+    """
 
-    def new(self) -> ScratchArray:
-        if (sweeper := self._sweepers.get(os.getpid())) is None:
-            made = _Sweeper(self._options, self._transport)
-            if (sweeper := self._sweepers.setdefault(os.getpid(), made)) is made:
-                made.start()
-        stored = ScratchArray(f"{SCRATCH_PREFIX}{secrets.token_hex(8)}")
-        sweeper.alive[stored] = weakref.finalize(stored, sweeper.garbage.put, stored.id)
+    def __init__(self, send: Callable[[Request], object]) -> None:
+        self._send = send
+        self._deleters: dict[int, _Deleter] = {}
+        """The thread of each process. A forked child inherits no threads, and must leave its parent's arrays alone."""
+
+    def new(self) -> StoredArray:
+        pid = os.getpid()
+        deleter = self._deleters.get(pid)
+        if deleter is None:
+            created = _Deleter(self._send)
+            deleter = self._deleters.setdefault(pid, created)
+            if deleter is created:
+                created.start()
+        stored = StoredArray(f"{SCRATCH_PREFIX}{os.urandom(8).hex()}")
+        deleter.watch(stored)
         return stored
 
     def close(self) -> None:
-        """Delete them all. Any that are out of reach expire on the service in the end."""
-        if sweeper := self._sweepers.pop(os.getpid(), None):
-            sweeper.is_closing = True
-            for finalizer in list(sweeper.alive.values()):
-                finalizer()
-            sweeper.garbage.put(None)
-            if sweeper is not threading.current_thread():
-                sweeper.join(_CLOSING_S)
+        """Delete all of this process's scratch arrays. Any that cannot be reached expire on the service in the end."""
+        if deleter := self._deleters.pop(os.getpid(), None):
+            deleter.finish()
 
 
-class _Sweeper(threading.Thread):
-    def __init__(self, options: Options, transport: httpx.BaseTransport | None) -> None:
+class _Deleter(threading.Thread):
+    def __init__(self, send: Callable[[Request], object]) -> None:
         super().__init__(name="gpujobs-scratch", daemon=True)
-        self.garbage: queue.SimpleQueue[str | None] = queue.SimpleQueue()
-        self.alive: weakref.WeakKeyDictionary[ScratchArray, Callable[[], object]] = weakref.WeakKeyDictionary()
-        self.is_closing = False
-        self._owns_transport = transport is None
-        self._http = httpx.Client(**options.for_httpx(), transport=transport or DirectTransport())
+        self._send = send
+        self._ids: dict[weakref.ref[StoredArray], str] = {}
+        self._dropped: queue.SimpleQueue[weakref.ref[StoredArray] | None] = queue.SimpleQueue()
+        self._is_finishing = False
+
+    def watch(self, stored: StoredArray) -> None:
+        self._ids[weakref.ref(stored, self._dropped.put)] = stored.id
+
+    def finish(self) -> None:
+        """Delete the arrays that are still in use too, and wait for that."""
+        self._is_finishing = True
+        for reference in self._ids.copy():
+            self._dropped.put(reference)
+        self._dropped.put(None)
+        if self is not threading.current_thread():
+            self.join(_CLOSE_TIMEOUT_S)
 
     def run(self) -> None:
-        for array_id in iter(self.garbage.get, None):
+        for reference in iter(self._dropped.get, None):
             try:
-                self._http.delete(f"/arrays/{array_id}", timeout=_REQUEST_S)
-            except httpx.TransportError:
-                if self.is_closing:
+                if array_id := self._ids.pop(reference, None):
+                    self._send(Request("DELETE", f"/arrays/{array_id}", timeout_s=_DELETE_TIMEOUT_S))
+            except OSError:
+                if self._is_finishing:
                     break
-        if self._owns_transport:
-            self._http.close()
 
 
-class OnLoop(httpx.BaseTransport):
-    """Lends the sweeper a transport that needs an event loop. It never waits: the loop may be waiting for it."""
+class LoopSender:
+    """Sends requests from another thread through a transport that needs the client's event loop.
+
+    It never waits for the response, because the loop may be waiting for that thread.
+    """
 
     def __init__(self, session: AsyncSession) -> None:
         self._session = session
-        self._sending: set[Future[None]] = set()
+        self._in_flight: set[Future[None]] = set()
 
-    def handle_request(self, request: httpx.Request) -> httpx.Response:
-        if not ((loop := self._session.loop) and loop.is_running()):
-            raise httpx.ConnectError("the client's event loop has stopped")
-        self._sending.add(sending := asyncio.run_coroutine_threadsafe(self._send(request), loop))
-        sending.add_done_callback(self._sending.discard)
-        return httpx.Response(202)
+    def send(self, request: Request) -> None:
+        loop = self._session.loop
+        if not (loop and loop.is_running()):
+            raise ConnectionError("the client's event loop has stopped")
+        sending = asyncio.run_coroutine_threadsafe(self._send(request), loop)
+        self._in_flight.add(sending)
+        sending.add_done_callback(self._in_flight.discard)
 
     async def drain(self) -> None:
-        await asyncio.gather(*map(asyncio.wrap_future, self._sending.copy()))
+        await asyncio.gather(*map(asyncio.wrap_future, self._in_flight.copy()))
 
-    async def _send(self, request: httpx.Request) -> None:
-        with contextlib.suppress(httpx.TransportError):
-            await self._session.http.send(request)
+    async def _send(self, request: Request) -> None:
+        with contextlib.suppress(OSError):
+            await self._session.transport.send(request)

@@ -1,4 +1,4 @@
-"""One exchange with the service: the key, retries and errors.
+"""One exchange with the service, with its retries and errors.
 
 The client is written once, as coroutines. With a blocking session none of them suspends, so it needs no event loop.
 """
@@ -6,19 +6,20 @@ The client is written once, as coroutines. With a blocking session none of them 
 import abc
 import asyncio
 import contextlib
-import itertools
 import json
 import os
 import random
 import time
-from collections.abc import Coroutine, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar, cast
-from urllib.parse import quote
+from collections.abc import Coroutine
+from typing import Any, NamedTuple, TypeVar
+from urllib.parse import quote, urlencode
 
 import httpx
 
-from gpujobs._client.transfers import Landing, UploadBody, download
-from gpujobs._client.transport import DirectTransport
+from gpujobs._client.transports.adapters import AsyncHttpxAdapter, HttpxAdapter
+from gpujobs._client.transports.asynchronous import AsyncioTransport
+from gpujobs._client.transports.base import AsyncTransport, Endpoint, Request, Response, Transport
+from gpujobs._client.transports.blocking import SocketTransport
 from gpujobs.core.errors import (
     ERRORS,
     Error,
@@ -30,40 +31,15 @@ from gpujobs.core.errors import (
     brief,
 )
 from gpujobs.core.records import Problem
-from gpujobs.core.wire.answer import Chunk
 
 T = TypeVar("T")
 
-_CONNECT_S = 10
 _LONGEST_PAUSE_S = 60
 
 
-class ApiCall(NamedTuple):
-    method: str
-    path: str
-    query: Mapping[str, Any] = {}
-    """Those that are None are left out."""
-    headers: Mapping[str, str] = {}
-    body: Sequence[Chunk] = ()
-    timeout_s: float | None = None
-    """A job has its own limits, so by default an answer may take any time."""
-
-
-class Answer(NamedTuple):
-    content_type: str
-    body: memoryview
-
-    def json(self) -> Any:
-        try:
-            return json.loads(bytes(self.body))
-        except ValueError:
-            raise self.unexpected() from None
-
-    def unexpected(self) -> UnexpectedAnswer:
-        return UnexpectedAnswer(f"the answer is {brief(bytes(self.body[:200]))}; is this a gpujobs service's URL?")
-
-
 class Options(NamedTuple):
+    """A client's settings, with the environment's defaults filled in."""
+
     url: httpx.URL
     key: str
     retries: int
@@ -83,123 +59,145 @@ class Options(NamedTuple):
 
     @property
     def shown_url(self) -> httpx.URL:
-        """Without any password."""
+        """The URL for messages, without its user name and password."""
         return self.url.copy_with(userinfo=b"")
-
-    def for_httpx(self) -> dict[str, Any]:
-        headers = {"Accept-Encoding": "identity"} | ({"Authorization": f"Bearer {self.key}"} if self.key else {})
-        return {"base_url": self.url, "headers": headers}
 
 
 class Session(abc.ABC):
-    http: httpx.Client | httpx.AsyncClient
-
     def __init__(self, options: Options) -> None:
         self.options = options
-        self._landing = Landing()
+        self.endpoint = Endpoint(options.url, options.key)
+        self._is_closed = False
 
-    async def call(self, call: ApiCall, *, may_retry: bool = True) -> Answer:
-        """A job that was told to retry has changed nothing, so that is always safe."""
-        if self.http.is_closed:
-            raise Unreachable("the client has been closed, and its remote arrays have ended with it")
-        for attempt in itertools.count():
+    async def call(self, request: Request, *, may_retry: bool = True) -> Response:
+        """Send a request, and return its successful response or raise its error.
+
+        Only a refusal with `Retry-After` is retried. That is always safe, because such a request has changed nothing.
+        """
+        retries = 0
+        while True:
+            if self._is_closed:
+                raise Unreachable("the client has been closed, and its remote arrays have ended with it")
             try:
-                response, body = await self._exchange(self._request(call))
-            except httpx.TransportError as error:
-                raise Unreachable(
-                    f"no answer from {self.options.shown_url}: {error or type(error).__name__}"
-                ) from error
-            answer = Answer(response.headers.get("content-type", ""), body)
-            if response.is_success:
-                break
-            refusal, after_s = _refusal(response, answer), response.headers.get("retry-after", "")
+                response = await self._send(request)
+            except OSError as error:
+                reason = str(error) or type(error).__name__
+                raise Unreachable(f"no answer from {self.options.shown_url}: {reason}") from error
+            if 200 <= response.status < 300:
+                return response
+            refusal = _refusal(response)
+            after_s = response.headers.get(b"retry-after", b"")
             has_waited = isinstance(refusal, QueueTimeout)
-            if not (may_retry and after_s.isdecimal() and attempt < self.options.retries) or has_waited:
+            if not (may_retry and after_s.isdigit() and retries < self.options.retries) or has_waited:
                 raise refusal
-            await self._sleep(min(int(after_s) * 2**attempt * random.uniform(1, 1.25), _LONGEST_PAUSE_S))
-        return answer
+            await self._sleep(min(int(after_s) * 2**retries * random.uniform(1, 1.25), _LONGEST_PAUSE_S))
+            retries += 1
 
-    async def json(self, call: ApiCall) -> Any:
-        return (await self.call(call)).json()
+    async def json(self, request: Request) -> Any:
+        return read_json(await self.call(request))
 
     async def get(self, route: str, **query: object) -> Any:
-        return await self.json(ApiCall("GET", route, query))
-
-    def _request(self, call: ApiCall) -> httpx.Request:
-        upload = UploadBody(call.body, progress=self.options.progress)
-        query = {name: value for name, value in call.query.items() if value is not None}
-        headers = {**call.headers, "Content-Length": str(upload.nbytes)} if call.body else call.headers
-        timeout = httpx.Timeout(call.timeout_s, connect=_CONNECT_S)
-        request = self.http.build_request(call.method, call.path, params=query, headers=headers, timeout=timeout)
-        request.stream = upload
-        return request
+        return await self.json(Request("GET", with_query(route, **query)))
 
     @abc.abstractmethod
-    async def _exchange(self, request: httpx.Request) -> tuple[httpx.Response, memoryview]: ...
+    async def _send(self, request: Request) -> Response: ...
 
     @abc.abstractmethod
     async def _sleep(self, seconds: float) -> None: ...
 
     @abc.abstractmethod
     def deliver(self, work: Coroutine[Any, Any, Any]) -> Any:
-        """What the caller of a method gets: the result, or something to await."""
+        """Return what the caller of a client's method gets: the result of `work`, or something to await."""
 
 
 class BlockingSession(Session):
-    http: httpx.Client
-
     def __init__(self, options: Options, transport: httpx.BaseTransport | None) -> None:
         super().__init__(options)
-        self.http = httpx.Client(**options.for_httpx(), transport=transport or DirectTransport())
+        self.transport: Transport = (
+            HttpxAdapter(transport, self.endpoint, options.progress)
+            if transport
+            else SocketTransport(self.endpoint, options.progress)
+        )
 
     def deliver(self, work: Coroutine[Any, Any, T]) -> T:
         try:
             work.send(None)
         except StopIteration as done:
-            return cast(T, done.value)
+            result: T = done.value
+            return result
         raise AssertionError("a blocking session suspended")
 
-    async def _exchange(self, request: httpx.Request) -> tuple[httpx.Response, memoryview]:
-        with contextlib.closing(self.http.send(request, stream=True)) as response:
-            return response, await download(response, self._landing, progress=self.options.progress)
+    def close(self) -> None:
+        self._is_closed = True
+        self.transport.close()
+
+    async def _send(self, request: Request) -> Response:
+        return self.transport.send(request)
 
     async def _sleep(self, seconds: float) -> None:
         time.sleep(seconds)
 
 
 class AsyncSession(Session):
-    http: httpx.AsyncClient
     loop: asyncio.AbstractEventLoop | None = None
-    """That of its last request."""
+    """The event loop of the latest request."""
 
     def __init__(self, options: Options, transport: httpx.AsyncBaseTransport | None) -> None:
         super().__init__(options)
-        limits = httpx.Limits(max_connections=None, keepalive_expiry=30)
-        self.http = httpx.AsyncClient(
-            **options.for_httpx(), transport=transport or httpx.AsyncHTTPTransport(limits=limits)
+        self.transport: AsyncTransport = (
+            AsyncHttpxAdapter(transport, self.endpoint, options.progress)
+            if transport
+            else AsyncioTransport(self.endpoint, options.progress)
         )
 
     def deliver(self, work: Coroutine[Any, Any, T]) -> Coroutine[Any, Any, T]:
         return work
 
-    async def _exchange(self, request: httpx.Request) -> tuple[httpx.Response, memoryview]:
+    async def close(self) -> None:
+        self._is_closed = True
+        await self.transport.close()
+
+    async def _send(self, request: Request) -> Response:
         self.loop = asyncio.get_running_loop()
-        async with contextlib.aclosing(await self.http.send(request, stream=True)) as response:
-            return response, await download(response, self._landing, progress=self.options.progress)
+        return await self.transport.send(request)
 
     async def _sleep(self, seconds: float) -> None:
         await asyncio.sleep(seconds)
 
 
-def path(template: str, thing: str, name: str = "") -> str:
-    """A route with an id in it, and perhaps a name after that, neither of which can make it another route."""
-    if "/" in thing or not thing.strip("."):
-        raise InvalidJob(f"{brief(thing)} cannot be an id", field="id")
-    return template.format(*[quote(each, safe="").replace(".", "%2E") for each in (thing, name)])
+def path(template: str, resource_id: str, name: str = "") -> str:
+    """Put an id, and perhaps a name, into a route. They are escaped so that neither can make it another route."""
+    if "/" in resource_id or not resource_id.strip("."):
+        raise InvalidJob(f"{brief(resource_id)} cannot be an id", field="id")
+    return template.format(*[quote(segment, safe="").replace(".", "%2E") for segment in (resource_id, name)])
+
+
+def with_query(route: str, /, **query: object) -> str:
+    """Add a query to a route, leaving out the fields that are None."""
+    fields = {
+        name: str(value).lower() if isinstance(value, bool) else value
+        for name, value in query.items()
+        if value is not None
+    }
+    return f"{route}?{urlencode(fields)}" if fields else route
+
+
+def read_json(response: Response) -> Any:
+    try:
+        return json.loads(bytes(response.body))
+    except ValueError:
+        raise unexpected(response) from None
+
+
+def unexpected(response: Response) -> UnexpectedAnswer:
+    """Return the error for a response that a gpujobs service would not have sent."""
+    return UnexpectedAnswer(f"the answer is {brief(bytes(response.body[:200]))}; is this a gpujobs service's URL?")
 
 
 def as_error(problem: Problem) -> Error:
-    kind, field, log = ERRORS.get(problem["code"], UnexpectedAnswer), problem.get("field"), problem.get("log")
+    kind = ERRORS.get(problem["code"], UnexpectedAnswer)
+    field = problem.get("field")
+    log = problem.get("log")
     reason = problem["detail"].removeprefix(f"{field}: ")
     error = kind(reason, field=field, step=problem.get("step"), phase=problem.get("phase"), log=log)
     error.job = problem.get("job")
@@ -208,8 +206,9 @@ def as_error(problem: Problem) -> Error:
     return error
 
 
-def _refusal(response: httpx.Response, answer: Answer) -> Error:
-    if answer.content_type.startswith("application/problem+json"):
+def _refusal(response: Response) -> Error:
+    if response.has_type("application/problem+json"):
         with contextlib.suppress(KeyError):
-            return as_error(answer.json())
-    return UnexpectedAnswer(f"got {response.status_code} {response.reason_phrase}, and {answer.unexpected()}")
+            return as_error(read_json(response))
+    phrase = httpx.codes.get_reason_phrase(response.status)
+    return UnexpectedAnswer(f"got {response.status} {phrase}, and {unexpected(response)}")

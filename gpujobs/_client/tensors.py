@@ -1,15 +1,20 @@
-"""NumPy's arrays and PyTorch's tensors as bytes, and back. PyTorch is only touched if the caller has imported it."""
+"""Conversions of NumPy's arrays and PyTorch's tensors. PyTorch is only touched if the caller has imported it."""
 
+import functools
 import sys
 from typing import Any
 
 import numpy as np
 
-from gpujobs.core.dtypes import NUMPY, Array
+from gpujobs.core.dtypes import NUMPY, Array, Shape
 from gpujobs.core.errors import InvalidTensor
 from gpujobs.core.graph import TensorType
 from gpujobs.core.wire.answer import Chunk
 from gpujobs.core.wire.npy import npy_header
+
+_NAMES = {dtype: name for name, dtype in NUMPY.items()}
+"""The name of each dtype. NumPy takes microseconds to work out `dtype.name`."""
+_WORTH_A_VIEW_BYTES = 4096
 
 
 def is_torch(value: object) -> bool:
@@ -17,11 +22,14 @@ def is_torch(value: object) -> bool:
 
 
 def as_array(value: Any) -> Array:
-    """A view of its memory, where it has that."""
+    """Convert a value to an array of a dtype that the service has, sharing its memory where that is possible."""
+    if type(value) is np.ndarray and value.dtype in _NAMES:
+        return value
     if isinstance(value, np.ma.MaskedArray):
         raise InvalidTensor("a masked array would lose its mask; use its filled()")
     if is_torch(value):
-        torch, value = sys.modules["torch"], value.detach().resolve_conj().resolve_neg()
+        torch = sys.modules["torch"]
+        value = value.detach().resolve_conj().resolve_neg()
         value = value.view(torch.int16).numpy().view("bfloat16") if value.dtype == torch.bfloat16 else value.numpy()
     array: Array = np.asarray(value)
     dtype_name(array.dtype)
@@ -30,34 +38,44 @@ def as_array(value: Any) -> Array:
 
 def as_torch(array: Array) -> Any:
     torch = sys.modules["torch"]
-    if array.dtype.name == "bfloat16":
+    if is_raw(array):
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
 
 
-def dtype_name(dtype: Any) -> str:
-    if (name := np.dtype(dtype).name) not in NUMPY:
-        raise InvalidTensor(f"got {np.dtype(dtype)}, but the dtypes are {', '.join(NUMPY)}")
-    return str(name)
+def dtype_name(dtype_like: Any) -> str:
+    """Return the service's name for a dtype, or raise if the service lacks it."""
+    dtype = np.dtype(dtype_like)
+    name = _NAMES.get(dtype) or dtype.name
+    if name not in NUMPY:
+        raise InvalidTensor(f"got {dtype}, but the dtypes are {', '.join(NUMPY)}")
+    return name
 
 
 def type_of(array: Array) -> TensorType:
-    return TensorType(array.dtype.name, array.shape)
+    return TensorType(dtype_name(array.dtype), array.shape)
 
 
-def raw_bytes(array: Array) -> memoryview:
-    """In C order and little-endian, which most arrays are already."""
-    return np.ascontiguousarray(array, NUMPY[array.dtype.name]).reshape(-1).view(np.uint8).data
+def raw_bytes(array: Array) -> Chunk:
+    """Return the values in C order and little-endian. A large array that is laid out so already is not copied."""
+    if array.nbytes < _WORTH_A_VIEW_BYTES and array.dtype in _NAMES:
+        return array.tobytes()
+    return np.ascontiguousarray(array, NUMPY[dtype_name(array.dtype)]).reshape(-1).view(np.uint8).data
 
 
 def npy_file(array: Array) -> list[Chunk]:
-    return [npy_header(type_of(array)), raw_bytes(array)]
+    return [_npy_header(array.dtype, array.shape), raw_bytes(array)]
 
 
 def is_raw(array: Array) -> bool:
-    """Whether it has to travel as bare bytes, with its type stated beside them, since .npy lacks its dtype."""
-    return bool(array.dtype.name == "bfloat16")
+    """Whether an array has to travel as bare bytes with its type stated beside them, because .npy lacks its dtype."""
+    return _NAMES.get(array.dtype) == "bfloat16"
 
 
 def as_file(array: Array) -> list[Chunk]:
     return [raw_bytes(array)] if is_raw(array) else npy_file(array)
+
+
+@functools.lru_cache(maxsize=256)
+def _npy_header(dtype: np.dtype[Any], shape: Shape) -> bytes:
+    return npy_header(TensorType(dtype_name(dtype), shape))

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from gpujobs import Client, Error
-from gpujobs._client.kernel import program_fields
+from gpujobs._client.sources import program_fields
 from gpujobs.cli.command import Options, Parser, positive, report, seconds
 from gpujobs.cli.exits import ExitCode, Usage, exit_for
 from gpujobs.cli.files import check_writable

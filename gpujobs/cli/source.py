@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import cast
 
 from gpujobs import BuildFailed, Error, KernelNotFound
-from gpujobs._client.kernel import LANGUAGES
+from gpujobs._client.sources import LANGUAGES
 from gpujobs.cli.exits import Usage
 from gpujobs.cli.files import exists, read_bytes
 from gpujobs.core.programs import Language

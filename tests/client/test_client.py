@@ -316,3 +316,26 @@ print(*sys.modules)
     assert (done.returncode, done.stderr) == (0, "")
     assert not {"gpujobs_service", "gpujobs_workers", "fastapi", "cupy", "pyopencl"} & set(done.stdout.split())
     assert [7919] not in [each["shape"] for each in gpu.http.get("/arrays").json()["arrays"]]
+
+
+def test_run_returns_bfloat16_that_it_could_not_foresee_and_runs_the_job_once(client):
+    client.put_array("client-brain", np.ones(3, ml_dtypes.bfloat16), durable=False)
+    for _ in range(2):
+        result = client.run("negative", {"array": "client-brain"}, label="unforeseen")
+        assert_same(result, -np.ones(3, ml_dtypes.bfloat16))
+    assert [job["label"] for job in client.jobs(status="succeeded")].count("unforeseen") == 2
+
+
+def test_run_returns_several_aligned_results_or_none(client):
+    values, places = client.run("top_k", np.int8([1, 5, 3, 4]), k=3)
+    assert_same(values, np.int8([5, 4, 3]))
+    assert_same(places, [1, 3, 2])
+    assert places.flags.aligned
+    assert client.run("negative", np.ones(2), keep="client-negated") == ()
+    assert_same(client.read_array("client-negated"), -np.ones(2))
+
+
+def test_numbers_that_json_lacks_arrive_as_they_are(client):
+    numbers = [np.nan, np.inf, -np.inf, 1e300]
+    assert_same(client.run("add", np.zeros(4), numbers), np.array(numbers))
+    assert_same(client.run("add", np.zeros(1, "u8"), 2**64 - 1), np.uint64([2**64 - 1]))
