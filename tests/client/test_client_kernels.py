@@ -86,3 +86,31 @@ def test_an_overload_is_chosen_by_its_symbol(client, cuda):
         client.kernel(source, "k", language="cuda", device=cuda)
     client.kernel(source, "_Z1kPf", language="cuda", device=cuda)(1, 1, [x := np.zeros(1, "f4")])
     assert x == 2
+
+
+def test_a_file_brings_the_headers_that_it_includes(client, dialect, tmp_path):
+    (tmp_path / "src/lib").mkdir(parents=True)
+    (tmp_path / "shared.h").write_text("#define SHARED 100")
+    (tmp_path / "src/beside.h").write_text('#pragma once\n#include "lib/nested.h"\n#define BESIDE 20')
+    (tmp_path / "src/lib/nested.h").write_text('#pragma once\n#include "../beside.h"\n#include "../../shared.h"')
+    file = tmp_path / "src" / {"cuda": "k.cu", "opencl": "k.cl"}[dialect.language]
+    source = '#include "beside.h"\n#include "given.h"\nKERNEL k(GLOBAL int* x) { x[0] = SHARED + BESIDE + GIVEN; }'
+    file.write_text(dialect.translate(source))
+    settings = {"device": dialect.device, "headers": {"given.h": "#define GIVEN 3"}}
+
+    x = np.zeros(1, "i4")
+    client.kernel(file, **settings)(*sizes(dialect, 1), [x])
+    assert x == 123
+    program = client.put_program(file, **settings)
+    client.delete_program(program["id"])
+    assert [kernel["name"] for kernel in program["kernels"]] == ["k"]
+
+
+def test_a_view_of_a_remote_array_that_a_kernel_has_changed_raises(client, dialect):
+    y = client.array(np.ones(4, "f4"))
+    half = y[:2]
+    result = build(client, dialect, AXPY)(*sizes(dialect, 4), (1, np.ones(4, "f4"), y))
+    assert [array["durable"] for array in result.record["kept"]] == [False]
+    with pytest.raises(ValueError, match="has since been changed"):
+        half.tolist()
+    assert y[:2].tolist() == [2, 2]

@@ -1,5 +1,7 @@
 """The same expression on NumPy's arrays and on remote ones."""
 
+import json
+
 import hypothesis
 import hypothesis.extra.numpy as strategies
 import numpy as np
@@ -197,3 +199,83 @@ def test_a_loop_that_looks_at_each_pass_does_not_start_again(gpu, look):
         for _ in range(8):
             look(x := np.tanh(x))
     assert max(b"".join(each.stream).count(b"tanh") for each in spy.requests if each.method == "POST") in (1, 2)
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        "w.T",
+        "w[1]",
+        "w[1, 2, ...]",
+        "w.T[1:].T",
+        "w.ravel()",
+        "np.flip(w)",
+        "np.broadcast_to(w, (2, 4, 6))",
+        "np.einsum('ij->ji', w)",
+    ],
+)
+def test_a_view_of_an_array_that_has_changed_raises(client, view):
+    names = {"np": np, "w": client.array(LOCAL["x"])}
+    exec(f"view = {view}; doubled = view * 2; w -= 1", names)
+    for use in (np.asarray, np.sum, np.copy, client.fetch, lambda x: client.run("abs", x)):
+        with pytest.raises(ValueError, match="has since been changed"):
+            use(names["view"])
+    assert_same(np.asarray(names["doubled"]), eval(view, {"np": np, "w": LOCAL["x"]}) * 2)
+    assert_same(np.asarray(eval(view, names)), eval(view, {"np": np, "w": LOCAL["x"] - 1}))
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        "y = w[1, 2]; w -= 1",
+        "y = w[[0, 2]]; w -= 1",
+        "y = w.T.copy(); w -= 1",
+        "y = w.flatten(); w -= 1",
+        "y = np.einsum('ij->i', w); w -= 1",
+        "y = w.astype('f4'); w -= 1",
+        "y = w.astype('f4', copy=False); w -= 1",
+        "w -= w[0]; y = w",
+        "y = w.T; del w; y += 1",
+    ],
+)
+def test_changes_in_place_reach_the_same_arrays_as_in_numpy(client, program):
+    ours = {"np": np, "w": client.array(LOCAL["x"])}
+    theirs = {"np": np, "w": LOCAL["x"].copy()}
+    exec(program, ours)
+    exec(program, theirs)
+    assert_same(np.asarray(ours["y"]), theirs["y"])
+
+
+def test_a_change_to_one_view_makes_an_overlapping_one_raise(client):
+    w = client.array(LOCAL["x"])
+    row, column = w[0], w[:, 0]
+    del w
+    row += 1
+    with pytest.raises(ValueError, match="has since been changed"):
+        column.tolist()
+
+
+def test_random_values_are_computed_by_one_job_and_kept_as_scratch(gpu):
+    spy = Spy()
+    with gpujobs.Client(gpu.url, "", device="numpy", transport=spy) as client:
+        noise = client.lazy("random_normal", shape=100_000)
+        plus, minus = noise + 0, 0 - noise
+        del noise
+        assert_same(np.asarray(plus), -np.asarray(minus))
+    first, second = (json.loads(b"".join(request.stream)) for request in spy.requests if request.method == "POST")
+    assert [step["op"] for step in second["steps"]] == ["subtract"]
+    assert (len(first["keep"]), first["durable"]) == (1, False)
+
+
+def test_the_operands_of_a_submitted_job_stay_scratch(client):
+    operand = client.array(np.ones(7883)) * 2
+    job_id = client.submit({"op": "sum", "inputs": [operand]})["id"]
+    assert client.result(job_id)[0] == 2 * 7883
+    assert {array["durable"] for array in client.arrays() if array["shape"] == [7883]} == {False}
+
+
+def test_each_number_is_checked_although_the_expression_repeats(client):
+    small = client.array(np.int8([1]))
+    assert [(small + number).dtype for number in (1, 1.0, True)] == [np.int8, np.float64, np.int8]
+    with pytest.raises(gpujobs.InvalidTensor, match="does not fit int8"):
+        small + 128
