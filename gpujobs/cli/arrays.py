@@ -1,4 +1,4 @@
-"""`gpujobs arrays`."""
+"""The `gpujobs arrays` command, which stores, lists, fetches and deletes arrays."""
 
 from pathlib import Path
 from typing import Any
@@ -7,8 +7,9 @@ from gpujobs import Client
 from gpujobs.cli.command import Options, Parser, report
 from gpujobs.cli.exits import Usage
 from gpujobs.cli.files import check_writable, read_tensor
+from gpujobs.cli.formats import SUFFIXES
 from gpujobs.cli.output import size_text, table, type_text
-from gpujobs.cli.results import place
+from gpujobs.cli.results import write_outputs
 from gpujobs.core.literals import parse_literal
 from gpujobs.core.records import ArrayRecord
 
@@ -22,7 +23,8 @@ def configure(parser: Parser) -> None:
     putting.add_argument("values", help=_VALUES)
     putting.add_argument("--scratch", action="store_true", help="it need not survive a restart, and expires if unused")
     getting = parser.action("get", _get, "fetch one")
-    getting.add_argument("-o", "--output", metavar="FILE", type=Path, help="write it here, in place of printing it")
+    text = f"write it to this file ({', '.join(SUFFIXES)}), in place of printing it"
+    getting.add_argument("-o", "--output", metavar="FILE", type=Path, help=text)
     parser.action("append", _append, "add rows to one").add_argument("values", help=_VALUES)
     parser.action("delete", _delete, "delete one")
 
@@ -33,7 +35,8 @@ def _list(client: Client, options: Options) -> None:
 
 
 def _put(client: Client, options: Options) -> None:
-    if not hasattr(values := _read(options.values), "__array__"):
+    values = _read(options.values)
+    if not hasattr(values, "__array__"):
         literal = parse_literal(values)
         values = literal.to_array(literal.dtype).reshape(literal.shape)
     record = client.put_array(options.id, values, durable=not options.scratch, device=options.device)
@@ -43,7 +46,7 @@ def _put(client: Client, options: Options) -> None:
 def _get(client: Client, options: Options) -> None:
     paths = {options.id: options.output} if options.output else {}
     check_writable(list(paths.values()))
-    [record], lines = place(options, {options.id: client.read_array(options.id)}, paths)
+    [record], lines = write_outputs(options, {options.id: client.read_array(options.id)}, paths)
     report(options, record, "\n".join(lines))
 
 
@@ -58,7 +61,8 @@ def _delete(client: Client, options: Options) -> None:
 
 
 def _read(word: str) -> Any:
-    if isinstance(values := read_tensor(word), dict | str | None):
+    values = read_tensor(word)
+    if isinstance(values, dict | str | None):
         raise Usage(f"got {word[:100]}, but need {_VALUES}")
     return values
 

@@ -1,4 +1,4 @@
-"""What the commands that call a service share: options, a client, and errors as messages and exit codes."""
+"""The parts that all commands but `serve` share: options, a client, and errors as messages and exit codes."""
 
 import argparse
 import contextlib
@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 from gpujobs import Client, Error, Unauthorized, Unreachable
 from gpujobs.cli.exits import ExitCode, Interrupted, Usage, exit_for
 from gpujobs.cli.output import as_problem, say, say_json, warn
-from gpujobs.cli.source import beside_its_log
+from gpujobs.cli.source import message_without_log
 
 Options = argparse.Namespace
 Handler = Callable[[Client, Options], ExitCode | None]
@@ -35,7 +35,7 @@ class Parser(argparse.ArgumentParser):
         common.add_argument("--json", action="store_true", help="print one JSON document, even for an error")
 
     def action(self, name: str, handler: Handler, summary: str) -> "Parser":
-        """`list` is what a command does with no action. Each of the others takes an id."""
+        """Add an action to the command. `list` is the default action, and each of the others takes an id."""
         self._choices = self._choices or self.add_subparsers(title="actions")
         parser: Parser = self._choices.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
         parser.set_defaults(handler=handler)
@@ -54,21 +54,23 @@ class Parser(argparse.ArgumentParser):
 
 
 def execute(name: str, configure: Callable[[Parser], None], words: list[str]) -> int:
+    """Run a command, and return its exit code."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    configure(parser := Parser(prog=f"gpujobs {name}"))
+    parser = Parser(prog=f"gpujobs {name}")
+    configure(parser)
     try:
-        return _answer(parser, words)
+        return _run_handler(parser, words)
     except OSError as error:  # Files and connections have errors of their own, so this is the standard output.
         with contextlib.suppress(OSError):
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or Python would try again at exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python would flush it again at exit.
         if isinstance(error, BrokenPipeError):
             return ExitCode.BROKEN_PIPE
         warn(f"gpujobs: cannot print: {error.strerror}")
         return ExitCode.USAGE
 
 
-def _answer(parser: Parser, words: list[str]) -> ExitCode:
+def _run_handler(parser: Parser, words: list[str]) -> ExitCode:
     try:
         options = parser.read(words)
         with Client(options.url, device=options.device) as client:
@@ -81,13 +83,14 @@ def _answer(parser: Parser, words: list[str]) -> ExitCode:
         failure = error
     if failure.log:
         warn(failure.log.rstrip())
-    warn("; ".join(filter(None, [f"gpujobs: {beside_its_log(failure)}", _HINTS.get(type(failure))])))
+    warn("; ".join(filter(None, [f"gpujobs: {message_without_log(failure)}", _HINTS.get(type(failure))])))
     if "--json" in words:
         say_json({"error": as_problem(failure)})
     return exit_for(failure)
 
 
 def report(options: Options, document: object, text: str) -> None:
+    """Print the document if `--json` was given, and otherwise the text."""
     if options.json:
         say_json(document)
     elif text:

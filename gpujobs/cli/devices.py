@@ -1,4 +1,4 @@
-"""`gpujobs devices`."""
+"""The `gpujobs devices` command, which lists the service's devices."""
 
 import sys
 from time import sleep
@@ -31,8 +31,9 @@ def _list(client: Client, options: Options) -> None:
 
 
 def _text(listing: DeviceList) -> str:
-    missing = [f"{each['backend']} is unavailable: {one_line(each['reason'])}" for each in listing["unavailable"]]
-    headings, rows = list(_HEADINGS), list(map(_row, listing["devices"]))
+    missing = [f"{gap['backend']} is unavailable: {one_line(gap['reason'])}" for gap in listing["unavailable"]]
+    headings = list(_HEADINGS)
+    rows = list(map(_row, listing["devices"]))
     if len({device["node"] for device in listing["devices"]}) > 1:
         headings.insert(1, "node")
         for row, device in zip(rows, listing["devices"], strict=True):
@@ -41,7 +42,8 @@ def _text(listing: DeviceList) -> str:
 
 
 def _row(device: DeviceRecord) -> list[object]:
-    memory, telemetry = device["memory"], device["telemetry"]
+    memory = device["memory"]
+    telemetry = device["telemetry"]
     units = {"utilization_percent": "%", "temperature_c": "C", "power_w": "W"}
     load = " ".join(f"{telemetry[name]:.0f}{unit}" for name, unit in units.items() if telemetry.get(name) is not None)
     sizes = size_text(memory["free_bytes"]), size_text(memory["total_bytes"])

@@ -1,4 +1,4 @@
-"""`gpujobs doctor`."""
+"""The `gpujobs doctor` command, which checks the service, the key and each device."""
 
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
@@ -39,14 +39,16 @@ def _doctor(client: Client, options: Options) -> ExitCode:
     findings: list[Finding] = []
     code = _examine(client, options, findings)
     lines = []
-    for each in findings:
-        lines.append(f"{each.status:<9}{each.subject:<9} {one_line(each.detail)}")
-        lines += [f"{'':<19}{one_line(each.hint)}"] if each.hint else []
-    report(options, {"ok": code is ExitCode.OK, "findings": [each._asdict() for each in findings]}, "\n".join(lines))
+    for finding in findings:
+        lines.append(f"{finding.status:<9}{finding.subject:<9} {one_line(finding.detail)}")
+        lines += [f"{'':<19}{one_line(finding.hint)}"] if finding.hint else []
+    document = {"ok": code is ExitCode.OK, "findings": [finding._asdict() for finding in findings]}
+    report(options, document, "\n".join(lines))
     return code
 
 
 def _examine(client: Client, options: Options, findings: list[Finding]) -> ExitCode:
+    """Add the result of each check to `findings`, stopping at a failure that makes the rest pointless."""
     connection = Connection.read(options.url, key=None, retries=0, progress=None)
     try:
         client.check_health(live=True)
@@ -68,8 +70,8 @@ def _examine(client: Client, options: Options, findings: list[Finding]) -> ExitC
 
     checks = [_check(client, device) for device in listing["devices"]]
     findings += [*checks, *_gaps(listing["devices"])]
-    findings += [Finding("warning", each["backend"], each["reason"], each["hint"]) for each in listing["unavailable"]]
-    if any(each.status == "ok" for each in checks):
+    findings += [Finding("warning", gap["backend"], gap["reason"], gap["hint"]) for gap in listing["unavailable"]]
+    if any(check.status == "ok" for check in checks):
         return ExitCode.OK
     detail = f"none that matches {options.device} works" if options.device else "none works"
     findings.append(Finding("failed", "devices", detail))
@@ -87,10 +89,11 @@ def _check(client: Client, device: DeviceRecord) -> Finding:
 
 
 def _gaps(devices: list[DeviceRecord]) -> Iterator[Finding]:
+    """Yield warnings about devices that run no models, and about missing protections."""
     for device in devices:
         if reason := device["properties"].get("no_models"):
             yield Finding("warning", device["id"], f"runs no models: {reason}")
-    confined = [each for each in devices if each["languages"] or "onnx" in each["ops"]]
+    confined = [device for device in devices if device["languages"] or "onnx" in device["ops"]]
     for name, (detail, hint) in _PROTECTIONS.items():
-        if any(name not in each["protections"] for each in confined):
+        if any(name not in device["protections"] for device in confined):
             yield Finding("warning", name, detail, hint)

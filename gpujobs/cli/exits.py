@@ -1,4 +1,4 @@
-"""How a command ends."""
+"""The exit codes, and the errors that only the command line raises."""
 
 import enum
 

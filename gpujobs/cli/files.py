@@ -1,4 +1,4 @@
-"""Tensors from the command line, and results to files."""
+"""The reading of tensors that the command line names, and the writing of results to files."""
 
 import contextlib
 import io
@@ -13,20 +13,19 @@ from typing import Any
 
 import numpy as np
 
-from gpujobs._client.tensors import npy_file
 from gpujobs.cli.exits import BadFile, Usage
-from gpujobs.cli.output import warn
+from gpujobs.cli.formats import check_suffix, encode
 from gpujobs.core.dtypes import NUMPY, Array
 from gpujobs.core.wire.npy import MAGIC
 
 
 def read_bytes(path: Path) -> bytes:
-    with _explained("read", path):
+    with explain_failure("read", path):
         return path.read_bytes()
 
 
 def read_array(path: Path) -> Array:
-    with _explained("read", path), path.open("rb") as file:
+    with explain_failure("read", path), path.open("rb") as file:
         if not file.peek().startswith(MAGIC):
             raise BadFile(f"cannot read {path}: it is not a .npy file, such as numpy.save writes")
         source = file if file.seekable() else io.BytesIO(file.read())
@@ -41,7 +40,7 @@ def read_array(path: Path) -> Array:
 
 
 def read_tensor(word: str) -> Any:
-    """`@ID` is a stored array. What is not JSON is a file's name."""
+    """Read a word as `@ID` of a stored array, as JSON, or else as the name of a .npy file."""
     if word.startswith("@"):
         return {"array": word[1:]}
     try:
@@ -60,43 +59,46 @@ def exists(path: str | Path) -> bool:
 
 
 def check_writable(paths: Sequence[Path]) -> None:
+    """Refuse, before any job is sent, paths that results could not be written to."""
     targets: list[Path] = []
     for path in paths:
-        with _explained("write", path):
+        with explain_failure("write", path):
             if path.is_dir() or (path.exists() and not os.access(path, os.W_OK)):
                 raise BadFile(f"cannot write {path}: it is {'a directory' if path.is_dir() else 'read-only'}")
+            check_suffix(path)
             if _is_stream(path):
                 continue
-            if (target := path.resolve()) in targets:
+            target = path.resolve()
+            if target in targets:
                 raise Usage(f"-o {path} is given twice")
             targets.append(target)
-            (draft := _draft_of(target)).touch(exist_ok=False)
+            draft = _draft_of(target)
+            draft.touch(exist_ok=False)
             draft.unlink()
 
 
 def write_array(path: Path, array: Array) -> None:
-    """All of it, or else the file stays as it was."""
-    if array.dtype.name == "bfloat16":
-        warn(f"gpujobs: .npy lacks bfloat16, so {path} has the same values as float32")
-        array = array.astype(np.float32)
-    with _explained("write", path):
+    """Write an array in the format that the path's suffix names. If that fails, the file stays as it was."""
+    content = encode(path, array)
+    with explain_failure("write", path):
         if _is_stream(path):
             with path.open("wb") as stream:
-                stream.writelines(npy_file(array))
+                stream.writelines(content)
             return
-        draft = _draft_of(target := path.resolve())
+        target = path.resolve()
+        draft = _draft_of(target)
         try:
             with draft.open("xb") as file:
                 if target.exists():
                     shutil.copymode(target, draft)
-                file.writelines(npy_file(array))
+                file.writelines(content)
             draft.replace(target)
         finally:
             draft.unlink(missing_ok=True)
 
 
 def _is_stream(path: Path) -> bool:
-    """Such as /dev/null or a pipe, which must not be replaced."""
+    """Whether a path is something like /dev/null or a pipe, which must be written to and not replaced."""
     return path.exists() and not path.is_file()
 
 
@@ -105,8 +107,9 @@ def _draft_of(target: Path) -> Path:
 
 
 @contextlib.contextmanager
-def _explained(verb: str, path: Path) -> Iterator[None]:
+def explain_failure(verb: str, path: Path) -> Iterator[None]:
+    """Turn the system's error about a file into a `BadFile`."""
     try:
         yield
-    except (OSError, RuntimeError) as error:  # The second is pathlib's word for a loop of links.
+    except (OSError, RuntimeError) as error:  # pathlib raises RuntimeError for a loop of links.
         raise BadFile(f"cannot {verb} {path}: {getattr(error, 'strerror', None) or error}") from None

@@ -1,4 +1,4 @@
-"""`gpujobs jobs`."""
+"""The `gpujobs jobs` command, which lists, waits for, cancels and deletes jobs."""
 
 from typing import get_args
 
@@ -30,7 +30,7 @@ def _list(client: Client, options: Options) -> None:
 def _show(client: Client, options: Options) -> None:
     record = client.get_job(options.id)
     lines = [_table([record]), *remarks(record)]
-    lines += [f"{one_line(each['name'])}: {type_text(each)}" for each in [*record["outputs"], *record["kept"]]]
+    lines += [f"{one_line(array['name'])}: {type_text(array)}" for array in [*record["outputs"], *record["kept"]]]
     if error := record["error"]:
         lines += filter(None, [error["detail"], error.get("log")])
     report(options, record, "\n".join(lines))

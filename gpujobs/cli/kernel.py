@@ -1,4 +1,4 @@
-"""`gpujobs kernel`."""
+"""The `gpujobs kernel` command, which builds, runs, checks, times and tunes a kernel."""
 
 from pathlib import Path
 from typing import Any, get_args
@@ -8,9 +8,10 @@ from gpujobs._client.sources import program_fields
 from gpujobs.cli.command import Options, Parser, positive, report, seconds
 from gpujobs.cli.exits import ExitCode, Usage, exit_for
 from gpujobs.cli.files import check_writable
+from gpujobs.cli.formats import SUFFIXES
 from gpujobs.cli.launch import KernelLaunch, check_text, load, read_argument, split_name
 from gpujobs.cli.output import as_problem, table, warn
-from gpujobs.cli.results import place, timings_text
+from gpujobs.cli.results import timings_text, write_outputs
 from gpujobs.cli.source import Source
 from gpujobs.cli.variants import Variant, read_variants
 from gpujobs.core.programs import RUNTIME, Language, records_named
@@ -59,7 +60,7 @@ def configure(parser: Parser) -> None:
     add = launching.add_argument
     add("--block", "--local-size", metavar="SIZES", **many, help="threads in a block; given again, it is swept")
     add("--shared-bytes", metavar="BYTES", help="CUDA: dynamic shared memory")
-    add("-o", "--output", metavar="[NAME=]FILE", **many, help="write a result to this .npy file")
+    add("-o", "--output", metavar="[NAME=]FILE", **many, help=f"write a result ({', '.join(SUFFIXES)})")
 
     add = parser.add_argument_group("checking and timing").add_argument
     add("--expect", metavar="[NAME=]FILE", **many, help="compare a result with this, and exit with 1 if they differ")
@@ -77,20 +78,21 @@ def _kernel(client: Client, options: Options) -> ExitCode:
         needing = ("args", "block", "output", "expect", "benchmark", "repeat", "sweep", "shared_bytes")
         if any(getattr(options, name) for name in needing):
             raise Usage("running a kernel needs --size, --grid or --global-size")
-        program = _Bench(client, options, source, is_sweep=False).build(variants[0])
-        if not (rows := list(map(_row, program["kernels"]))):
+        program = _KernelRunner(client, options, source, is_sweep=False).build(variants[0])
+        rows = list(map(_row, program["kernels"]))
+        if not rows:
             warn(f"gpujobs: {source.path} has no kernel, unless as a template: name one, as in --name 'k<float>'")
         report(options, program, table(("kernel", "parameters", "registers", "shared bytes", "max block"), rows))
         return ExitCode.OK
     if (options.rtol, options.atol) != (None, None) and not options.expect:
         raise Usage("--rtol and --atol need --expect")
     is_sweep = bool(options.sweep) or len(variants) > 1
-    bench = _Bench(client, options, source, is_sweep=is_sweep)
-    return _sweep(bench, options, variants) if is_sweep else _once(bench, options, variants[0])
+    runner = _KernelRunner(client, options, source, is_sweep=is_sweep)
+    return _sweep(runner, options, variants) if is_sweep else _once(runner, options, variants[0])
 
 
-class _Bench:
-    """A source and its arguments, ready for any variant. For a sweep, they are uploaded once, to one device."""
+class _KernelRunner:
+    """Builds and runs any variant of one source. For a sweep, the arguments are uploaded once, to one device."""
 
     def __init__(self, client: Client, options: Options, source: Source, *, is_sweep: bool) -> None:
         self.device: str | None = options.device
@@ -108,7 +110,7 @@ class _Bench:
 
     def build(self, variant: Variant) -> ProgramRecord:
         names = [variant.name] if variant.name and "<" in variant.name else []
-        with self._source.naming_files():
+        with self._source.local_file_names():
             program: ProgramRecord = self._client.put_program(
                 self._source.code, **self._settings(variant), **self._job_fields(), names=names, store=False
             )
@@ -119,12 +121,13 @@ class _Bench:
         return program
 
     def run(self, variant: Variant, *, is_timed: bool, delivers: bool) -> tuple[Trial, list[str]]:
-        """What happened, and the lines that tell of its results."""
-        options, kernels = self._options, self.build(variant)["kernels"]
+        """Run one variant. Return its outcome, and the lines to print about its results."""
+        options = self._options
+        kernels = self.build(variant)["kernels"]
         found = records_named(variant.name, kernels) or kernels
         launch = KernelLaunch(self._arguments, found[0]["params"] if len(found) == 1 else [], variant.macros)
-        # With the wrong name or number of arguments there is no telling the results, and the service says that best.
-        fits = [len(each["params"]) for each in found] == [len(self._arguments)]
+        # With the wrong name or number of arguments the results are unknown, and the service has the best message.
+        fits = [len(kernel["params"]) for kernel in found] == [len(self._arguments)]
         expected = launch.assign("--expect", self._expected) if fits else {}
         paths = launch.assign("-o", self._paths) if fits else {}
         wanted = [] if not delivers else list(paths if paths or expected or is_timed else launch.results)
@@ -133,16 +136,17 @@ class _Bench:
         if is_timed:
             step["benchmark"] = {"repeat": options.repeat} if options.repeat else {}
         job = launch.job(step, expected, {"rtol": options.rtol, "atol": options.atol}, wanted)
-        with self._source.naming_files():
+        with self._source.local_file_names():
             result = self._client.job(job, **self._job_fields())
-        checks, reports = launch.checks(result, expected), result.record["reports"]
-        outputs, lines = place(options, {name: result[name] for name in wanted}, paths)
+        checks = launch.checks(result, expected)
+        reports = result.record["reports"]
+        outputs, lines = write_outputs(options, {name: result[name] for name in wanted}, paths)
         trial = {
-            "ok": all(each["ok"] for each in checks),
+            "ok": all(check["ok"] for check in checks),
             "device": result.record["device"],
             "checks": checks,
-            "benchmark": next((each["benchmark"] for each in reports if "benchmark" in each), None),
-            "stdout": "".join(each.get("stdout", "") for each in reports),
+            "benchmark": next((step["benchmark"] for step in reports if "benchmark" in step), None),
+            "stdout": "".join(step.get("stdout", "") for step in reports),
             "outputs": outputs,
         }
         return trial, lines
@@ -153,62 +157,64 @@ class _Bench:
             warn(log)
 
     def _settings(self, variant: Variant) -> dict[str, Any]:
-        source, options = self._source, self._options.options
+        source = self._source
+        options = self._options.options
         return {"language": source.language, "headers": source.headers, "defines": variant.defines, "options": options}
 
     def _job_fields(self) -> dict[str, Any]:
         return {"device": self.device, "timeout_s": self._options.timeout_s}
 
 
-def _once(bench: _Bench, options: Options, variant: Variant) -> ExitCode:
-    trial, lines = bench.run(variant, is_timed=options.benchmark or bool(options.repeat), delivers=True)
+def _once(runner: _KernelRunner, options: Options, variant: Variant) -> ExitCode:
+    trial, lines = runner.run(variant, is_timed=options.benchmark or bool(options.repeat), delivers=True)
     printed = [trial["stdout"].removesuffix("\n")] if trial["stdout"] else []
     timed = [f"{trial['device']}: {timings_text(trial['benchmark'])}"] if trial["benchmark"] else []
     report(options, trial, "\n".join([*printed, *lines, *map(check_text, trial["checks"]), *timed]))
     return ExitCode.OK if trial["ok"] else ExitCode.WRONG
 
 
-def _sweep(bench: _Bench, options: Options, variants: list[Variant]) -> ExitCode:
-    tried = [(variant, _try(bench, variant)) for variant in variants]
-    ranked = sorted((each for each in tried if each[1]["ok"]), key=lambda each: each[1]["benchmark"]["median_ms"])
+def _sweep(runner: _KernelRunner, options: Options, variants: list[Variant]) -> ExitCode:
+    tried = [(variant, _try(runner, variant)) for variant in variants]
+    ranked = sorted((pair for pair in tried if pair[1]["ok"]), key=lambda pair: pair[1]["benchmark"]["median_ms"])
     rejected = [trial for _, trial in tried if not trial["ok"]]
     document: dict[str, Any] = {
         "ok": bool(ranked),
-        "device": bench.device,
+        "device": runner.device,
         "checked": bool(options.expect),
         "ranked": [trial for _, trial in ranked],
         "rejected": rejected,
         "outputs": [],
     }
-    lines = [_ranking(document["ranked"]), f"timed on {bench.device}"] if ranked else []
+    lines = [_ranking(document["ranked"]), f"timed on {runner.device}"] if ranked else []
     if ranked and not options.expect:
         lines[-1] += "; without --expect, none of them is known to be right"
     for trial in rejected:
         error = trial.get("error")
-        reasons = [error["detail"]] if error else [check_text(each) for each in trial["checks"] if not each["ok"]]
+        reasons = [error["detail"]] if error else [check_text(check) for check in trial["checks"] if not check["ok"]]
         lines.append(f"{trial['variant']}: {error['code'] if error else 'wrong'}: {'; '.join(reasons)}")
     if ranked and options.output:
-        best, written = bench.run(ranked[0][0], is_timed=False, delivers=True)
+        best, written = runner.run(ranked[0][0], is_timed=False, delivers=True)
         document["outputs"] = best["outputs"]
         lines += written
     report(options, document, "\n".join(lines))
-    return ExitCode.OK if ranked else ExitCode.JOB if all("error" in each for each in rejected) else ExitCode.WRONG
+    return ExitCode.OK if ranked else ExitCode.JOB if all("error" in trial for trial in rejected) else ExitCode.WRONG
 
 
-def _try(bench: _Bench, variant: Variant) -> Trial:
+def _try(runner: _KernelRunner, variant: Variant) -> Trial:
     about = {"variant": variant.label, "macros": variant.macros, "launch": variant.launch}
     try:
-        trial, _ = bench.run(variant, is_timed=True, delivers=False)
+        trial, _ = runner.run(variant, is_timed=True, delivers=False)
     except Error as error:
         if exit_for(error) is not ExitCode.JOB:
             raise
-        bench.warn_once(error.log or "")
+        runner.warn_once(error.log or "")
         return about | {"ok": False, "error": as_problem(error)}
     return about | {key: trial[key] for key in ("ok", "checks", "benchmark", "stdout")}
 
 
 def _ranking(trials: list[Trial]) -> str:
-    rows, best_ms = [], trials[0]["benchmark"]["median_ms"]
+    rows = []
+    best_ms = trials[0]["benchmark"]["median_ms"]
     for rank, trial in enumerate(trials, 1):
         timings = trial["benchmark"]
         times = [f"{timings[key]:.4f}" for key in ("median_ms", "min_ms", "max_ms")]

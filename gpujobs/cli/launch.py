@@ -1,4 +1,4 @@
-"""One launch of a kernel, with its checks, as one job."""
+"""The job that launches a kernel once and checks its results."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -22,10 +22,11 @@ _VERDICT = ("ok", "mismatches", "max_abs_error", "first_mismatch")
 
 class ParsedArgument(NamedTuple):
     kind: str | None
-    """None leaves it to the parameter."""
+    """The prefix before the colon. Without one, the kernel's parameter decides how the value is passed."""
     value: Any
 
     def form(self, parameter: ParameterRecord | None, macros: Mapping[str, str]) -> Any:
+        """Return the argument in the form that a job has for it."""
         match self.kind:
             case "out":
                 sizes, _, dtype = self.value.partition(":")
@@ -53,15 +54,17 @@ def read_argument(client: Client, word: str, *, is_reused: bool) -> ParsedArgume
 
 
 def load(client: Client, word: str, *, is_reused: bool) -> Any:
+    """Read a tensor. One that several jobs will use is uploaded now."""
     if word.startswith("@"):
         return client.remote(word[1:])
-    if isinstance(tensor := read_tensor(word), dict):
+    tensor = read_tensor(word)
+    if isinstance(tensor, dict):
         raise Usage(f"got {word[:100]}, but a tensor here is a .npy file, a number, a list or @ID")
     return client.array(tensor) if is_reused and isinstance(tensor, np.ndarray) else tensor
 
 
 def split_name(word: str) -> tuple[str | None, str]:
-    """`c=c.npy` is for the parameter `c`."""
+    """Split a word such as `c=c.npy` into a parameter's name, if it has one, and the rest."""
     name, equals, rest = word.partition("=")
     return (name, rest) if equals and name.isidentifier() and not exists(word) else (None, word)
 
@@ -75,12 +78,13 @@ class KernelLaunch:
         """The `inout` and `out` arguments, by their parameters' names."""
         for position, argument in enumerate(arguments):
             parameter = parameters[position] if position < len(parameters) else None
-            self.args.append(form := argument.form(parameter, macros))
+            form = argument.form(parameter, macros)
+            self.args.append(form)
             if isinstance(form, dict) and form.keys() & {"inout", "out"}:
                 self.results[(parameter and parameter["name"]) or f"arg{position}"] = form
 
     def assign(self, flag: str, given: Sequence[tuple[str | None, T]]) -> dict[str, T]:
-        """Those without a name go to the other results in order, or else to just the `out` ones."""
+        """Match an option's values to results. Unnamed values go to the remaining results, or to the `out` ones."""
         named = {name: value for name, value in given if name}
         bare = [value for name, value in given if not name]
         left = [name for name in self.results if name not in named]
@@ -96,9 +100,10 @@ class KernelLaunch:
     ) -> dict[str, Any]:
         steps: list[dict[str, Any]] = [{"op": "kernel", **step, "args": self.args, "outputs": list(self.results)}]
         for name, tensor in expected.items():
-            if (shape := _shape_of(tensor)) not in ((), self._shape(name)):
+            shape = _shape_of(tensor)
+            if shape not in ((), self._shape(name)):
                 raise InvalidJob(f"got shape {shape}, but {name} has {self._shape(name)}", field="--expect")
-            verdict = [f"{name}.{each}" for each in _VERDICT]
+            verdict = [f"{name}.{field}" for field in _VERDICT]
             steps.append({"op": "compare", "inputs": [name, tensor], **tolerances, "outputs": verdict})
             if 0 not in self._shape(name):
                 sides = {"actual": name} | ({"expected": tensor} if shape else {})
@@ -106,12 +111,13 @@ class KernelLaunch:
                     {"op": "take", "inputs": [values, verdict[-1]], "outputs": [f"{name}.{side}"]}
                     for side, values in sides.items()
                 ]
-        return {"steps": steps, "outputs": [*wanted, *[name for each in steps[1:] for name in each["outputs"]]]}
+        return {"steps": steps, "outputs": [*wanted, *[name for check in steps[1:] for name in check["outputs"]]]}
 
     def checks(self, result: Result, expected: Mapping[str, Any]) -> list[dict[str, Any]]:
         checks = []
         for name, tensor in expected.items():
-            check: dict[str, Any] = {"name": name} | {each: to_lists(result[f"{name}.{each}"]) for each in _VERDICT}
+            check: dict[str, Any] = {"name": name}
+            check |= {field: to_lists(result[f"{name}.{field}"]) for field in _VERDICT}
             if check["ok"]:
                 check["first_mismatch"] = None
             else:

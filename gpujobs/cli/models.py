@@ -1,4 +1,4 @@
-"""`gpujobs models`."""
+"""The `gpujobs models` command, which stores, lists and deletes ONNX models."""
 
 from pathlib import Path
 
@@ -43,19 +43,20 @@ def _delete(client: Client, options: Options) -> None:
 
 
 def _table(records: list[ModelRecord]) -> str:
-    rows = [
-        (each["id"], size_text(each["nbytes"]), each["max_batch"], _names(each["inputs"]), _names(each["outputs"]))
-        for each in records
-    ]
-    return table(("id", "size", "max batch", "inputs", "outputs"), rows)
+    return table(("id", "size", "max batch", "inputs", "outputs"), map(_row, records))
+
+
+def _row(model: ModelRecord) -> list[object]:
+    ports = _names(model["inputs"]), _names(model["outputs"])
+    return [model["id"], size_text(model["nbytes"]), model["max_batch"], *ports]
 
 
 def _names(ports: list[PortRecord]) -> str:
-    return ", ".join(each["name"] for each in ports)
+    return ", ".join(port["name"] for port in ports)
 
 
 def _details(model: ModelRecord) -> str:
-    rows = [("optional input" if each.get("optional") else "input", each) for each in model["inputs"]]
-    rows += [("output", each) for each in model["outputs"]]
-    ports = table(("name", "role", "type"), [(each["name"], role, type_text(each)) for role, each in rows])
+    rows = [("optional input" if port.get("optional") else "input", port) for port in model["inputs"]]
+    rows += [("output", port) for port in model["outputs"]]
+    ports = table(("name", "role", "type"), [(port["name"], role, type_text(port)) for role, port in rows])
     return f"{_table([model])}\n\n{ports}"

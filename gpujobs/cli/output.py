@@ -1,4 +1,4 @@
-"""Printing. Whatever a user or a kernel wrote stays text: it is never markup, and never controls the terminal."""
+"""The printing of text and tables. What a user or a kernel wrote is never markup, and never controls the terminal."""
 
 import json
 import re
@@ -36,12 +36,12 @@ def is_terminal() -> bool:
 
 
 def as_problem(error: Error) -> dict[str, Any]:
-    """It has a `status` only if that came from the service."""
+    """Return an error as a problem document, which has a `status` only if the service gave one."""
     return {key: value for key, value in problem(error, error.job).items() if value != 0 or key != "status"}
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    """On a terminal, the widest column is folded to fit. In a pipe, each row is one whole line."""
+    """Lay out a table. On a terminal, the widest column is folded to fit. In a pipe, each row is one whole line."""
     cells = [[Text(one_line("-" if cell in (None, "") else str(cell))) for cell in row] for row in rows]
     widths = [max(map(len, column)) + 2 for column in zip(headings, *cells, strict=True)]
     width = shutil.get_terminal_size().columns if is_terminal() else _PIPE_COLUMNS

@@ -1,4 +1,4 @@
-"""A job's results, written to files or printed."""
+"""The delivery of a job's results, to files or to the standard output."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,6 +10,7 @@ from gpujobs import Result
 from gpujobs.cli.command import Options, Parser, report
 from gpujobs.cli.exits import Usage
 from gpujobs.cli.files import write_array
+from gpujobs.cli.formats import SUFFIXES, check_fits
 from gpujobs.cli.output import one_line, type_text
 from gpujobs.core.dtypes import Array
 from gpujobs.core.literals import to_lists
@@ -17,24 +18,30 @@ from gpujobs.core.records import JobRecord, Timings
 
 
 def add_output_option(parser: Parser) -> None:
-    text = "write the next result to this .npy file, in place of printing it"
+    text = f"write the next result to this file ({', '.join(SUFFIXES)}), in place of printing it"
     parser.add_argument("-o", "--output", metavar="FILE", type=Path, action="append", default=[], help=text)
 
 
 def deliver(options: Options, result: Result, paths: Sequence[Path]) -> None:
-    names = [each["name"] for each in result.record["outputs"]]
+    """Write a job's first results to `paths`, and print the rest."""
+    names = [output["name"] for output in result.record["outputs"]]
     if len(paths) > len(names):
         raise Usage(f"-o is given {len(paths)} times, but the job's results are: {', '.join(names) or 'none'}")
-    outputs, lines = place(options, dict(zip(names, result, strict=True)), dict(zip(names, paths, strict=False)))
-    kept = [f"{one_line(each['name'])}: {type_text(each)} -> @{each['id']}" for each in result.record["kept"]]
+    outputs, lines = write_outputs(
+        options, dict(zip(names, result, strict=True)), dict(zip(names, paths, strict=False))
+    )
+    kept = [f"{one_line(array['name'])}: {type_text(array)} -> @{array['id']}" for array in result.record["kept"]]
     report(options, {**result.record, "outputs": outputs}, "\n".join([*remarks(result.record), *lines, *kept]))
 
 
-def place(
+def write_outputs(
     options: Options, arrays: Mapping[str, Array], paths: Mapping[str, Path]
 ) -> tuple[list[dict[str, Any]], list[str]]:
-    """Write those that have a path. Returns what to say of them all, as JSON and as text."""
-    records, lines = [], []
+    """Write the arrays that have a path. Return what to print about all the arrays, as JSON and as text."""
+    for name in paths.keys() & arrays.keys():
+        check_fits(paths[name], arrays[name])
+    records = []
+    lines = []
     for name, array in arrays.items():
         record: dict[str, Any] = {"name": name, "dtype": array.dtype.name, "shape": array.shape}
         heading = f"{one_line(name)}: {type_text(record)}"
@@ -51,13 +58,13 @@ def place(
 
 
 def remarks(record: JobRecord) -> list[str]:
-    """What its kernels printed, and how long its benchmarks took."""
+    """Return the lines that a job's kernels printed, and the times of its benchmarks."""
     lines = []
-    for each in record["reports"]:
-        if printed := each.get("stdout"):
+    for step in record["reports"]:
+        if printed := step.get("stdout"):
             lines.append(printed.removesuffix("\n"))
-        if timings := each.get("benchmark"):
-            lines.append(f"step {each['step']}: {timings_text(timings)}")
+        if timings := step.get("benchmark"):
+            lines.append(f"step {step['step']}: {timings_text(timings)}")
     return lines
 
 
@@ -67,6 +74,6 @@ def timings_text(timings: Timings) -> str:
 
 
 def _values(array: Array) -> str:
-    """NumPy leaves out the middle of a large one."""
+    """Format an array's values. NumPy leaves out the middle of a large array."""
     shown = array.astype(np.float32) if array.dtype.name == "bfloat16" else array
     return np.array2string(shown, separator=", ", max_line_width=120, floatmode="unique")

@@ -1,4 +1,4 @@
-"""`gpujobs run`."""
+"""The `gpujobs run` command, which runs an op, a model or a whole job."""
 
 import json
 import re
@@ -47,12 +47,15 @@ def _run(client: Client, options: Options) -> None:
 
 
 def _job(op: str, words: list[str]) -> dict[str, Any]:
+    """Build a job from an op's name or a job's file, and the inputs and fields that follow it."""
     is_file = op == "-" or Path(op).name != op or op.lower().endswith(".json")
     job: dict[str, Any] = _read_job(op) if is_file else {"op": op}
-    inputs, fields = [], []
+    inputs = []
+    fields = []
     tensors: dict[str, Any] = {}
     for word in words:
-        if exists(word) or not (named := _NAMED.fullmatch(word)):
+        named = _NAMED.fullmatch(word)
+        if exists(word) or not named:
             inputs.append(read_tensor(word))
         elif _is_tensor(job, named[1], named[2]):
             tensors[named[1]] = read_tensor(named[2])
@@ -71,6 +74,7 @@ def _job(op: str, words: list[str]) -> dict[str, Any]:
 
 
 def _is_tensor(job: dict[str, Any], name: str, value: str) -> bool:
+    """Whether `NAME=VALUE` gives a tensor, rather than a field of the job."""
     if name in JobFields.model_fields:
         return False
     if "steps" in job:

@@ -1,19 +1,17 @@
-"""A kernel's file with the headers that it includes, and what the compiler says of them."""
+"""A kernel's source file, and the compiler's messages about it and its headers."""
 
 import contextlib
-import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import cast
 
 from gpujobs import BuildFailed, Error, KernelNotFound
-from gpujobs._client.sources import LANGUAGES
+from gpujobs._client.sources import COMPILED_LANGUAGES, LANGUAGES, SourceTree
 from gpujobs.cli.exits import Usage
-from gpujobs.cli.files import exists, read_bytes
+from gpujobs.cli.files import explain_failure, read_bytes
 from gpujobs.core.programs import Language
 
-_INCLUDE = re.compile(r'^([ \t]*#[ \t]*include[ \t]*)["<]([^">\n\0]+)[">]', re.MULTILINE)
 _MAIN_FILES = ("kernel.cl", "kernel.cu")
 _POCL = re.compile(r"^((?:fatal )?error|warning|note): (.+?:\d+:\d+):? ", re.MULTILINE)
 _NVRTC = re.compile(
@@ -23,8 +21,9 @@ _NVRTC = re.compile(
 )
 _PTXAS = re.compile(r"^ptxas .*, line (\d+); (?:fatal|error) *:", re.MULTILINE)
 _PLACE = re.compile(r"^(In file included from )?(\S[^:\n]*)(?=:\d+:)", re.MULTILINE)
-# The service's reason for a failed build has the compiler's errors between these, of which the second is optional.
-_FAILED, _ADVICE = "the source did not compile", ". The source has"
+# The service's reason for a failed build has the compiler's errors between these phrases. The second is optional.
+_FAILED = "the source did not compile"
+_ADVICE = ". The source has"
 
 
 class Source:
@@ -34,12 +33,19 @@ class Source:
             raise Usage(f"{path} does not end in {', '.join(LANGUAGES)}, so it needs --language")
         self.language = cast(Language, language)
         self.headers: dict[str, str] = {}
-        self._folders = [path.parent, *folders]
         self._paths = dict.fromkeys(_MAIN_FILES, path)
-        self.code = read_bytes(path) if self.language in ("ptx", "spirv") else self._read(path)
+        self.code: str | bytes
+        if self.language in COMPILED_LANGUAGES:
+            self.code = read_bytes(path)
+        else:
+            with explain_failure("read", path):
+                tree = SourceTree(path, folders)
+            self.code = tree.text
+            self.headers = tree.headers
+            self._paths |= tree.paths
 
     def diagnostics(self, log: str) -> str:
-        """Each compiler's own form, as `FILE:LINE:COLUMN: error: …` with the files' names here."""
+        """Rewrite any compiler's log as `FILE:LINE:COLUMN: error: …`, with the local names of the files."""
         log = log.replace('compilation of "kernel.cu"', f'compilation of "{self.path}"')
         log = _POCL.sub(r"\2: \1: ", log)
         log = _PTXAS.sub(r"kernel.cu:\1:1: error:", log)
@@ -47,8 +53,8 @@ class Source:
         return _PLACE.sub(lambda at: f"{at[1] or ''}{self._paths.get(at[2], at[2])}", log)
 
     @contextlib.contextmanager
-    def naming_files(self) -> Iterator[None]:
-        """A failed build gets the files' names here, in its log and its reason."""
+    def local_file_names(self) -> Iterator[None]:
+        """Put the local names of the files into the log and the reason of a build that fails."""
         try:
             yield
         except (BuildFailed, KernelNotFound) as error:
@@ -59,23 +65,7 @@ class Source:
                 error.reason = f"{_FAILED}: {errors[0]}{advice}{rest}"
             raise
 
-    def _read(self, path: Path) -> str:
-        """The service has one folder of headers, so each `#include` is rewritten to its file's name in that."""
 
-        def include(found: re.Match[str]) -> str:
-            places = [] if Path(found[2]).is_absolute() else [each / found[2] for each in (path.parent, *self._folders)]
-            if not (header := next((each for each in places if exists(each) and each.is_file()), None)):
-                return found[0]
-            parts = Path(os.path.relpath(header.resolve(), self.path.parent.resolve())).parts
-            name = "/".join("__" if part == ".." else part for part in parts)
-            if name not in self.headers:
-                self._paths[name], self.headers[name] = header, ""  # First, since headers can include each other.
-                self.headers[name] = self._read(header)
-            return f'{found[1]}"{name}"'
-
-        return _INCLUDE.sub(include, read_bytes(path).decode("utf-8-sig", "replace"))
-
-
-def beside_its_log(error: Error) -> str:
-    """Its message less the compiler's errors, which would be there twice."""
+def message_without_log(error: Error) -> str:
+    """Return an error's message without the compiler's errors, which its log already has."""
     return re.sub(rf"({_FAILED}): .*?(?={re.escape(_ADVICE)}|$)", r"\1", str(error)) if error.log else str(error)

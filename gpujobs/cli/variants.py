@@ -1,4 +1,4 @@
-"""The ways to build and launch one kernel that a command line asks for."""
+"""The variants of a kernel that a command line asks for, each with its own macros and launch sizes."""
 
 import ast
 import itertools
@@ -31,20 +31,21 @@ class Variant:
     label: str
     macros: Mapping[str, str]
     defines: Mapping[str, str]
-    """The macros, less those that went into `name`: a template's parameter cannot be a macro too."""
+    """The macros to define. Those that went into `name` are left out, since a template's parameter cannot be one."""
     name: str | None
     launch: Mapping[str, Any]
 
 
 def read_variants(options: Options, *, is_cuda: bool) -> list[Variant]:
-    fixed = dict(_macro(each, "1") for each in options.define)
-    swept = {name: values.split(",") for name, values in (_macro(each, "") for each in options.sweep)}
+    fixed = dict(_macro(text, "1") for text in options.define)
+    swept = {name: values.split(",") for name, values in (_macro(text, "") for text in options.sweep)}
     if len(swept) < len(options.sweep) or any("" in values for values in swept.values()):
         raise Usage("--sweep takes each macro once, with its values, as in TILE=8,16,32")
     variants = {}
     for *values, block in itertools.product(*swept.values(), options.block or [None]):
         chosen = dict(zip(swept, map(str, values), strict=True))
-        macros, label = fixed | chosen, [f"{name}={value}" for name, value in chosen.items()]
+        macros = fixed | chosen
+        label = [f"{name}={value}" for name, value in chosen.items()]
         sizes = None if block is None else evaluate(block, macros)
         label += [f"block={','.join(map(str, sizes))}"] if sizes else []
         name, defines = _instance(options.name, macros)
@@ -54,7 +55,7 @@ def read_variants(options: Options, *, is_cuda: bool) -> list[Variant]:
 
 
 def evaluate(text: str, macros: Mapping[str, str]) -> list[int]:
-    """Sizes with commas between them, each a sum of whole numbers and macros, in which `/` rounds up."""
+    """Evaluate sizes with commas between them. Each is arithmetic on whole numbers and macros, where `/` rounds up."""
 
     def value(node: ast.expr) -> int:
         match node:
@@ -72,7 +73,7 @@ def evaluate(text: str, macros: Mapping[str, str]) -> list[int]:
 
     try:
         whole = ast.parse(text.strip(), mode="eval").body
-        sizes = [value(each) for each in (whole.elts if isinstance(whole, ast.Tuple) else [whole])]
+        sizes = [value(node) for node in (whole.elts if isinstance(whole, ast.Tuple) else [whole])]
     except (SyntaxError, ValueError, ZeroDivisionError, RecursionError, MemoryError):
         sizes = []
     if not sizes or not all(0 <= size < 2**63 for size in sizes):
@@ -88,6 +89,7 @@ def _macro(text: str, default: str) -> tuple[str, str]:
 
 
 def _instance(name: str | None, macros: Mapping[str, str]) -> tuple[str | None, dict[str, str]]:
+    """Put macros into a template's arguments. Return the instance's name, and the macros that were not used."""
     template, bracket, arguments = (name or "").partition("<")
     words = re.split(r"(\w+)", arguments)
     instance = template + bracket + "".join(macros.get(word, word) for word in words)
@@ -95,6 +97,7 @@ def _instance(name: str | None, macros: Mapping[str, str]) -> tuple[str | None, 
 
 
 def _launch(options: Options, block: list[int] | None, macros: Mapping[str, str], is_cuda: bool) -> dict[str, Any]:
+    """Return the fields of a kernel step that give its launch sizes."""
     launch: dict[str, Any] = {"block" if is_cuda else "local_size": block} if block else {}
     for field in ("grid", "global_size"):
         if (text := getattr(options, field)) is not None:

@@ -174,7 +174,7 @@ def test_a_write_that_is_interrupted_leaves_the_old_file(cli, monkeypatch):
         yield b"\x93NUMPY"
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("gpujobs.cli.files.npy_file", half)
+    monkeypatch.setattr("gpujobs.cli.formats.npy_file", half)
     cli("run abs 1 -o old.npy", old=(old := sample(3, "f4")), code=130)
     assert_same(np.load("old.npy"), old)
     assert list(Path().iterdir()) == [Path("old.npy")]
