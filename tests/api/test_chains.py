@@ -24,6 +24,10 @@ def add_to(array_id, value, **fields):
     return {"op": "add", "inputs": [{"array": array_id}, value], **fields}
 
 
+def increase(array_id, value, **fields):
+    return {"steps": [add_to(array_id, value)], "keep": array_id, "outputs": ["out0"], **fields}
+
+
 @pytest.fixture
 def blocker(gpu):
     """An endless job on `numpy:0`, and the means to end it."""
@@ -34,7 +38,7 @@ def blocker(gpu):
 
 def test_a_chain_of_async_jobs_across_devices(gpu, device, name, blocker):
     urls = [gpu.submit(make(name, 1))]
-    urls += [gpu.submit(add_to(name, 10**n, keep=name, outputs=["out0"], device=device)) for n in (1, 2, 3)]
+    urls += [gpu.submit(increase(name, 10**n, device=device)) for n in (1, 2, 3)]
     assert {gpu.record(url, wait=0)["status"] for url in urls} == {"queued"}
     blocker()
     assert [values(gpu.record(url)) for url in urls[1:]] == [[11], [111], [1111]]
@@ -103,7 +107,7 @@ def test_a_chain_survives_the_service_before_and_after_its_first_job(tmp_path, s
         gpu.record(finished)
         gpu.put("done", np.int64([1000]))
         gpu.submit(make("pending", 2, device="onnx"))
-        behind_pending = gpu.submit(add_to("pending", 20, keep="pending", outputs=["out0"]))
+        behind_pending = gpu.submit(increase("pending", 20))
         getattr(gpu.process, stop)()
         gpu.process.wait(60)
     with Server(tmp_path, *flags) as gpu:
