@@ -11,6 +11,8 @@ from gpujobs.core.programs import Language
 from gpujobs.core.records import Encoding
 
 LARGEST_INDEX = 2**63 - 1
+MOST_RESULTS = 10_000
+"""How many results a job may send back, and how many it may keep."""
 ID_PATTERN = "[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}"
 
 
@@ -212,7 +214,7 @@ class JobFields(Schema):
     """A selector, such as `gpu`, `cuda:1` or `opencl:cpu`."""
     tensors: dict[Name, Tensor] = Field(default_factory=dict)
     """Named inputs."""
-    keep: Id | dict[Name, Id] = Field(default_factory=dict)
+    keep: Id | Annotated[dict[Name, Id], Field(max_length=MOST_RESULTS)] = Field(default_factory=dict)
     """Names, and the ids of the arrays to store them as. An id alone keeps the last step's first result."""
     durable: bool | None = None
     """Whether kept arrays go to disk before the answer. By default an async job's do, and durable ids."""
@@ -230,7 +232,7 @@ class JobSchema(JobFields):
     """A list of steps."""
 
     steps: list[Any] = Field(min_length=1)
-    outputs: list[Name] | None = None
+    outputs: Annotated[list[Name], Field(max_length=MOST_RESULTS)] | None = None
     """The names to send back. By default, the last step's results, less those kept."""
 
 

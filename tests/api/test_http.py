@@ -3,14 +3,19 @@
 import contextlib
 import itertools
 import json
+import os
 import socket
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import numpy as np
 import psutil
 import pytest
 
+from gpujobs_service.http.peers import peer_user
 from tests.support.harness import (
     HAS_NVIDIA_GPU,
     NPY,
@@ -213,3 +218,67 @@ def test_a_body_over_2_gib_of_over_2_to_the_31_elements(gpu, selector):
         assert stream.read(128) == header
         expected = (period + 1).tobytes()
         assert all(stream.read(period.size) == expected for _ in range(repeats))
+
+
+def test_headers_without_end_are_refused(gpu):
+    with gpu.connect() as connection, connection.makefile("rb") as stream:
+        connection.sendall(b"GET /health/live HTTP/1.1\r\nX-Long: " + b"a" * (128 << 10))
+        refused(read_response(stream), "head_too_large", "131,072", status=431)
+    assert gpu.http.get("/health/live", headers={"X-Long": "a" * 60_000}).status_code == 200
+
+
+def test_trailers_without_end_close_the_connection(gpu):
+    connection = gpu.connect("POST /jobs", b"2\r\n{}\r\n0\r\n", Transfer_Encoding="chunked")
+    with connection, pytest.raises(ConnectionError):
+        connection.sendall((b"X-More: " + b"a" * 60_000 + b"\r\n") * 1000)
+
+
+def test_idle_connections_give_way(tmp_path):
+    command = "prlimit", "--nofile=256:256", sys.executable, "-m", "gpujobs"
+    with Server(tmp_path, "--devices", "numpy", command=command) as gpu, contextlib.ExitStack() as stack:
+        gpu.put("x", x := np.arange(100_000))
+        for _ in range(300):
+            stack.enter_context(gpu.connect())
+        with httpx.Client(base_url=gpu.url, trust_env=False, verify=False) as newcomer:
+            assert newcomer.get("/health").status_code == 200
+            assert_same(*read_npy(newcomer.get("/arrays/x/data")), x)
+
+
+@pytest.mark.parametrize("route", ["/metrics", "/v2/health/ready", "/health", "/devices", "/", "/arrays/head/data"])
+def test_head_is_answered_as_get_is(gpu, route):
+    gpu.put("head", np.arange(100_000))
+    head, get = gpu.http.head(route), gpu.http.get(route)
+    assert (head.status_code, head.headers["content-type"], head.content) == (200, get.headers["content-type"], b"")
+
+
+def test_too_many_results_are_refused(gpu):
+    job = {"tensors": {"x": 1}, "steps": [{"op": "abs", "inputs": ["x"]}]}
+    refused(gpu.post(job, outputs=["x"] * 300_000), "invalid_job", "at most 10000")
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")
+@pytest.mark.parametrize("host", ["127.0.0.1", "::1"])
+@pytest.mark.parametrize(("flags", "status"), [([], 403), (["--allow-keyless"], 200)])
+def test_without_keys_another_local_user_is_refused(tmp_path, host, flags, status):
+    def status_for_nobody(route):
+        curl = "curl", "-s", "--noproxy", "*", "-o", "/dev/null", "-w", "%{http_code}", gpu.url + route
+        return int(subprocess.run(curl, user=65534, capture_output=True, timeout=60, check=True).stdout)
+
+    with contextlib.closing(socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)) as probe:
+        try:
+            probe.bind((host, 0))
+        except OSError:
+            pytest.skip("no IPv6")
+    with Server(tmp_path, "--devices", "numpy", "--host", host, *flags) as gpu:
+        assert (status_for_nobody("/arrays"), status_for_nobody("/health")) == (status, 200)
+        assert gpu.http.get("/arrays").status_code == 200
+
+
+def test_a_connection_that_is_closed_before_it_is_looked_at_is_nobodys():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        caller = socket.create_connection(server.getsockname())
+        with server.accept()[0] as accepted:
+            ends = accepted.getpeername(), accepted.getsockname()
+            assert peer_user(*ends) == os.geteuid()
+            caller.close()
+            assert peer_user(*ends) is None

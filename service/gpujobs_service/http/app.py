@@ -9,7 +9,7 @@ from starlette.types import Receive, Scope, Send
 import gpujobs
 from gpujobs.core.errors import Error
 from gpujobs_service.http import openapi
-from gpujobs_service.http.auth import Authenticator, RequireKey, SameOrigin
+from gpujobs_service.http.auth import Authenticator, Keyless, RequireKey
 from gpujobs_service.http.errors import handle_errors, problem_response
 from gpujobs_service.http.exchange import Exchange
 from gpujobs_service.http.protocol import Handler
@@ -25,7 +25,7 @@ from gpujobs_workers.ipc.framing import INLINE_BYTES
 class Application:
     def __init__(self, service: Service, runner: Runner, durable_queue: DurableQueue) -> None:
         settings = service.settings
-        self._authenticate: Authenticator = RequireKey(service.keys) if service.keys else SameOrigin(settings)
+        self._authenticate: Authenticator = RequireKey(service.keys) if service.keys else Keyless(settings)
         self._submit = SubmitRoute(service, runner, durable_queue)
         self._infer = infer.InferRoute(service, runner)
         self._longest_direct_body = min(INLINE_BYTES, settings.max_body_bytes, settings.max_json_bytes)

@@ -1,5 +1,6 @@
-"""Who is let in: whoever has a key, or, if there are none, anything but a web page from elsewhere."""
+"""Who is let in: whoever has a key, or, if there are none, the service's own user, except through a web page."""
 
+import os
 import re
 from typing import Protocol
 
@@ -30,18 +31,22 @@ class RequireKey:
         has_key = scheme.lower() == b"bearer"
         if has_key and (owner := self._keys.get(digest(secret.strip()))):
             return owner
-        if exchange.path in PUBLIC or exchange.path.startswith(_PUBLIC_FOLDERS):
+        if _is_public(exchange.path):
             return ""
         fault = "this key is not known" if has_key else "the request has no key"
         raise Unauthorized(f"{fault}; send Authorization: Bearer SECRET")
 
 
-class SameOrigin:
-    """A page on any site can post to localhost, or rename itself to it, and this service runs code."""
+class Keyless:
+    """Another local user could read and delete everything.
+
+    A page on any site can post to localhost, or rename itself to it, and this service runs code.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self._allowed = {_name(host.lower()) for host in settings.allowed_hosts}
         self._is_open = not is_loopback(settings.host)
+        self._users = None if settings.allow_keyless else {0, os.geteuid()}
         self._last_good_host: bytes | None = None
 
     def __call__(self, exchange: Exchange) -> str:
@@ -55,7 +60,20 @@ class SameOrigin:
         origin = headers.get(b"origin")
         if origin is not None and origin.lower().partition(b"://")[2] != host:
             raise Forbidden(f"the request comes from a page at {brief(origin.decode('latin-1'))}, another origin")
-        return SOLE_OWNER
+        if self._users is None or exchange.connection.user in self._users:
+            return SOLE_OWNER
+        if _is_public(exchange.path):
+            return ""
+        user = exchange.connection.user
+        who = (
+            "this system does not say whose connection this is" if user is None else f"this connection is user {user}'s"
+        )
+        advice = "give the service GPUJOBS_API_KEYS, or --allow-keyless to let everyone in"
+        raise Forbidden(f"without keys, only the service's own user is let in, and {who}; {advice}")
+
+
+def _is_public(path: str) -> bool:
+    return path in PUBLIC or path.startswith(_PUBLIC_FOLDERS)
 
 
 def _name(host: str) -> str:

@@ -30,7 +30,7 @@ class Exchange:
     is_head = False
 
     def __init__(self, connection: "Connection", cycle: Any, fields: list[tuple[bytes, bytes]]) -> None:
-        self._connection = connection
+        self.connection = connection
         self.cycle = cycle
         """uvicorn's state for the request."""
         self.fields = fields
@@ -47,11 +47,11 @@ class Exchange:
     def abandon(self) -> None:
         """Drop the connection of a caller who has gone, unanswered."""
         self.cycle.disconnected = True
-        self._connection.transport.abort()
+        self.connection.transport.abort()
 
     async def receive_into(self, body: memoryview, timeout: bulk.MinRateTimeout, account: Account) -> None:
         """Fill `body`, which is as long as the Content-Length. Raises `TimeoutError` on a stall."""
-        connection, cycle = self._connection, self.cycle
+        connection, cycle = self.connection, self.cycle
         if cycle.disconnected or connection.transport.is_closing():
             raise ClientDisconnect
         filled = len(cycle.body)
@@ -75,7 +75,7 @@ class Exchange:
 
     async def respond(self, status: int, fields: str, chunks: Sequence[Chunk]) -> None:
         """Send the whole answer, without copying large chunks. Each of the header `fields` ends in CRLF."""
-        connection, cycle = self._connection, self.cycle
+        connection, cycle = self.connection, self.cycle
         transport = connection.transport
         if connection.flow.write_paused:
             await connection.flow.drain()
@@ -105,7 +105,7 @@ class Exchange:
 
     def on_hang_up(self, callback: Callable[[], object] | None) -> None:
         """Have `callback` called if the caller hangs up, which it may have done already."""
-        connection = self._connection
+        connection = self.connection
         connection.on_hang_up = callback
         if callback and self.cycle.disconnected:
             callback()
@@ -122,23 +122,23 @@ class Exchange:
         try:
             yield
         except asyncio.CancelledError:
-            if task.uncancel() or not self._connection.transport.is_closing():
+            if task.uncancel() or not self.connection.transport.is_closing():
                 raise
             raise ClientDisconnect from None
         finally:
             self.on_hang_up(None)
 
     async def _send_in_bulk(self, chunks: Sequence[Chunk]) -> None:
-        transport = self._connection.transport
+        transport = self.connection.transport
         try:
             if transport.is_closing():
                 raise ClientDisconnect
             transport.set_write_buffer_limits(0, 0)  # So that the head has gone by the time that the flow resumes.
-            await self._connection.flow.drain()
+            await self.connection.flow.drain()
             if transport.is_closing():
                 raise ClientDisconnect
             transport.set_write_buffer_limits()
-            self._connection.flow.pause_reading()  # It is resumed when the answer ends.
+            self.connection.flow.pause_reading()  # It is resumed when the answer ends.
             with self._socket() as peer:
                 await bulk.send(peer, chunks)
         except ClientDisconnect:
@@ -146,4 +146,4 @@ class Exchange:
 
     def _socket(self) -> socket.socket:
         """A descriptor of its own, which the transport cannot close under a thread."""
-        return socket.socket(fileno=os.dup(self._connection.transport.get_extra_info("socket").fileno()))
+        return socket.socket(fileno=os.dup(self.connection.transport.get_extra_info("socket").fileno()))

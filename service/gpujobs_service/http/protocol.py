@@ -5,6 +5,7 @@ route's handler. Every other request, and every job that is large, chunked, slow
 """
 
 import asyncio
+import functools
 import json
 import resource
 import time
@@ -18,6 +19,7 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 from gpujobs.core.errors import HeadTooLarge
 from gpujobs.core.records import problem
 from gpujobs_service.http.exchange import SCOPE_KEY, Exchange
+from gpujobs_service.http.peers import peer_user
 
 LONGEST_HEAD = 128 << 10
 _MOST_CONNECTIONS = 16_384
@@ -57,6 +59,11 @@ class Connection(HttpToolsProtocol):
     @property
     def is_idle(self) -> bool:
         return self._direct is None and (self.cycle is None or self.cycle.response_complete)
+
+    @functools.cached_property
+    def user(self) -> int | None:
+        """The local user at the other end, if that can be told."""
+        return peer_user(self.client, self.server) if self.client and self.server else None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
