@@ -29,6 +29,7 @@ async def join(
     try:
         node.actor, gpus = await node.unless_lost(members.start_actor(member, wanted_gpus))
         given = settings.model_dump(mode="json", include=_SHARED_SETTINGS, exclude_unset=True)
+        given["allow_unconfined"] = settings.allow_unconfined  # Its default depends on the front end's keys and host.
         await node.call(calls.Hello(given), calls.Done)
     finally:
         deadline.cancel()

@@ -6,17 +6,16 @@ import socket
 from collections.abc import Callable
 from typing import Any
 
-import msgspec
-
 from gpujobs.core.errors import DeviceUnavailable, Error, KernelFault, RunFailed, WorkerLost
-from gpujobs_workers.backends import discover, open_engine
+from gpujobs_workers.backends import open_engine
 from gpujobs_workers.devices.spec import DeviceSpec
 from gpujobs_workers.ipc import messages, selftest
 from gpujobs_workers.ipc.busy_polling import should_poll
 from gpujobs_workers.ipc.messages import Failed, Request
 from gpujobs_workers.paths import without_paths
 from gpujobs_workers.runtime.channel import Channel
-from gpujobs_workers.runtime.confinement import Confinement, available_protections
+from gpujobs_workers.runtime.confinement import Confinement
+from gpujobs_workers.runtime.discovery import discover_devices
 from gpujobs_workers.runtime.engine import Engine
 from gpujobs_workers.runtime.models import LoadedModels
 
@@ -24,13 +23,12 @@ Handler = Callable[[Request, list[memoryview]], tuple[Any, ...]]
 """Returns the arguments of `Channel.reply`."""
 
 
-def serve(connection: socket.socket, role: str, confinement: Confinement | None) -> None:
+def serve(connection: socket.socket, role: str, confinement: Confinement | None, *, allow_unconfined: bool) -> None:
     channel = Channel(connection)
     handle: Handler
     engine = None
     if (call := channel.receive()) and isinstance(call[0], messages.Discover):
-        protections = available_protections()
-        channel.reply(msgspec.structs.replace(discover(call[0].backend), protections=protections))
+        channel.reply(discover_devices(call[0].backend, allow_unconfined=allow_unconfined))
         call = channel.receive()
     match call:
         case messages.Open(DeviceSpec() as device, model_cache_bytes), _:
