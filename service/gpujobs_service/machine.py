@@ -1,4 +1,4 @@
-"""What the settings mean for one machine, whether it is the front end's or a node."""
+"""Turns the settings into the parts that one machine needs, whether it is the front end's or a node."""
 
 import resource
 from pathlib import Path
@@ -15,7 +15,7 @@ R = TypeVar("R", bound=Residency)
 
 
 def allow_open_files() -> None:
-    """Every shared buffer is a descriptor."""
+    """Raise the limit on open files as far as it goes, since every shared buffer is a descriptor."""
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
@@ -30,7 +30,7 @@ def residency(kind: type[R], settings: Settings, pool: BufferPool, folder: Path)
 
 def policy(settings: Settings, scratch: Path) -> Policy:
     return Policy(
-        site=Site(scratch, settings.driver_paths),
+        site=Site(scratch, settings.driver_paths, settings.allow_unconfined),
         max_queued=settings.max_queued_jobs,
         start_timeout_s=settings.start_timeout_s,
         idle_s=settings.worker_idle_s,

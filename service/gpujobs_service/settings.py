@@ -1,13 +1,11 @@
 """Each setting is a flag of `gpujobs serve`, and an environment variable with the prefix `GPUJOBS_`."""
 
-import contextlib
 import ipaddress
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-import psutil
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
@@ -15,6 +13,7 @@ from gpujobs.core.errors import InvalidSelector
 from gpujobs.core.limits import GiB, Limits
 from gpujobs.core.schema import ID_PATTERN
 from gpujobs.core.selector import parse_selector
+from gpujobs_workers.memory.limit import memory_limit
 
 
 def is_loopback(host: str) -> bool:
@@ -64,11 +63,9 @@ def _ray_address(text: str | None) -> str | None:
     return text
 
 
-def _memory_bytes() -> int:
-    """The machine's, or the container's."""
-    with contextlib.suppress(OSError, ValueError):
-        return min(psutil.virtual_memory().total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return psutil.virtual_memory().total
+def _is_private(settings: dict[str, Any]) -> bool:
+    """Say whether the service is one user's own: it has no keys, and listens on loopback."""
+    return is_loopback(settings["host"]) and not settings["api_keys"] and not settings["make_key"]
 
 
 def _default_data_dir() -> Path:
@@ -102,6 +99,10 @@ class Settings(Limits, BaseSettings):
     )
     make_key: bool = Field(False, description="Without `api_keys`: make a key at the first start, and show it once.")
     allow_keyless: bool = Field(False, description="Let anyone who can reach `host` run code, without a key.")
+    allow_unconfined: bool = Field(
+        default_factory=_is_private,
+        description="Run kernels and models without Landlock or seccomp. By default only on loopback without keys.",
+    )
     allowed_hosts: Annotated[list[str], NoDecode, BeforeValidator(_split)] = Field(
         default_factory=list, description="Without keys: host names that requests may come under, with commas."
     )
@@ -110,8 +111,8 @@ class Settings(Limits, BaseSettings):
     )
     max_queued_jobs: PositiveInt = Field(1024, description="One key's jobs waiting for one device.")
     request_memory_bytes: PositiveInt = Field(
-        default_factory=lambda: _memory_bytes() // 4,
-        description="Bodies and outputs in memory at once, past which requests wait. By default a quarter of it.",
+        default_factory=lambda: memory_limit() // 4,
+        description="Bodies and outputs in memory at once, past which requests wait. By default a quarter of memory.",
     )
     request_wait_s: PositiveFloat = Field(30, description="How long a request waits for that memory, before a 429.")
     key_storage_bytes: PositiveInt | None = Field(
@@ -123,8 +124,8 @@ class Settings(Limits, BaseSettings):
         default_factory=lambda: None, description="Stored arrays on one card. By default three quarters of its memory."
     )
     host_memory_bytes: NonNegativeInt = Field(
-        default_factory=lambda: _memory_bytes() // 4,
-        description="Scratch arrays in memory, beyond which they go to disk. By default a quarter of the machine's.",
+        default_factory=lambda: memory_limit() // 4,
+        description="Scratch arrays in memory, beyond which they go to disk. By default a quarter of memory.",
     )
     max_arrays: PositiveInt = Field(100_000, description="One key's stored arrays.")
     array_idle_s: float = Field(86_400, gt=0, le=1e9, description="How long an unused scratch array is kept.")

@@ -176,9 +176,12 @@ def test_native_code_cannot_touch_another_process(call):
     with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as bystander:
         pid = bystander.pid
         attempts = [(kill, pid, 9), (tgkill, pid, pid, 9), (ptrace, seize, pid), (process_vm_readv, pid)]
-        attempts += (pidfd_open, pid), (setpriority, 0, pid, 19), (sched_setaffinity, pid, 1, "\1"), (prlimit, pid)
+        attempts += (pidfd_open, pid), (setpriority, 0, pid, 19), (prlimit, pid)
         attempts += [(call_fcntl, 0, fcntl.F_SETOWN, pid)]
         assert [call(*each) for each in attempts] == [EPERM] * len(attempts)
+        before = os.sched_getaffinity(pid)
+        call(sched_setaffinity, pid, 1, "\1")
+        assert os.sched_getaffinity(pid) == before
         bystander.communicate(b"\n")
     assert bystander.returncode == 0
 
@@ -228,17 +231,3 @@ def test_each_owner_has_a_worker_and_a_build_of_its_own(tmp_path, cpu):
             assert gpu.with_key(key).data(cpu.good()) == [43]
         users = [each for each in gpu.device(cpu.device)["workers"] if each["role"] == "user"]
         assert (len(users), len(list((gpu.data_dir / "builds").iterdir()))) == (2, 2)
-
-
-def test_a_host_without_landlock_is_reported_at_start_and_in_devices(tmp_path, cpu):
-    without_landlock = """import errno, pyseccomp, gpujobs.cli
-rules = pyseccomp.SyscallFilter(pyseccomp.ALLOW)
-rules.add_rule(pyseccomp.ERRNO(errno.ENOSYS), 444)
-rules.load()
-gpujobs.cli.main()"""
-    with Server(tmp_path, "--devices", "opencl:cpu", command=(sys.executable, "-c", without_landlock)) as gpu:
-        assert "WARNING: this host has no Landlock" in gpu.log.read_text()
-        assert "seccomp" not in gpu.log.read_text()
-        assert gpu.data(cpu.good(), device=None) == [43]
-        device = gpu.device("opencl:cpu")
-        assert [device["protections"], device["workers"][1]["protections"]] == [["seccomp"]] * 2

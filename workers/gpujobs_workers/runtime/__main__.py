@@ -1,5 +1,8 @@
-"""A worker's first moments. Landlock binds only the calling thread and its heirs, and importing NumPy starts threads,
-so nothing heavy may be imported before the files are closed off."""
+"""The entry point of a worker's process.
+
+Landlock binds only the calling thread and those that it starts later. Importing NumPy starts threads, so nothing heavy
+may be imported before the files are closed off.
+"""
 
 import json
 import os
@@ -14,15 +17,16 @@ def main() -> None:
     start = json.loads(sys.argv[1])
     end_with_parent(start["parent"])
     os.set_inheritable(start["channel"], False)
-    confinement = Confinement(start["readable"]) if start["role"] == "user" else None
+    allow_unconfined = start["allow_unconfined"]
+    confinement = Confinement(start["readable"], allow_unconfined=allow_unconfined) if start["role"] == "user" else None
 
     from gpujobs_workers.runtime.loop import serve
 
-    serve(socket.socket(fileno=start["channel"]), start["role"], confinement)
+    serve(socket.socket(fileno=start["channel"]), start["role"], confinement, allow_unconfined=allow_unconfined)
 
 
 if __name__ == "__main__":
-    # No finalisers: a driver in a bad state can hang in them.
+    # Finalisers are skipped, since a driver in a bad state can hang in them.
     try:
         main()
     except BaseException:

@@ -1,8 +1,8 @@
-"""What NVML says of NVIDIA's cards. They are looked up by UUID, since its indices are not CUDA's."""
+"""Reads NVIDIA cards' telemetry from NVML. A card is looked up by its UUID, since NVML's indices are not CUDA's."""
 
 import contextlib
 import time
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -44,12 +44,33 @@ _FIELDS: dict[str, Callable[[Any], Any]] = {
 }
 
 
+def is_exclusive(uuid: str) -> bool:
+    """Say whether only one process at a time may use the card. The answer is False if NVML will not tell."""
+    with contextlib.suppress(nvml.NVMLError):
+        nvml.nvmlInit()
+        try:
+            mode = nvml.nvmlDeviceGetComputeMode(nvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}"))
+            return bool(mode == nvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS)
+        finally:
+            nvml.nvmlShutdown()
+    return False
+
+
+def _find_card(uuid: str) -> Any:
+    """Return the card's handle. For a MIG instance, which has no sensors, return that of the card that it is on."""
+    try:
+        return nvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")
+    except nvml.NVMLError:
+        return nvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(nvml.nvmlDeviceGetHandleByUUID(f"MIG-{uuid}"))
+
+
 class Monitor:
     def __init__(self) -> None:
         self._cards: dict[str, Any] = {}
         self._events: Any = None
-        self._xids: defaultdict[str, deque[dict[str, Any]]] = defaultdict(lambda: deque(maxlen=_MOST_XIDS))
-        with contextlib.suppress(nvml.NVMLError):  # Every field is then refused in its turn.
+        self._xids: dict[str, deque[dict[str, Any]]] = {}
+        """The latest Xid errors of each card that is listened to, by NVML's own UUID."""
+        with contextlib.suppress(nvml.NVMLError):  # Without NVML, every field is None.
             nvml.nvmlInit()
             self._events = nvml.nvmlEventSetCreate()
 
@@ -59,25 +80,28 @@ class Monitor:
         return (messages.TelemetryReadings({uuid: self._read(uuid) for uuid in request.uuids}),)
 
     def _read(self, uuid: str) -> dict[str, Any]:
-        found: dict[str, Any] = dict.fromkeys(_FIELDS)
+        found: dict[str, Any] = dict.fromkeys([*_FIELDS, "xid_errors"])
         if card := self._card(uuid):
             for name, read in _FIELDS.items():
                 with contextlib.suppress(nvml.NVMLError):
                     found[name] = read(card)
-        return found | {"xid_errors": list(self._xids[uuid]) if uuid in self._xids else None}
+            with contextlib.suppress(nvml.NVMLError, KeyError):
+                found["xid_errors"] = list(self._xids[nvml.nvmlDeviceGetUUID(card)])
+        return found
 
     def _card(self, uuid: str) -> Any:
         if uuid not in self._cards:
             with contextlib.suppress(nvml.NVMLError):
-                card = self._cards[uuid] = nvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")
-                nvml.nvmlDeviceRegisterEvents(card, nvml.nvmlEventTypeXidCriticalError, self._events)
-                self._xids[uuid].clear()
+                card = self._cards[uuid] = _find_card(uuid)
+                if (card_uuid := nvml.nvmlDeviceGetUUID(card)) not in self._xids:
+                    nvml.nvmlDeviceRegisterEvents(card, nvml.nvmlEventTypeXidCriticalError, self._events)
+                    self._xids[card_uuid] = deque(maxlen=_MOST_XIDS)
         return self._cards.get(uuid)
 
     def _collect_xids(self) -> None:
-        with contextlib.suppress(nvml.NVMLError):  # Which is also how it says that there are no more.
+        with contextlib.suppress(nvml.NVMLError):  # NVML also raises an error when no event is left.
             for _ in range(1024 if self._xids else 0):
                 event = nvml.nvmlEventSetWait_v2(self._events, 0)
                 seen = time.strftime("%Y-%m-%dT%H:%M:%S+00:00", time.gmtime())
-                uuid = nvml.nvmlDeviceGetUUID(event.device).removeprefix("GPU-")
-                self._xids[uuid].append({"xid": event.eventData, "seen_at": seen})
+                if (xids := self._xids.get(nvml.nvmlDeviceGetUUID(event.device))) is not None:
+                    xids.append({"xid": event.eventData, "seen_at": seen})
