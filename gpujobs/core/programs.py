@@ -1,6 +1,6 @@
-"""Users' programs, and what building one tells about it.
+"""Users' programs, and the descriptions that building them yields.
 
-The telling is done by a confined worker, so these types carry the bounds that its replies are held to.
+A confined worker sends those descriptions, so these types carry the bounds that its replies are held to.
 """
 
 import hashlib
@@ -29,13 +29,13 @@ Count = Annotated[int, Meta(ge=0, le=2**31)]
 class Program(Struct, frozen=True, array_like=True):
     language: Language
     code: bytes
-    """Text in UTF-8, or a SPIR-V module."""
+    """The source text in UTF-8, or a SPIR-V module."""
     options: tuple[str, ...] = ()
     defines: tuple[tuple[str, str], ...] = ()
     headers: tuple[tuple[str, str], ...] = ()
 
     def identify(self) -> str:
-        """Stored programs are known by this, so it never changes."""
+        """Return the program's id. Stored programs are known by it, so the formula must never change."""
         settings = json.dumps([self.language, self.options, self.defines, self.headers])
         return hashlib.sha256(settings.encode() + self.code).hexdigest()[:32]
 
@@ -45,26 +45,28 @@ class Program(Struct, frozen=True, array_like=True):
 
     @property
     def macros(self) -> str:
-        """To go in front of the source. As options they would need each driver's own quoting, and would apply to
-        NVRTC's built-in header, which a macro called `T` breaks."""
+        """The lines that define the macros, which go in front of the source. As options they would need each driver's
+        own quoting, and would apply to NVRTC's built-in header, which a macro called `T` breaks."""
         return "".join(f"#define {name} {value}\n" for name, value in self.defines)
 
 
 class Parameter(Struct, frozen=True, array_like=True):
     name: str | None
     type: str
-    kind: Literal["pointer", "local", "value", "either"]
-    """In PTX, 64 bits can be either a pointer or a value."""
+    kind: Literal["pointer", "local", "value", "either", "opaque"]
+    """In PTX, 64 bits can be either a pointer or a value. An image, a sampler, a pipe or a queue is opaque."""
     dtype: DType | None
-    """Of the value, or of what is pointed to. None for `void`, structs and whatever else has no dtype."""
+    """The dtype of the value, or of what is pointed to. It is None for `void`, a struct and the like."""
     lanes: Count = 1
-    """4 for a `float4`."""
+    """The number of values in a vector, such as 4 for a `float4`."""
     nbytes: Annotated[int, Meta(ge=0, le=1 << 20)] | None = None
-    """Of a value, where the compiler tells."""
+    """The size of a value, where the compiler gives it."""
     has_sign: bool = True
-    """False in PTX and SPIR-V, whose integers have only a width."""
+    """This is False in PTX and SPIR-V, whose integers have only a width."""
     is_const: bool = False
     """Whether it points to what the kernel promises only to read."""
+    element_bytes: Count | None = None
+    """The size of what a pointer points to, where that is known. It includes any padding."""
 
     def __str__(self) -> str:
         return f"{self.type} {self.name}" if self.name else self.type
@@ -94,7 +96,7 @@ class Contents(Struct, frozen=True, array_like=True):
     log: Log
     constants: tuple[Constant, ...] = ()
     has_variables: bool = False
-    """Whether one job could leave something in it for the next."""
+    """Whether the program may have variables in which one job could leave something for the next."""
 
 
 class KernelRef(Struct, frozen=True, array_like=True):
@@ -133,5 +135,5 @@ def kernel_not_found(name: str | None, kernels: Sequence[KernelInfo], log: str |
 
 
 def _answers_to(wanted: str | None, name: str, symbol: str | None) -> bool:
-    """A kernel answers to its name, however that is spaced, and to its symbol. If no name is wanted, any will do."""
+    """A kernel matches its name, however that is spaced, and its symbol. If no name is wanted, every kernel does."""
     return wanted is None or wanted == symbol or "".join(wanted.split()) == "".join(name.split())

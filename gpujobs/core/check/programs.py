@@ -1,4 +1,4 @@
-"""A program, from the fields that a step or `POST /programs` describes it with."""
+"""Reads a program from the fields of a `kernel` step or of `POST /programs`."""
 
 import re
 import shlex
@@ -12,6 +12,7 @@ from gpujobs.core.programs import Language, Program
 from gpujobs.core.wire.request import read_submission
 
 _HEADER_NAME = re.compile(r"(?!/)(?!(?:.*/)?\.{0,2}(?:/|$))[^\0\n\\]+")
+_MACRO_OPTION = re.compile(r"-D\s*(?:(\w+)=(.*)|(\w+\([^()]*\))(?:=(.*))?)", re.DOTALL)
 _COMPILED = ("ptx", "spirv")
 
 
@@ -35,7 +36,7 @@ def read_program(fields: schema.ProgramFields, limits: Limits) -> Program:
         raise InvalidJob(f"{brief(min(folders))} is both a file and a folder", field="headers")
 
     try:
-        options = shlex.split(fields.options) if isinstance(fields.options, str) else fields.options
+        options = _split_options(fields.options) if isinstance(fields.options, str) else fields.options
     except ValueError as error:
         raise InvalidJob(f"cannot split {brief(fields.options)} into words: {error}", field="options") from None
     options, macros = _take_macros([_text(option, "options") for option in options])
@@ -62,7 +63,7 @@ def _read_code(fields: schema.ProgramFields, language: Language) -> bytes:
 
 
 def _text(text: str, field: str) -> str:
-    """The same however an editor saved it. Compilers end the PTX that they write with a NUL."""
+    """Make the text the same however an editor saved it. Compilers end the PTX that they write with a NUL."""
     if "\0" in (text := text.rstrip("\0")):
         raise InvalidJob("the text holds a NUL character; if it was saved as UTF-16, use UTF-8", field=field)
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
@@ -74,15 +75,33 @@ def _header_name(name: str) -> str:
     return path
 
 
+def _split_options(text: str) -> list[str]:
+    """Split the text as a shell would, but keep a macro whole at a space inside its parentheses."""
+    options: list[list[str]] = []
+    depth = 0
+    for word in shlex.split(text):
+        is_unfinished = bool(options) and (depth > 0 or options[-1] == ["-D"])
+        if is_unfinished and not (depth > 0 and word.startswith(("-D", "-I"))):
+            options[-1].append(word)
+        else:
+            options.append([word])
+            depth = 0
+        if options[-1][0].startswith("-D"):
+            bare = re.sub(r"\".*?\"|'.*?'", "", word)
+            depth += bare.count("(") - bare.count(")")
+    return [" ".join(words) for words in options]
+
+
 def _take_macros(options: list[str]) -> tuple[list[str], dict[str, str | float | None]]:
-    """The options other than `-DNAME=VALUE`, and those."""
+    """Separate the macros, such as `-DNAME=VALUE` and `-DF(a, b)=VALUE`, from the other options."""
     rest: list[str] = []
     macros: dict[str, str | float | None] = {}
     for option in options:
         if rest[-1:] == ["-D"]:
             option = rest.pop() + option
-        if found := re.fullmatch(r"-D\s*(\w+)=(.*)", option):
-            macros[found[1]] = found[2]
+        if found := _MACRO_OPTION.fullmatch(option):
+            name, value = found.group(1, 2) if found[1] else found.group(3, 4)
+            macros[" ".join(name.split())] = "1" if value is None else value
         else:
             rest.append(re.sub(r"^-D\s+", "-D", option))
     return rest, macros

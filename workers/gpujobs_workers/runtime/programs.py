@@ -1,4 +1,4 @@
-"""What CUDA and OpenCL have in common about building users' programs."""
+"""The parts of building users' programs that CUDA and OpenCL share."""
 
 import contextlib
 import re
@@ -27,22 +27,23 @@ _NAMED_TYPES: dict[str, tuple[DType, int]] = {
     "complex<double>": ("complex128", 1),
 }
 _HOST_CODE = re.compile(r"\b(?:int|void)\s+main\s*\(|<<<.*>>>")
+_DEFINITION = re.compile(r"#\s*define\s+(\w+)")
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
 
 
 def element_type(c_type: str) -> tuple[DType | None, int]:
-    """The dtype and the number of lanes of a C type such as `const float4`. Qualifiers and namespaces are ignored."""
-    bare = re.sub(r"\b(const|volatile)\b|\w+::", "", c_type).strip()
+    """Return the dtype and the number of lanes of a C type such as `const float4`, or None for a type of the user's."""
+    bare = re.sub(r"\b(const|volatile)\b|(\w+::)+(?=complex<)", "", c_type).strip()
     if bare in _NAMED_TYPES:
         return _NAMED_TYPES[bare]
-    found = re.fullmatch(r"(\D+)(\d{0,2})", bare)
+    found = re.fullmatch(r"(\D+)([1-4]|8|16)?(?:_(?:16|32)a)?", bare)
     if found and found[1] in _C_TYPES:
         return _C_TYPES[found[1]], int(found[2] or 1)
     return None, 1
 
 
 def value_bytes(dtype: DType | None, lanes: int) -> int | None:
-    """In OpenCL, where a vector of three takes the room of four."""
+    """Return the size of a scalar or a vector in OpenCL, where a vector of three takes the room of four."""
     return ITEMSIZE[dtype] * (4 if lanes == 3 else lanes) if dtype else None
 
 
@@ -50,9 +51,17 @@ def without_comments(source: str) -> str:
     return _COMMENT.sub(" ", source)
 
 
+def undefining(program: Program, code: str) -> str:
+    """Return the lines that keep the program's macros from changing `code`, which is to follow its source."""
+    texts = [program.macros, program.source, *(text for _, text in program.headers)]
+    macros = set(_DEFINITION.findall(without_comments("\n".join(texts))))
+    macros.update(option[2:] for option in program.options if option.startswith("-D"))
+    return "".join(f"#undef {name}\n" for name in sorted(macros.intersection(re.findall(r"\w+", code))))
+
+
 @contextlib.contextmanager
 def compiling(program: Program) -> Iterator[None]:
-    """Inside, the working directory holds the program's headers."""
+    """Change to a temporary folder that holds the program's headers."""
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         for name, text in program.headers:
             Path(name).parent.mkdir(parents=True, exist_ok=True)
@@ -66,6 +75,7 @@ def compiling(program: Program) -> Iterator[None]:
 
 
 def tidy(log: str, *folders: str) -> str:
+    """Take the service's own paths out of a compiler's log, and cut it to length."""
     return re.sub(r"(?<![\w./\"<])\./", "", without_paths(log, *folders)).strip()[:LONGEST_LOG]
 
 

@@ -1,4 +1,4 @@
-"""A user's CUDA C++ program: its machine code, and the signature of each of its kernels. This needs no GPU."""
+"""Compiles a user's CUDA C++ program, and finds the signature of each of its kernels. This needs no GPU."""
 
 import re
 from collections.abc import Sequence
@@ -9,18 +9,19 @@ from gpujobs.core.errors import BuildFailed
 from gpujobs.core.programs import Constant, Contents, KernelInfo, Program, kernel_not_found
 from gpujobs_kernels.codegen import read_source
 from gpujobs_workers.backends.cuda import declarations, headers
+from gpujobs_workers.backends.cuda.declarations import SizedType
 from gpujobs_workers.backends.cuda.nvrtc import Compiled, compile_source, include_folders
 from gpujobs_workers.backends.cuda.ptx import read_ptx
-from gpujobs_workers.runtime.programs import compiling, element_type, without_comments
+from gpujobs_workers.runtime.programs import compiling, element_type, undefining, without_comments
 
 _ERROR = re.compile(r"^(.*?)(?:\(\d+\))?: (?:catastrophic )?error.*", re.MULTILINE)
 _IN_NAMES = "__nv_name_map"
 _NOT_THE_USERS = re.compile(r"gpujobs::|cub::(\w+::)*EmptyKernel")
-_FOR_NVCC = re.compile(r"-O[1-3]|-arch=native")  # What NVRTC does anyway, and refuses to be told.
+_FOR_NVCC = re.compile(r"-O[1-3]|-arch=native")  # NVRTC does these anyway, and refuses them as options.
 
 
 def compile_program(program: Program, names: Sequence[str], architecture: str) -> tuple[Compiled, Contents]:
-    """`names` are C++ expressions for kernels, which instantiates those that are templates."""
+    """Each of `names` is a C++ expression for a kernel. Naming a template's instance instantiates it."""
     with compiling(program):
         return _Compilation(program, architecture).run(names)
 
@@ -37,7 +38,8 @@ class _Compilation:
 
     def run(self, names: Sequence[str]) -> tuple[Compiled, Contents]:
         try:
-            compiled = self._compile([*names, *map(_describing_kernel, names)])
+            # The user's names may be written with macros, which stay defined.
+            compiled = self._compile([*names, *map(_describing_kernel, names)], _describing_kernel(""))
         except BuildFailed as error:
             if set(_ERROR.findall(error.log or "")) != {_IN_NAMES}:
                 raise
@@ -59,53 +61,61 @@ class _Compilation:
     def _describe(
         self, kernels: list[KernelInfo], constants: Sequence[Constant]
     ) -> tuple[list[KernelInfo], list[Constant]]:
-        """A plain C++ kernel's symbol spells out its types. For the rest, it takes a second compilation to ask."""
+        """A plain C++ kernel's symbol spells out its types. A second compilation asks about the rest, and about the
+        sizes of structs."""
         named = {each.symbol: declarations.split_function(each.symbol) for each in kernels}
-        asking = {s: _describing_kernel(name) for s, (name, types) in named.items() if types is None or "<" in name}
+        asking = {
+            symbol: _describing_kernel(name)
+            for symbol, (name, types) in named.items()
+            if types is None or "<" in name or any(map(declarations.points_to_struct, types))
+        }
         asking |= {each.symbol: _describing_variable(declarations.demangle(each.symbol)) for each in constants}
         answers = self._ask(asking)
 
         def constant(each: Constant) -> Constant:
             types = declarations.described_types(answers.get(each.symbol, ""))
-            dtype = element_type(re.sub(r"\[\d*\]", "", types[0][0]))[0] if types else each.dtype
+            dtype = element_type(re.sub(r"\[\d*\]", "", types[0].name))[0] if types else each.dtype
             return replace(each, name=declarations.demangle(each.symbol), dtype=dtype)
 
         described = [self._described(named[each.symbol][0], each, answers.get(each.symbol)) for each in kernels]
         return described, list(map(constant, constants))
 
     def _ask(self, questions: dict[str, str]) -> dict[str, str]:
-        """Not everything that has a symbol can be named from outside. What cannot is left unanswered."""
+        """Map symbols to their descriptions. One that cannot be named from outside its scope is left out."""
         while questions:
             try:
-                return dict(zip(questions, self._compile(list(questions.values())).lowered, strict=True))
+                expressions = list(questions.values())
+                return dict(zip(questions, self._compile(expressions, " ".join(expressions)).lowered, strict=True))
             except BuildFailed as error:
                 others = {symbol: each for symbol, each in questions.items() if each not in (error.log or "")}
                 questions = others if len(others) < len(questions) else {}
         return {}
 
     def _described(self, name: str, entry: KernelInfo, description: str | None) -> KernelInfo:
-        types: Sequence[tuple[str, int | None]]
+        types: Sequence[SizedType]
         if description:
             types = declarations.described_types(description)
         elif (spelt := declarations.split_function(entry.symbol)[1]) and len(spelt) == len(entry.parameters):
-            types = [(c_type, each.nbytes) for c_type, each in zip(spelt, entry.parameters, strict=True)]
+            types = [SizedType(c_type, each.nbytes) for c_type, each in zip(spelt, entry.parameters, strict=True)]
         else:
             return replace(entry, name=name)
         names = declarations.parameter_names(self._text, name, len(types))
-        parameters = [declarations.parameter(each, *sized) for each, sized in zip(names, types, strict=True)]
+        parameters = [declarations.parameter(each, sized) for each, sized in zip(names, types, strict=True)]
         return replace(entry, name=name, parameters=tuple(parameters))
 
-    def _compile(self, expressions: Sequence[str]) -> Compiled:
+    def _compile(self, expressions: Sequence[str], literal: str) -> Compiled:
+        """The words in `literal` are kept from being expanded as macros in the expressions."""
         program = self._program
-        source = f"{read_source('signature.cu')}{self._preamble}{program.macros}#line 1\n{program.source}\n"
+        source = f"{read_source('signature.cu')}{self._preamble}{program.macros}#line 1\n{program.source}\n\n"
+        source += undefining(program, literal)
         try:
             return compile_source(source, self._architecture, self._options, expressions, self._headers)
         except BuildFailed as error:
-            # Only now, since a source that was written for NVRTC declares these things in its own way.
+            # The basics are added only on demand, since a source that was written for NVRTC declares its own.
             if self._preamble or not headers.misses_basics(error.log or ""):
                 raise
         self._preamble = f"#include <{headers.BASICS}>\n"
-        return self._compile(expressions)
+        return self._compile(expressions, literal)
 
 
 def _describing_kernel(name: str) -> str:

@@ -1,22 +1,33 @@
-"""Reading C++ declarations: types from mangled names, and parameters' names, which only the source has, from that."""
+"""Reads C++ declarations. Types come from mangled names, and parameters' names come from the source."""
 
 import ctypes
 import itertools
 import re
+from typing import NamedTuple
 
+from gpujobs.core.dtypes import ITEMSIZE, DType
 from gpujobs.core.programs import Parameter
 from gpujobs_workers.runtime.programs import element_type
 
-_DESCRIBED = re.compile(r"gpujobs::parameter<(.*?), gpujobs::size<(\d+)> ?>")
+_DESCRIBED = re.compile(r"gpujobs::parameter<(.*?), gpujobs::size<(\d+)>, gpujobs::size<(\d+)> ?>")
+_ONLY_TYPEDEFS = re.compile(r"(const |volatile )*(half\d*|u(char|short|int|long|longlong)|longlong)( const| volatile)*")
+"""A mangled name has no typedefs in it, so a type with one of these names is the user's own struct."""
 _NOT_NAMES = frozenset({
     "const", "volatile", "struct", "signed", "unsigned", "char", "short", "int", "long", "float", "double",
     "__restrict__", "__restrict", "__grid_constant__",
 })  # fmt: skip
-_LONGEST_DECLARATION, _MOST_MENTIONS = 16_384, 64
+_LONGEST_DECLARATION = 16_384
+_MOST_MENTIONS = 64
+
+
+class SizedType(NamedTuple):
+    name: str
+    nbytes: int | None
+    pointee_bytes: int | None = None
 
 
 def demangle(symbol: str) -> str:
-    """The symbol itself if it is not mangled, or too intricate."""
+    """Return the symbol as C++. One that is not mangled, or that is too intricate, is returned as it is."""
     if not symbol.startswith("_Z"):
         return symbol
     function = ctypes.CDLL("libstdc++.so.6")["__cxa_demangle"]
@@ -29,7 +40,7 @@ def demangle(symbol: str) -> str:
 
 
 def split_function(symbol: str) -> tuple[str, list[str] | None]:
-    """`ns::gemm<float, 32>` and its parameters' types. An `extern "C"` symbol does not have those."""
+    """Return a name such as `ns::gemm<float, 32>`, and the parameters' types, which an `extern "C"` symbol lacks."""
     declaration = demangle(symbol).removeprefix("void ")
     depth = 0
     for position in reversed(range(len(declaration))) if declaration.endswith(")") else ():
@@ -39,21 +50,38 @@ def split_function(symbol: str) -> tuple[str, list[str] | None]:
     return declaration, None
 
 
-def described_types(description: str) -> list[tuple[str, int]]:
-    """Types and their sizes, from an instance of the template in signature.cu."""
-    return [(c_type, int(size)) for c_type, size in _DESCRIBED.findall(demangle(description))]
+def described_types(description: str) -> list[SizedType]:
+    """Read types and their sizes from the symbol of an instance of the template in signature.cu."""
+    found = _DESCRIBED.findall(demangle(description))
+    return [SizedType(name, int(nbytes), int(pointee_bytes) or None) for name, nbytes, pointee_bytes in found]
 
 
-def parameter(name: str | None, c_type: str, nbytes: int | None) -> Parameter:
-    c_type = re.sub(r"^([^<>()*]+) const\*$", r"const \1*", c_type.strip())
+def parameter(name: str | None, sized: SizedType) -> Parameter:
+    c_type = re.sub(r"^([^<>()*]+) const\*$", r"const \1*", sized.name.strip())
     if pointer := re.fullmatch(r"(.*?)(?:\*| \(\*\) (?:\[\d+\])+)", c_type):
         is_const = pointer[1].endswith(" const") or (pointer[1].startswith("const ") and "*" not in pointer[1])
-        return Parameter(name, c_type, "pointer", *element_type(pointer[1]), is_const=is_const)
-    return Parameter(name, c_type, "value", *element_type(c_type), nbytes)
+        stated_bytes = sized.pointee_bytes if c_type.endswith("*") else None  # Otherwise it is a whole row's.
+        dtype, lanes = _element_type(pointer[1], stated_bytes)
+        element_bytes = ITEMSIZE[dtype] * lanes if dtype else stated_bytes
+        return Parameter(name, c_type, "pointer", dtype, lanes, is_const=is_const, element_bytes=element_bytes)
+    return Parameter(name, c_type, "value", *_element_type(c_type, sized.nbytes), sized.nbytes)
+
+
+def points_to_struct(c_type: str) -> bool:
+    found = parameter(None, SizedType(c_type, None))
+    return found.kind == "pointer" and found.dtype is None and not re.search(r"\bvoid\b|\*\*", found.type)
+
+
+def _element_type(c_type: str, nbytes: int | None) -> tuple[DType | None, int]:
+    """A user's own type has no dtype, even if it has a familiar name."""
+    dtype, lanes = element_type(c_type)
+    if dtype is None or _ONLY_TYPEDEFS.fullmatch(c_type) or nbytes not in (None, ITEMSIZE[dtype] * lanes):
+        return None, 1
+    return dtype, lanes
 
 
 def parameter_names(source: str, kernel: str, count: int) -> list[str | None]:
-    """None throughout where macros hide them, or two definitions disagree."""
+    """Find the names of a kernel's parameters. All are None where macros hide them, or two definitions disagree."""
     bare = re.sub(r"<.*", "", kernel).rpartition("::")[2].strip()
     found = set()
     for head in itertools.islice(re.finditer(rf"\b{re.escape(bare)}\s*\(", source), _MOST_MENTIONS):
@@ -71,8 +99,9 @@ def _declared_name(declaration: str) -> str | None:
 
 
 def _split_list(text: str) -> tuple[list[str], str]:
-    """The items before the closing parenthesis, and what follows it."""
-    items, depth, start = [], 0, 0
+    """Return the items before the closing parenthesis, and the text that follows it."""
+    items = []
+    depth = start = 0
     for position, character in enumerate(text):
         if not depth and character in ",)":
             items.append(text[start:position].strip())

@@ -1,4 +1,4 @@
-"""What a PTX module declares."""
+"""Reads what a PTX module declares."""
 
 import re
 from collections import Counter
@@ -13,7 +13,7 @@ _TYPE = r"\.([bsuf])(8|16|32|64|128)\b"
 _PARAMETER = re.compile(rf"{_TYPE}[^\[]*?(?<![\w.$])({_NAME})\s*(?:\[\s*(\d+)\s*\])?\s*$")
 _VARIABLES = re.compile(rf"^[ \t]*(?:\.\w+\s+)*\.(const|global)\s[^;\n]*?{_TYPE}([^;]*);", re.MULTILINE)
 _DECLARED = re.compile(rf"(?:^|,)\s*({_NAME})")
-_TEXT = ("$str", "__unnamed_")  # String literals.
+_TEXT = ("$str", "_$_str", "__unnamed_")  # The symbols of string literals start with these.
 _DTYPES: dict[tuple[str, str], DType] = {
     ("i", "8"): "int8", ("i", "16"): "int16", ("i", "32"): "int32", ("i", "64"): "int64",
     ("f", "16"): "float16", ("f", "32"): "float32", ("f", "64"): "float64",
@@ -21,7 +21,7 @@ _DTYPES: dict[tuple[str, str], DType] = {
 
 
 def read_ptx(text: str, log: str = "") -> Contents:
-    """Kernels and constants have their symbols for names. Constants' sizes are left for the driver to tell."""
+    """Describe a module. Kernels and constants are named by their symbols, and the driver gives constants' sizes."""
     text = without_comments(text)
     routines = list(_ROUTINE.finditer(text))
     ends = [*(each.start() for each in routines[1:]), len(text)]
@@ -35,7 +35,8 @@ def read_ptx(text: str, log: str = "") -> Contents:
         kernels.append(KernelInfo(symbol, symbol, parameters, _syncs_grid(symbol, words)))
 
     mentions = Counter(re.findall(_NAME, text))
-    constants, has_variables = [], False
+    constants = []
+    has_variables = False
     for space, kind, bits, declared in _VARIABLES.findall(text):
         for symbol in _DECLARED.findall(re.sub(r"\{.*\}", "", declared, flags=re.DOTALL)):
             if space == "const":
@@ -46,8 +47,9 @@ def read_ptx(text: str, log: str = "") -> Contents:
 
 
 def _syncs_grid(symbol: str, words: dict[str, set[str]]) -> bool:
-    """A grid's barrier is an atomic, at an address that only a cooperative launch puts into a register."""
-    reached, pending = set[str](), {symbol}
+    """Look for a grid's barrier, which is an atomic on an address that only a cooperative launch provides."""
+    reached: set[str] = set()
+    pending = {symbol}
     while pending:
         found = words[pending.pop()] - reached
         reached |= found

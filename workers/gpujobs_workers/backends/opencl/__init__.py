@@ -1,4 +1,4 @@
-"""Every device of every OpenCL platform, through PyOpenCL. That is imported late, once its environment is set."""
+"""The backend for every OpenCL platform's devices. PyOpenCL is imported late, once its environment is set."""
 
 import contextlib
 import os
@@ -26,7 +26,7 @@ def open_engine(device: DeviceSpec) -> Engine:
 
 
 def _set_environment() -> None:
-    # Compiled kernels are cached elsewhere, within bounds. These caches have none.
+    # The service caches builds within a limit. The drivers' own caches have none, so they are turned off.
     os.environ.update(PYOPENCL_NO_CACHE="1", POCL_KERNEL_CACHE="0", CUDA_CACHE_DISABLE="1")
 
     # The extra `spirv` brings Intel's runtime, whose wheel does not tell the loader where it is. The loader reads one

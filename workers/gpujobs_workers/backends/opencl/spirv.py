@@ -1,4 +1,4 @@
-"""What a SPIR-V module declares. Drivers crash on a broken one, or build it into nothing, so it is read here first."""
+"""Reads what a SPIR-V module declares. A driver may crash on a broken one, so it is read here first."""
 
 import struct
 from collections.abc import Iterator
@@ -10,7 +10,10 @@ from gpujobs.core.programs import SPIRV_MAGIC, KernelInfo, Parameter
 from gpujobs_workers.runtime.programs import element_type, value_bytes
 
 _HEADER_WORDS = 5
-_KERNEL_MODEL, _WORKGROUP, _FUNCTION = 6, 4, 7
+_KERNEL_MODEL = 6
+_WORKGROUP = 4
+_CROSS_WORKGROUP = 5
+_FUNCTION = 7
 _INTEGERS = {8: "char", 16: "short", 32: "int", 64: "long"}
 _FLOATS = {16: "half", 32: "float", 64: "double"}
 
@@ -22,15 +25,28 @@ class Opcode(IntEnum):
     TYPE_INT = 21
     TYPE_FLOAT = 22
     TYPE_VECTOR = 23
+    TYPE_IMAGE = 25
+    TYPE_SAMPLER = 26
     TYPE_POINTER = 32
+    TYPE_QUEUE = 37
+    TYPE_PIPE = 38
     FUNCTION = 54
     FUNCTION_PARAMETER = 55
     FUNCTION_END = 56
     FUNCTION_CALL = 57
+    VARIABLE = 59
+
+
+_OPAQUE: dict[int, str] = {
+    Opcode.TYPE_IMAGE: "image",
+    Opcode.TYPE_SAMPLER: "sampler_t",
+    Opcode.TYPE_QUEUE: "queue_t",
+    Opcode.TYPE_PIPE: "pipe",
+}
 
 
 class _Type(NamedTuple):
-    """As OpenCL C would write it. A pointer has a storage class."""
+    """A type, named as OpenCL C would write it. Only a pointer has a storage class."""
 
     name: str = "struct"
     storage: int | None = None
@@ -57,10 +73,13 @@ def read_kernels(module: bytes) -> list[KernelInfo]:
                 types[result] = _Type((_INTEGERS if op == Opcode.TYPE_INT else _FLOATS).get(bits, f"{bits} bits"))
             case Opcode.TYPE_VECTOR, (result, element, lanes):
                 types[result] = _Type(f"{types.get(element, _Type()).name}{lanes}")
+            case _, (result, *_) if op in _OPAQUE:
+                types[result] = _Type(_OPAQUE[op])
             case Opcode.TYPE_POINTER, (result, storage, pointee):
                 types[result] = _Type(types.get(pointee, _Type()).name, storage)
             case Opcode.FUNCTION, (_, result, *_):
-                current, functions[result] = result, []
+                current = result
+                functions[result] = []
             case Opcode.FUNCTION_PARAMETER, (kind, result) if current is not None:
                 functions[current].append((kind, result))
             case Opcode.FUNCTION_CALL, (_, _, function, *_):
@@ -79,12 +98,18 @@ def read_kernels(module: bytes) -> list[KernelInfo]:
     ]
 
 
+def has_variables(module: bytes) -> bool:
+    """Say whether the module has variables in global memory, which outlast a launch."""
+    return any(op == Opcode.VARIABLE and operands[2:3] == (_CROSS_WORKGROUP,) for op, operands in _instructions(module))
+
+
 def _instructions(module: bytes) -> Iterator[tuple[int, tuple[int, ...]]]:
     if not module.startswith(SPIRV_MAGIC):
         raise _refused("it does not start with SPIR-V's magic number, little-endian" if module else "it is empty")
     if len(module) % 4 or len(module) < 4 * _HEADER_WORDS:
         raise _refused(f"it is cut short, at {len(module):,} bytes")
-    words, position = struct.unpack(f"<{len(module) // 4}I", module), _HEADER_WORDS
+    words = struct.unpack(f"<{len(module) // 4}I", module)
+    position = _HEADER_WORDS
     while position < len(words):
         count, op = divmod(words[position], 1 << 16)
         if not count or position + count > len(words):
@@ -94,11 +119,22 @@ def _instructions(module: bytes) -> Iterator[tuple[int, tuple[int, ...]]]:
 
 
 def _parameter(name: str | None, declared: _Type) -> Parameter:
+    if declared.name in _OPAQUE.values():
+        return Parameter(name, declared.name, "opaque", None)
     dtype, lanes = element_type(declared.name)
+    nbytes = value_bytes(dtype, lanes)
     if declared.storage in (None, _FUNCTION):  # A struct by value is written as a pointer to a private copy.
-        return Parameter(name, declared.name, "value", dtype, lanes, value_bytes(dtype, lanes), has_sign=False)
+        return Parameter(name, declared.name, "value", dtype, lanes, nbytes, has_sign=False)
     is_local = declared.storage == _WORKGROUP
-    return Parameter(name, f"{declared.name}*", "local" if is_local else "pointer", dtype, lanes, has_sign=False)
+    return Parameter(
+        name,
+        f"{declared.name}*",
+        "local" if is_local else "pointer",
+        dtype,
+        lanes,
+        has_sign=False,
+        element_bytes=nbytes,
+    )
 
 
 def _string(words: list[int]) -> str:
