@@ -78,7 +78,8 @@ class OpenclLauncher(Launcher[Any, _Module]):
 
     def load(self, binary: memoryview) -> _Module:
         if binary == self._latest[0]:
-            return _Module(self._latest[1])
+            built, self._latest = self._latest[1], (b"", None)  # A later load has to start its variables afresh.
+            return _Module(built)
         context, program = self._context, msgspec.msgpack.decode(binary, type=Program)
         if not self._has_binaries:
             return _Module(compiler.build_program(context, program)[0])
