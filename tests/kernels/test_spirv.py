@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from gpujobs.core.errors import BuildFailed
-from gpujobs_workers.backends.opencl.spirv import read_kernels
+from gpujobs_workers.backends.opencl.spirv import has_variables, read_kernels
 from tests.support.harness import HAS_NVIDIA_GPU, Server, refused, succeeded
 from tests.support.kernels import Dialect
 
@@ -78,11 +78,23 @@ def test_a_module_that_cannot_be_built(intel, module, phrase):
     refused(intel.post(job("add", module=module)), "build_failed", phrase)
 
 
-def test_no_part_of_a_module_passes_for_the_whole():
+def test_a_truncated_spirv_module_is_refused():
     assert len(read_kernels(MODULE)) == 3
     for length in range(len(MODULE)):
         with pytest.raises(BuildFailed):
             read_kernels(MODULE[:length])
+
+
+def test_global_variables_and_images_are_found_in_a_module():
+    variable = struct.pack("<4I", 4 << 16 | 59, 1, 900, 5)
+    assert [has_variables(MODULE), has_variables(MODULE + variable)] == [False, True]
+    with_image = MODULE + struct.pack(
+        "<22I",
+        *(4 << 16 | 15, 6, 901, ord("k")),  # OpEntryPoint Kernel
+        *(9 << 16 | 25, 902, 1, 1, 0, 0, 0, 0, 0),  # OpTypeImage
+        *(5 << 16 | 54, 1, 901, 0, 2, 3 << 16 | 55, 902, 903, 1 << 16 | 56),  # a function that takes one
+    )
+    assert read_kernels(with_image)[-1].parameters[0].kind == "opaque"
 
 
 def test_opencl_c_on_that_device_has_clean_logs_and_guards(intel):

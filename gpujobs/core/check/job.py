@@ -55,7 +55,7 @@ def _name_models_outputs(written: list[ParsedStep], spec: JobSpec, resolved: Res
 def _plan(job: schema.JobSchema, written: list[ParsedStep], scope: Scope, checker: StepChecker) -> Plan:
     for name, raw in job.tensors.items():
         try:
-            tensor = scope.read(raw)
+            tensor = scope.read(raw, takes_records=True)
         except Error as error:
             raise error.within(f"tensors.{name}") from None
         scope.bind(name, tensor, field="tensors")

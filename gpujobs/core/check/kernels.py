@@ -1,5 +1,6 @@
 """A `kernel` step, checked against the signature that the compiler found."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,8 +8,8 @@ from msgspec.structs import replace
 
 from gpujobs.core import schema
 from gpujobs.core.check.tensors import Scope, decode_base64
-from gpujobs.core.check.values import Value
-from gpujobs.core.dtypes import ITEMSIZE, KIND
+from gpujobs.core.check.values import InputTensor, Value
+from gpujobs.core.dtypes import ITEMSIZE, KIND, Shape
 from gpujobs.core.errors import Error, InvalidJob, InvalidLaunch, InvalidTensor, brief, suggest
 from gpujobs.core.graph import Argument, Filling, Geometry, KernelStep, TensorType
 from gpujobs.core.literals import NON_FINITE, parse_literal
@@ -32,6 +33,7 @@ _WANTED = {
     "local": 'local memory: {"local": NBYTES}',
     "value": 'a value: a number, {"scalar": …} or {"bytes": …}',
     "either": "a buffer or a value",
+    "opaque": "an OpenCL object, but images are not offered, nor samplers, pipes or queues; use a global pointer",
 }
 
 
@@ -63,6 +65,7 @@ def check_kernel(
         declared = f"{kernel.name}({', '.join(map(str, kernel.parameters))})"
         raise InvalidLaunch(f"got {len(step.args)}, but {declared} takes {len(kernel.parameters)}", field="args")
     arguments, fillings = [], []
+    needed_dtypes = set(scope.values.dtypes)
     try:
         for position, (raw, parameter) in enumerate(zip(step.args, kernel.parameters, strict=True)):
             field = f"args[{position}]"
@@ -72,6 +75,7 @@ def check_kernel(
             fillings.append(_filling(name, tensor, signature.constants, scope, step.check_types))
     except Error as error:
         raise error.within(field) from None
+    scope.values.dtypes = needed_dtypes  # A kernel's buffers are only bytes to the device, whatever their dtypes.
     checked = KernelStep(index, signature.build, kernel.symbol, geometry, tuple(arguments), tuple(fillings))
     return checked, [scope.values.get(value) for value in checked.outputs]
 
@@ -104,6 +108,8 @@ def _argument(form: schema.Schema | None, parameter: Parameter, scope: Scope, ch
             return Argument(declaration, source, values.new(values.types[source]).id)
         case "pointer" | "either", schema.Out(out=out):
             result = TensorType(_buffer_dtype(out.dtype, pointer, check_types), out.shape)
+            if check_types:
+                _check_vectors(result.dtype, result.shape, pointer)
             return Argument(declaration, result=values.new(result).id)
         case "local", schema.Local(local=nbytes):
             return Argument(declaration, local_bytes=nbytes)
@@ -125,11 +131,42 @@ def _filling(name: str, raw: object, constants: Sequence[Constant], scope: Scope
 
 
 def _place(raw: object, pointer: Parameter, scope: Scope, check_types: bool) -> int:
-    tensor = scope.read(raw)
+    tensor = scope.read(raw, takes_records=True)
+    if check_types and isinstance(tensor, InputTensor) and tensor.is_records:
+        _check_records(tensor.shape[-1] if tensor.shape else 1, pointer)
+        return scope.values.place(tensor, tensor.dtype)
     stated = None if tensor.weak else tensor.dtype
     if stated is None and pointer.dtype and not pointer.has_sign and not fits(tensor, pointer.dtype):
         stated = f"u{pointer.dtype}"
-    return scope.values.place(tensor, _buffer_dtype(stated, pointer, check_types))
+    dtype = _buffer_dtype(stated, pointer, check_types)
+    if check_types:
+        _check_vectors(dtype, tensor.shape, pointer)
+    return scope.values.place(tensor, dtype)
+
+
+def _check_records(record_bytes: int, pointer: Parameter) -> None:
+    if pointer.dtype and ITEMSIZE[pointer.dtype] * pointer.lanes == 1:
+        return
+    if pointer.element_bytes not in (None, record_bytes):
+        raise InvalidLaunch(
+            f"got records of {record_bytes} bytes, but the parameter {pointer} points to {pointer.element_bytes}; "
+            'pad them as the compiler does, as with NumPy\'s align=True, or set "check_types": false'
+        )
+    if pointer.dtype and pointer.lanes == 1:
+        raise InvalidLaunch(f"got records, but the parameter {pointer} points to {pointer.dtype}; send one field")
+
+
+def _check_vectors(dtype: str, shape: Shape, pointer: Parameter) -> None:
+    """A vector of three takes the room of four in OpenCL, but not in CUDA. The wrong layout would give garbage."""
+    if pointer.lanes != 3 or not pointer.element_bytes or KIND[dtype] == "c":
+        return
+    width = pointer.element_bytes // ITEMSIZE[dtype]
+    if math.prod(shape) % width or (len(shape) > 1 and shape[-1] in (3, 4) and shape[-1] != width):
+        takes = "four values, of which the last is padding" if width == 4 else "three values"
+        raise InvalidLaunch(
+            f"got the shape {shape}, but each element of the parameter {pointer} takes {takes}; "
+            f'send the shape (n, {width}), or set "check_types": false'
+        )
 
 
 def _buffer_dtype(stated: str | None, pointer: Parameter, check_types: bool) -> str:

@@ -53,19 +53,22 @@ class Scope:
             raise InvalidJob(f"{name!r} is a number, so it cannot be a name", field=field)
         self._names[name] = tensor
 
-    def look_up(self, name: str) -> AnyTensor:
+    def look_up(self, name: str, *, takes_records: bool = False) -> AnyTensor:
         if name not in self._names:
             if name not in self._files:
                 raise InvalidJob(f"nothing is named {brief(name)}; {suggest(name, [*self._names, *self._files])}")
             self._names[name] = self._npy(self._file(name))
-        return self._names[name]
+        return self._names[name] if takes_records else _numeric(self._names[name])
 
-    def read(self, raw: object) -> AnyTensor:
+    def read(self, raw: object, *, takes_records: bool = False) -> AnyTensor:
+        return self._read(raw) if takes_records else _numeric(self._read(raw))
+
+    def _read(self, raw: object) -> AnyTensor:
         match raw:
             case FilePart():
                 return self._npy(raw)
             case str() if raw not in NON_FINITE:
-                return self.look_up(raw)
+                return self.look_up(raw, takes_records=True)
             case dict():
                 return self._object(raw)
             case TensorAt():
@@ -142,7 +145,7 @@ class Scope:
             )
         self.values.check_shape(npy.shape)
         strides = c_strides(npy.shape[::-1])[::-1] if npy.fortran_order else c_strides(npy.shape)
-        return InputTensor(npy.dtype, npy.shape, strides, (BODY, npy.start), big_endian=npy.big_endian)
+        return InputTensor(npy.dtype, npy.shape, strides, (BODY, npy.start), 0, npy.big_endian, npy.is_records)
 
     def _dense(self, dtype: str, shape: Shape, source: Literal | tuple[int, int]) -> InputTensor:
         self.values.check_shape(shape)
@@ -154,6 +157,15 @@ class Scope:
         if len(self._files) < len(self._uploads) and Counter(file.name for file in self._uploads)[name] > 1:
             raise InvalidTensor(f"several parts are named {brief(name)}; give each its own name")
         return self._files[name]
+
+
+def _numeric(tensor: AnyTensor) -> AnyTensor:
+    if isinstance(tensor, InputTensor) and tensor.is_records:
+        raise InvalidTensor(
+            "the .npy file holds records, which are not a numeric dtype; only a kernel's buffer takes those, "
+            "so send each field as an array, or the bytes as uint8"
+        )
+    return tensor
 
 
 _FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")

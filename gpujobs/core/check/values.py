@@ -36,6 +36,7 @@ class InputTensor:
     """The values, or the block and the byte in it where they start."""
     offset: int = 0
     big_endian: bool = False
+    is_records: bool = False
 
     @property
     def weak(self) -> bool:

@@ -28,6 +28,8 @@ class Npy(NamedTuple):
     start: int
     """Where the values start in the body."""
     end: int
+    is_records: bool = False
+    """Whether it holds records. Those are read as uint8, with one more axis for the bytes of each."""
 
 
 def read_npy(body: memoryview, start: int, end: int) -> Npy:
@@ -45,14 +47,14 @@ def read_npy(body: memoryview, start: int, end: int) -> Npy:
     if length > _LONGEST_HEADER or data_start > end:
         raise InvalidTensor(f"the .npy header claims to be {length:,} bytes long, in a file of {end - start:,}")
 
-    dtype, shape, fortran_order, big_endian = _parse_header(bytes(body[data_start - length : data_start]))
+    dtype, shape, fortran_order, big_endian, is_records = _parse_header(bytes(body[data_start - length : data_start]))
     nbytes = math.prod(shape) * ITEMSIZE[dtype]
     if data_start + nbytes > end:
         raise InvalidTensor(
             f"the .npy file is cut short: {dtype} of shape {brief(shape)} takes {brief(nbytes)} bytes, and "
             f"{end - data_start} arrived{_CURL}"
         )
-    return Npy(dtype, shape, fortran_order, big_endian, data_start, data_start + nbytes)
+    return Npy(dtype, shape, fortran_order, big_endian, data_start, data_start + nbytes, is_records)
 
 
 def split_npy(body: memoryview, limits: Limits) -> list[Npy]:
@@ -70,8 +72,8 @@ def split_npy(body: memoryview, limits: Limits) -> list[Npy]:
 
 
 @functools.lru_cache(maxsize=256)
-def _parse_header(text: bytes) -> tuple[str, Shape, bool, bool]:
-    # The versions differ in the width of the length, and in the encoding of field names, which are refused anyway.
+def _parse_header(text: bytes) -> tuple[str, Shape, bool, bool, bool]:
+    # The versions differ in the width of the length, and in the encoding of field names, which are not used.
     try:
         with warnings.catch_warnings(action="ignore"):
             shape, fortran_order, dtype = npy_format.read_array_header_2_0(
@@ -79,14 +81,18 @@ def _parse_header(text: bytes) -> tuple[str, Shape, bool, bool]:
             )
     except Exception:  # NumPy evaluates the header as a Python literal, which can fail in many ways.
         raise InvalidTensor(f"the .npy header is damaged: {brief(text.strip())}") from None
-    if dtype.name not in NUMPY or dtype.kind == "V":
+    if dtype.names and (dtype.hasobject or not dtype.isnative or (fortran_order and len(shape) > 1)):
+        raise InvalidTensor("the .npy file's records have to be little-endian, in C order and without Python objects")
+    if not dtype.names and (dtype.name not in NUMPY or dtype.kind == "V"):
         raise InvalidTensor(
             f"the .npy file holds {brief(str(dtype))}, which is not a numeric dtype offered here "
             '(.npy cannot hold bfloat16: send its raw bytes as {"part": …, "dtype": "bfloat16"})'
         )
     if any(size < 0 for size in shape):
         raise InvalidTensor(f"the .npy header has the shape {brief(shape)}, but a dimension cannot be negative")
-    return dtype.name, tuple(map(int, shape)), fortran_order, dtype.byteorder == ">"
+    if dtype.names:
+        return "uint8", (*map(int, shape), dtype.itemsize), False, False, True
+    return dtype.name, tuple(map(int, shape)), fortran_order, dtype.byteorder == ">", False
 
 
 @functools.lru_cache(maxsize=256)

@@ -19,6 +19,10 @@ PLAIN_DTYPE(float32, float)
 #ifdef HAS_DOUBLE
 PLAIN_DTYPE(float64, double)
 #endif
+#ifdef __OPENCL_VERSION__  // OpenCL only copies complex values, into the buffers of users' kernels.
+PLAIN_DTYPE(complex64, float2)
+PLAIN_DTYPE(complex128, ulong2)
+#endif
 
 typedef uchar s_bool;
 typedef uchar t_bool;
