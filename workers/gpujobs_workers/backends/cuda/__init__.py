@@ -1,13 +1,14 @@
 """NVIDIA GPUs, through CuPy. It is imported late, so that `compiler` can be used where there is no GPU."""
 
 import ctypes
+from collections.abc import Iterator
 
 from gpujobs_workers.backends import Missing
 from gpujobs_workers.devices.spec import DeviceSpec
 from gpujobs_workers.runtime.engine import Engine
 
 
-def discover() -> list[DeviceSpec]:
+def discover() -> Iterator[DeviceSpec]:
     try:
         ctypes.CDLL("libcuda.so.1")
     except OSError:

@@ -1,4 +1,4 @@
-"""Finding OpenCL devices, and what each can be trusted with."""
+"""Finds the OpenCL devices, and describes what each can do."""
 
 import ctypes
 import itertools
@@ -13,6 +13,7 @@ from gpujobs.core.dtypes import KIND, NUMPY
 from gpujobs_kernels.ops.dispatch import GENERATED_OPS
 from gpujobs_workers.backends import Missing
 from gpujobs_workers.devices.spec import DeviceSpec
+from gpujobs_workers.memory.limit import memory_limit
 
 _CL_DEVICE_UUID_KHR = 0x106A
 
@@ -34,13 +35,14 @@ def discover() -> Iterator[DeviceSpec]:
 
 
 def find_devices() -> dict[str, Any]:
-    """By identity. A device that two ICD entries name is listed twice by the loader, and once here."""
+    """Map identities to devices. A device that two ICD entries name is listed twice by the loader, and once here."""
     try:
         platforms = cl.get_platforms()
     except cl.Error:
         return {}
     found: dict[str, Any] = {}
-    for platform in sorted(platforms, key=lambda each: "Intel" in each.name):  # The extra `spirv` displaces no device.
+    # Intel's platform goes last, so that installing the extra `spirv` changes no other device's place.
+    for platform in sorted(platforms, key=lambda platform: "Intel" in platform.name):
         twins: Counter[str] = Counter()
         try:
             devices = platform.get_devices()
@@ -63,7 +65,7 @@ def has_float64(device: Any) -> bool:
 
 
 def _knows_the_processor(device: Any) -> bool:
-    """Later versions of PoCL go by its features. This one goes by its model, and has not heard of Zen 5, say."""
+    """PoCL 3.0 compiles for the processor's model, so it fails on newer ones. Later versions go by its features."""
     if "PoCL 3.0" not in device.platform.version:
         return True
     try:
@@ -76,7 +78,7 @@ def _knows_the_processor(device: Any) -> bool:
 def _has_spirv(device: Any) -> bool:
     try:
         return "SPIR-V" in device.il_version
-    except cl.Error:  # OpenCL before 2.1 does not know the question.
+    except cl.Error:  # OpenCL before 2.1 does not know this query.
         return False
 
 
@@ -91,7 +93,15 @@ def _uuid(device: Any) -> str | None:
     return str(uuid.UUID(bytes=value.raw))
 
 
+def _has_unified_memory(device: Any) -> bool:
+    try:
+        return is_cpu(device) or bool(device.host_unified_memory)
+    except cl.Error:  # OpenCL 2.0 deprecated this query.
+        return False
+
+
 def _describe(identity: str, device: Any) -> DeviceSpec:
+    is_unified = _has_unified_memory(device)
     left_out = {"bfloat16"} if has_float64(device) else {"bfloat16", "float64"}
     return DeviceSpec(
         backend="opencl",
@@ -100,7 +110,7 @@ def _describe(identity: str, device: Any) -> DeviceSpec:
         name=device.name.strip(),
         uuid=_uuid(device),
         runtime_version=" ".join(device.platform.version.split()),
-        total_bytes=device.global_mem_size,
+        total_bytes=min(device.global_mem_size, memory_limit()) if is_unified else device.global_mem_size,
         ops=GENERATED_OPS,
         dtypes=frozenset(name for name in NUMPY if KIND[name] != "c" and name not in left_out),
         languages=frozenset({"opencl", "spirv"} if _has_spirv(device) else {"opencl"}),
@@ -114,6 +124,7 @@ def _describe(identity: str, device: Any) -> DeviceSpec:
             "max_work_item_sizes": device.max_work_item_sizes,
             "max_constant_bytes": device.max_constant_buffer_size,
             "max_parameter_bytes": device.max_parameter_size,
+            "unified_memory": is_unified,
             "clock_mhz": device.max_clock_frequency,
             "vendor": device.vendor,
             "opencl_c_version": device.opencl_c_version.strip(),
