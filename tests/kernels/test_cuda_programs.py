@@ -10,6 +10,7 @@ import pytest
 from gpujobs.core.errors import BuildFailed, KernelNotFound
 from gpujobs.core.programs import Program
 from gpujobs_workers.backends.cuda import headers
+from gpujobs_workers.backends.cuda.architecture import compilable, is_too_old
 from gpujobs_workers.backends.cuda.compiler import compile_program
 from gpujobs_workers.backends.cuda.ptx import read_ptx
 from tests.support.harness import assert_same, refused, sample, succeeded
@@ -82,6 +83,30 @@ def test_a_wrong_name_is_not_a_wrong_source(name):
 def test_a_macro_may_have_a_name_that_nvrtcs_own_header_uses():
     [kernel] = contents("__global__ void k(T (*x)[size], T y) {}", "k", defines=(("T", "short"), ("size", "3"))).kernels
     assert [each.dtype for each in kernel.parameters] == ["int16", "int16"]
+
+
+def test_macros_after_a_kernel_do_not_change_its_types():
+    source = """extern "C" __global__ void k(float* x) {}\nextern "C" __global__ void other(int* x) {}
+    #define k other\n#define signature 1\n#define describe 2"""
+    assert [kernel.parameters[0].dtype for kernel in contents(source).kernels] == ["float32", "int32"]
+    assert contents(source, "other").kernels[-1].parameters[0].dtype == "int32"
+
+
+def test_a_users_own_struct_has_its_size_and_no_dtype_whatever_its_name():
+    source = """struct half { float a; }; struct hidden; namespace my { struct float4 { double a[4]; }; }
+    __global__ void k(const half* a, half b, my::float4* c, hidden* d, float3* e, double4_32a* f, void* g) {}"""
+    [kernel] = contents(source).kernels
+    assert [(p.dtype, p.nbytes or p.element_bytes) for p in kernel.parameters] == [
+        *[(None, 4), (None, 4), (None, 32), (None, None)],
+        *[("float32", 12), ("float64", 32), (None, None)],
+    ]
+
+
+def test_a_card_that_is_newer_than_nvrtc_gets_ptx_and_an_older_one_is_known():
+    compiled, built = compile_program(Program("cuda", b"__global__ void k(int* x) {}"), (), "sm_990")
+    assert (compiled.cubin, ".entry" in compiled.ptx, built.kernels[0].name) == (b"", True, "k")
+    assert [compilable("sm_90"), compilable("sm_91")] == ["sm_90", "compute_90"]
+    assert [is_too_old(3, 7), is_too_old(7, 5)] == [True, False]
 
 
 def test_a_fault_inside_a_template_is_a_failed_build():

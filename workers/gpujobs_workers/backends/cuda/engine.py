@@ -128,7 +128,8 @@ class CudaEngine(ScheduledEngine[Any, Any]):
 
     def compile(self, source: str) -> Any:
         module = cupy.cuda.function.Module()
-        module.load(compile_source(source, self._architecture).cubin)
+        compiled = compile_source(source, self._architecture)
+        module.load(compiled.cubin or compiled.ptx.encode())  # A card that is newer than NVRTC gets PTX.
         return module.get_function("run")  # Which keeps its module loaded.
 
     def launch(self, kernel: Any, launch: Launch, buffers: Sequence[Any]) -> None:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from cuda import pathfinder
 from cuda.bindings import nvrtc
 
+from gpujobs_workers.backends.cuda.architecture import compilable
 from gpujobs_workers.runtime.programs import build_failed, tidy
 
 
@@ -27,7 +28,7 @@ def compile_source(
     headers: Mapping[str, str] = {},
 ) -> Compiled:
     if not any(option.startswith(("-arch", "--gpu-architecture")) for option in options):
-        options = [*options, f"-arch={architecture}"]
+        options = [*options, f"-arch={compilable(architecture)}"]
     texts, files = [text.encode() for text in headers.values()], [name.encode() for name in headers]
     [program] = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", len(headers), texts, files))
     try:
