@@ -18,8 +18,8 @@ from gpujobs_workers.arrays.storage import DeviceCopy, Storage
 from gpujobs_workers.devices.local import LocalDevice
 from gpujobs_workers.devices.physical import PhysicalDevice
 from gpujobs_workers.memory.buffers import Buffer, BufferPool, most_open_files, view_of
+from gpujobs_workers.memory.limit import device_share
 
-_DEFAULT_SHARE = 0.75
 _OWNER = " residency"  # Its buffers go to built-in workers only.
 
 K = TypeVar("K")
@@ -172,7 +172,7 @@ class Residency:
         self._in_memory.enter(storage, max(storage.type.nbytes, least))
 
     def _limit(self, device: LocalDevice) -> int:
-        return int(_DEFAULT_SHARE * device.spec.total_bytes) if self._device_bytes is None else self._device_bytes
+        return device_share(device.spec) if self._device_bytes is None else self._device_bytes
 
     async def _fill(self, copy: DeviceCopy, host: HostCopy, earlier: DeviceCopy | None) -> None:
         if copy.device.type != "cpu" and copy.nbytes:

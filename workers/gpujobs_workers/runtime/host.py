@@ -16,6 +16,7 @@ from gpujobs.core.dtypes import ITEMSIZE, Array, widened
 from gpujobs.core.errors import Error
 from gpujobs.core.graph import Graph, ModelStep, OpStep, RepeatStep, Step, TensorType, TimedStep, reads, writes
 from gpujobs_workers.devices.spec import DeviceSpec
+from gpujobs_workers.memory.limit import memory_limit
 from gpujobs_workers.runtime.context import RunContext
 from gpujobs_workers.runtime.engine import Engine, Routine
 
@@ -39,7 +40,7 @@ def host_device(
         type="cpu",
         name=model[1] if model else f"{platform.machine()} processor",
         runtime_version=runtime_version,
-        total_bytes=psutil.virtual_memory().total,
+        total_bytes=memory_limit(),
         ops=frozenset(ops),
         dtypes=frozenset(dtypes),
         no_models=no_models,
@@ -69,7 +70,7 @@ class HostEngine(Engine):
         importlib.import_module("gpujobs_workers.runtime.models.session")  # A spare does it ahead of its first job.
 
     def free_bytes(self) -> int:
-        return psutil.virtual_memory().available
+        return min(psutil.virtual_memory().available, self.device.total_bytes)
 
     def prepare(self, graph: Graph) -> Routine:
         stages, peak_bytes = _stage(graph, graph.steps, set(graph.outputs))
