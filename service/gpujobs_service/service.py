@@ -76,7 +76,7 @@ class Service:
 
     async def _discover(self) -> None:
         try:
-            await self.manager.start(lambda node, spec: self.store.device_number(node, spec.backend, spec.identity))
+            await self.manager.start(self.store.device_numbers)
         except Exception:
             log.exception("the search for devices failed")
 

@@ -65,11 +65,20 @@ def test_a_flag_beats_the_environment(tmp_path):
         assert succeeded(gpu.post(op="add", inputs=[1, 2]))["device"] == "onnx:0"
 
 
-def test_a_device_keeps_its_number_when_others_come_and_go(tmp_path):
-    for present, numbers in [("ab", [0, 1]), ("cb", [2, 1]), ("bca", [1, 2, 0])]:
+def test_a_device_keeps_its_number_and_a_new_one_takes_an_absent_ones(tmp_path):
+    for node, cards, numbers in [
+        ("", "a", [0]),
+        ("", "b", [0]),
+        ("", "cb", [1, 0]),
+        ("", "c", [1]),
+        ("other", "d", [2]),
+        ("", "cea", [1, 0, 3]),
+    ]:
         with contextlib.closing(Store(tmp_path)) as store:
-            assert [store.device_number("", "cuda", card) for card in present] == numbers
-            assert store.device_number("", "opencl", "a") == 0
+            assert store.device_numbers(node, [("cuda", card) for card in cards]) == numbers
+    with contextlib.closing(Store(tmp_path)) as store:
+        identities = ["NVIDIA CUDA/a", "Portable Computing Language/Zen/1", "NVIDIA CUDA/b"]
+        assert [store.device_numbers("", [("opencl", identity)]) for identity in identities] == [[0], [1], [0]]
 
 
 def test_a_data_directory_from_a_later_release_is_left_alone(tmp_path):

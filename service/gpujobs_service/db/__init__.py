@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import sqlite3
+from collections.abc import Sequence
 from pathlib import Path
 
 from gpujobs_service.db.arrays import ArrayTable
@@ -59,13 +60,30 @@ class Store:
     def _needed_files(self) -> set[Path]:
         return self.arrays.files() | self.models.files() | self.jobs.files()
 
-    def device_number(self, node: str, backend: str, identity: str) -> int:
-        """The index in a device's id: the same as last time, or else one that was never given out."""
-        key = node, backend, identity
-        adding = (
-            "INSERT OR IGNORE INTO devices SELECT ?, ?, ?, COALESCE(MAX(number) + 1, 0) FROM devices WHERE backend = ?"
-        )
-        self._database.execute_now(adding, (*key, backend))
-        query = "SELECT number FROM devices WHERE (node, backend, identity) = (?, ?, ?)"
-        [[number]] = self._database.execute_now(query, key)
-        return int(number)
+    def device_numbers(self, node: str, devices: Sequence[tuple[str, str]]) -> list[int]:
+        """Give each of a node's devices, as a backend and an identity, the index in its id.
+
+        A known device keeps its number. A new one takes that of an absent device of its kind on the same node, as when
+        a cloud machine restarts with another card, or else a number that was never given out.
+        """
+        execute = self._database.execute_now
+        rows = execute("SELECT backend, identity, number FROM devices WHERE node = ? ORDER BY number", [node])
+        numbers = {(backend, identity): number for backend, identity, number in rows}
+        absent = [device for device in numbers if device not in devices]
+        for device in devices:
+            if device in numbers:
+                continue
+            backend, identity = device
+            if replaced := next((other for other in absent if _kind(*other) == _kind(*device)), None):
+                absent.remove(replaced)
+                number = numbers[replaced]
+            else:
+                [[number]] = execute("SELECT COALESCE(MAX(number) + 1, 0) FROM devices WHERE backend = ?", [backend])
+            execute("INSERT OR REPLACE INTO devices VALUES (?, ?, ?, ?)", [node, backend, identity, number])
+            numbers[device] = number
+        return [numbers[device] for device in devices]
+
+
+def _kind(backend: str, identity: str) -> tuple[str, str]:
+    """An OpenCL identity starts with its platform, so a CPU runtime never takes the number of a missing GPU."""
+    return backend, identity.partition("/")[0] if backend == "opencl" else ""

@@ -17,8 +17,8 @@ from gpujobs_workers.scheduling.policy import Budget
 
 D = TypeVar("D", bound=Device)
 
-Numbering = Callable[[str, DeviceSpec], int]
-"""Gives a node's device the index in its id, for good."""
+Numbering = Callable[[str, Sequence[tuple[str, str]]], list[int]]
+"""Gives all of a node's devices, each a backend and an identity, the indices in their ids."""
 
 THIS_NODE = ""
 """What the front end's machine is numbered under. Not its host name, which a container changes at every start."""
@@ -83,8 +83,10 @@ def listing_order(device: Device | _Numbered) -> tuple[int, ...]:
 
 def identify(node: str, found: Iterable[DeviceSpec], wanted: Selector, number: Numbering) -> dict[str, DeviceSpec]:
     """Those of a node's devices that are wanted, by id, in order of preference."""
+    specs = sorted(found, key=preference)
+    indices = number(node, [(spec.backend, spec.identity) for spec in specs])
     numbered = [
-        _Numbered(f"{spec.backend}:{number(node, spec)}", spec.backend, spec.type, spec)
-        for spec in sorted(found, key=preference)
+        _Numbered(f"{spec.backend}:{index}", spec.backend, spec.type, spec)
+        for spec, index in zip(specs, indices, strict=True)
     ]
     return {each.id: each.spec for each in wanted.select(sorted(numbered, key=listing_order))}
