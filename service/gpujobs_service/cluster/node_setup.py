@@ -1,10 +1,11 @@
-"""Making one of Ray's worker processes fit to run a supervisor."""
+"""Prepares one of Ray's worker processes to run a supervisor."""
 
 import contextlib
 import fcntl
 import logging
 import os
 import shutil
+import socket
 import tempfile
 from collections import deque
 from pathlib import Path
@@ -22,7 +23,7 @@ _PREFIX = "gpujobs-"
 
 def prepare_process() -> None:
     allow_open_files()
-    # NVIDIA's OpenCL heeds this too. Ray only sets it for those who have reserved a GPU.
+    # Ray sets this variable only for an actor that has reserved a GPU. NVIDIA's OpenCL heeds it too.
     if not ray.get_gpu_ids():
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     # Ray sets this to 1, which would leave NumPy with one core.
@@ -34,7 +35,12 @@ def prepare_process() -> None:
 
 
 def claim_folder(parent: Path) -> Path:
-    """A new one, which is locked until this process ends. Those of processes that have ended are deleted."""
+    """Make a folder that is locked until this process ends, and delete those of this host's ended processes.
+
+    Nodes may share `parent` over NFS. So each host has a folder of its own in it, and in case two have one name, the
+    locks are on files. NFS passes those to its server, whereas a lock on a folder never leaves the machine.
+    """
+    parent /= socket.gethostname()
     try:
         parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         guard = _lock(parent, fcntl.LOCK_EX)
@@ -43,7 +49,8 @@ def claim_folder(parent: Path) -> Path:
                 with contextlib.suppress(OSError):
                     os.close(_lock(other, fcntl.LOCK_EX | fcntl.LOCK_NB))
                     shutil.rmtree(other)
-            _lock(folder := Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent)), fcntl.LOCK_EX)
+            folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
+            _lock(folder, fcntl.LOCK_EX)
         finally:
             os.close(guard)
     except OSError as error:
@@ -52,7 +59,7 @@ def claim_folder(parent: Path) -> Path:
 
 
 def _lock(folder: Path, how: int) -> int:
-    fd = os.open(folder, os.O_RDONLY)
+    fd = os.open(folder / "lock", os.O_RDWR | os.O_CREAT, 0o600)
     try:
         fcntl.flock(fd, how)
     except OSError:
