@@ -1,6 +1,7 @@
 # Several machines behind one URL. docs/cluster.md explains it, and docker-compose.ray-nvidia.yml adds GPUs.
 #   on one:         RAY_AUTH_TOKEN=… docker compose -f docker-compose.ray.yml up head
 #   on each other:  RAY_AUTH_TOKEN=… RAY_HEAD=10.0.0.1:6379 docker compose -f docker-compose.ray.yml up worker
+#   for the key:    RAY_AUTH_TOKEN=… docker compose -f docker-compose.ray.yml exec head gpujobs key
 name: gpujobs
 
 x-node: &node

@@ -1,4 +1,5 @@
 # The service on the CPU. docker-compose.nvidia.yml adds GPUs, and docs/docker.md explains both.
+# Once it is up, this shows the API key: docker compose exec gpujobs gpujobs key
 name: gpujobs
 
 services:
@@ -10,6 +11,7 @@ services:
       - 127.0.0.1:${GPUJOBS_PORT:-8000}:8000
     environment:
       GPUJOBS_API_KEYS: ${GPUJOBS_API_KEYS:-}
+      GPUJOBS_ALLOW_UNCONFINED: ${GPUJOBS_ALLOW_UNCONFINED:-}
     volumes:
       - data:/data
     init: true

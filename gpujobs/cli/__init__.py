@@ -14,6 +14,7 @@ from gpujobs.cli.exits import ExitCode
 
 _COMMANDS = {
     "serve": "start the service",
+    "key": "show or replace the key that the service made",
     "devices": "list the devices",
     "run": "run an op, a model or a whole job",
     "kernel": "build, run, check, time or tune a kernel",
@@ -30,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     name = next((word for word in words if word in _COMMANDS), "")
     is_chosen = bool(name) and (words[0] == name or words[0].startswith(_COMMON_OPTIONS))
     try:
-        if is_chosen and name != "serve":
+        if is_chosen and name not in ("serve", "key"):
             from gpujobs.cli.command import execute
 
             words.remove(name)
@@ -52,6 +53,9 @@ def _serve_or_explain(words: list[str], *, is_serving: bool) -> int:
         sys.exit("gpujobs: serve needs Linux; the other commands can use a service there, with --url or GPUJOBS_URL")
     from gpujobs_service import serve
 
+    if words[0] == "key":
+        serve.run_key(parsers["key"], words[1:])
+        return 0
     serve.configure(parsers["serve"])
     options = vars(parser.parse_args(words))
     del options["command"]

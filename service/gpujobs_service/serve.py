@@ -1,4 +1,4 @@
-"""`gpujobs serve`."""
+"""`gpujobs serve` and `gpujobs key`."""
 
 import argparse
 import contextlib
@@ -14,6 +14,7 @@ from gpujobs_service.db import Store
 from gpujobs_service.db.directory import StoreError
 from gpujobs_service.http.server import listen, serve
 from gpujobs_service.logs import flush_log, start_logging
+from gpujobs_service.made_key import show_key
 from gpujobs_service.settings import Settings, is_loopback
 
 
@@ -29,19 +30,32 @@ def configure(parser: argparse.ArgumentParser) -> None:
         )
 
 
+def run_key(parser: argparse.ArgumentParser, words: list[str]) -> None:
+    parser.description = "Show, once, the key that --make-key made. Run it where the service runs, as its user."
+    parser.add_argument("--data-dir", metavar="FOLDER", default=argparse.SUPPRESS, help="the service's")
+    parser.add_argument("--new", action="store_true", help="replace the key, from the service's next start")
+    options = vars(parser.parse_args(words))
+    new = options.pop("new")
+    show_key(_read_settings(options).data_dir, new=new)
+
+
 def run(options: dict[str, Any]) -> None:
     with contextlib.suppress(KeyboardInterrupt):
         _serve(options)
 
 
-def _serve(options: dict[str, Any]) -> None:
+def _read_settings(options: dict[str, Any]) -> Settings:
     try:
-        settings = Settings(**options)
+        return Settings(**options)
     except ValidationError as invalid:
         fault = invalid.errors()[0]
         name, reason = str(fault["loc"][0]), fault["msg"].removeprefix("Value error, ")
         value = "not valid" if name == "api_keys" else repr(fault["input"])
         sys.exit(f"gpujobs: {_flag(name)} or GPUJOBS_{name.upper()} is {value}: {reason}")
+
+
+def _serve(options: dict[str, Any]) -> None:
+    settings = _read_settings(options)
     if not (is_loopback(settings.host) or settings.api_keys or settings.make_key or settings.allow_keyless):
         sys.exit(
             f"gpujobs: --host or GPUJOBS_HOST is {settings.host!r}: the service runs its callers' code, so without "

@@ -97,7 +97,9 @@ class Settings(Limits, BaseSettings):
     api_keys: Annotated[dict[str, str], NoDecode, BeforeValidator(_keys)] = Field(
         default_factory=dict, repr=False, description="`name:secret,name:secret`. Set it in the environment."
     )
-    make_key: bool = Field(False, description="Without `api_keys`: make a key at the first start, and show it once.")
+    make_key: bool = Field(
+        False, description="Without `api_keys`: make a key at the first start, which `gpujobs key` shows."
+    )
     allow_keyless: bool = Field(False, description="Let anyone who can reach `host` run code, without a key.")
     allow_unconfined: bool = Field(
         default_factory=_is_private,
@@ -121,7 +123,8 @@ class Settings(Limits, BaseSettings):
     )
     result_keep_s: float = Field(86_400, gt=0, le=1e9, description="How long an async job is kept after its end.")
     device_memory_bytes: NonNegativeInt | None = Field(
-        default_factory=lambda: None, description="Stored arrays on one card. By default three quarters of its memory."
+        default_factory=lambda: None,
+        description="Stored arrays on one card. By default three quarters of its memory, or a quarter if unified.",
     )
     host_memory_bytes: NonNegativeInt = Field(
         default_factory=lambda: memory_limit() // 4,

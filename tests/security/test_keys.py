@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from gpujobs.cli import main
 from tests.support.harness import Server, assert_same, eventually, npy, refused, stopped, succeeded
 from tests.support.kernels import Dialect
 
@@ -140,18 +141,32 @@ def test_a_burst_of_async_jobs_fills_the_queue_and_no_more(team, background):
         assert team.device("numpy")["queued"] == 0
 
 
-def test_a_key_is_made_once_and_takes_over_what_there_was(tmp_path):
+def test_a_key_is_made_once_and_takes_over_what_there_was(tmp_path, capsys):
+    def shown(*flags):
+        assert main(["key", "--data-dir", str(tmp_path / "data"), *flags]) == 0
+        return capsys.readouterr().out.strip()
+
     with Server(tmp_path, "--devices", "numpy") as gpu:
         gpu.put("x", np.arange(3))
+    with pytest.raises(SystemExit, match="has no key"):
+        shown()
     with Server(tmp_path, "--devices", "numpy", "--make-key") as gpu:
-        key = gpu.wait_for_log(r"not shown again: (\S+)")[1]
+        assert (gpu.data_dir / "key.unread").stat().st_mode & 0o077 == 0
+        key = shown()
+        assert gpu.with_key(key).data(ADD) == 3
+        assert key not in gpu.log.read_text()
+        assert f"gpujobs key --data-dir {gpu.data_dir}" in gpu.log.read_text()
+        with pytest.raises(SystemExit, match="--new makes another"):
+            shown()
         assert gpu.post(ADD).status_code == 401
     assert not any(key.encode() in file.read_bytes() for file in gpu.data_dir.rglob("*") if file.is_file())
     with Server(tmp_path, "--devices", "hip", "--make-key", key=key) as gpu:
-        assert "not shown again" not in gpu.log.read_text()
         assert_same(gpu.fetch("x"), np.arange(3))
         assert "selector" in refused(gpu.http.get("/health"), "device_unavailable", status=503)["detail"]
         assert (
             "selector"
             not in refused(gpu.with_key(None).http.get("/health"), "device_unavailable", status=503)["detail"]
         )
+    new_key = shown("--new")
+    with Server(tmp_path, "--devices", "numpy", "--make-key") as gpu:
+        assert [gpu.with_key(each).post(ADD).status_code for each in (key, new_key)] == [401, 200]

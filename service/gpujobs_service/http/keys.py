@@ -1,11 +1,8 @@
 """API keys. A key's name is the owner of whatever is made with it."""
 
-import hashlib
-import os
-import secrets
-
 from starlette.types import Scope
 
+from gpujobs_service.made_key import digest, load_made_key
 from gpujobs_service.settings import Settings
 
 SOLE_OWNER = "default"
@@ -25,24 +22,11 @@ def is_stranger(scope: Scope) -> bool:
 
 
 def load_keys(settings: Settings) -> dict[bytes, str]:
-    """Names by the digests of their secrets. Of a key that is made here, only the digest is kept."""
+    """Names by the digests of their secrets."""
     if settings.api_keys or not settings.make_key:
-        return {_digest(secret.encode()): name for secret, name in settings.api_keys.items()}
-    file = settings.data_dir / "key.sha256"
-    if not file.exists():
-        secret = secrets.token_urlsafe(24)
-        with (draft := file.with_suffix(".new")).open("wb") as written:
-            written.write(_digest(secret.encode()))
-            written.flush()
-            os.fsync(written.fileno())
-        print(f"Your API key, which is not shown again: {secret}", flush=True)
-        draft.rename(file)
-    return {file.read_bytes(): SOLE_OWNER}
+        return {digest(secret.encode()): name for secret, name in settings.api_keys.items()}
+    return {load_made_key(settings.data_dir): SOLE_OWNER}
 
 
 def identify(scope: Scope, keys: dict[bytes, str], secret: bytes | None) -> None:
-    scope[_OWNER] = "" if secret is None else keys.get(_digest(secret), "")
-
-
-def _digest(secret: bytes) -> bytes:
-    return hashlib.sha256(secret).hexdigest().encode()
+    scope[_OWNER] = "" if secret is None else keys.get(digest(secret), "")
