@@ -15,7 +15,8 @@ ARG CUDA=
 # Empty, or ray.
 ARG RAY=
 RUN --mount=type=bind,target=/source --mount=type=cache,target=/root/.cache/pip \
-    /opt/gpujobs/bin/pip install --constraint /source/constraints.txt "/source[opencl,onnx${CUDA:+-$CUDA}${RAY:+,$RAY}]" \
+    /opt/gpujobs/bin/pip install --constraint /source/constraints.txt ${CUDA:+--constraint /source/constraints-$CUDA.txt} \
+        "/source[opencl,onnx${CUDA:+-$CUDA}${RAY:+,$RAY}]" \
     && if [ -n "$CUDA" ]; then \
         mkdir -p /etc/OpenCL/vendors && echo libnvidia-opencl.so.1 >/etc/OpenCL/vendors/nvidia.icd; \
     fi
