@@ -9,6 +9,7 @@ import platform
 import socket
 import subprocess
 import sys
+from importlib.metadata import distributions
 from pathlib import Path
 
 import msgspec
@@ -97,6 +98,8 @@ def test_native_code_cannot_open_files(gpu, call, tmp_path):
         assert call(OPEN, path) == EACCES
     assert call(OPEN, f"/proc/{gpu.worker('numpy').pid}/mem") == EACCES
     assert call(CREAT, tmp_path / "planted", 0o600) == EACCES
+    if not any(distributions(name="pocl-binary-distribution")):
+        assert call(OPEN, gpu.data_dir / "arrays", os.O_DIRECTORY) == EACCES
 
 
 @x86_64

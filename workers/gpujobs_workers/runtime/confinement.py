@@ -18,7 +18,7 @@ from typing import Any
 
 import landlock
 
-from gpujobs_workers.runtime.readable import device_paths, readable_paths
+from gpujobs_workers.runtime.readable import device_paths, listable_paths, readable_paths
 from gpujobs_workers.runtime.renames import emulate_renames
 
 _PR_SET_PDEATHSIG = 1
@@ -165,9 +165,10 @@ def _restrict_files(driver_paths: Iterable[Path]) -> None:
     access = landlock.FSAccess
     ctypes.set_errno(0)  # The library takes any errno for its own call's failure.
     ruleset = landlock.Ruleset()
-    ruleset.allow("/", rules=access.READ_DIR)  # PoCL lists `/`, and Python lists the folders that it imports from.
     ruleset.allow(Path.cwd(), rules=access.all() & ~(access.MAKE_CHAR | access.MAKE_BLOCK))
-    _allow(ruleset, [*readable_paths(), *driver_paths], access.READ_FILE | access.EXECUTE)
+    readable = [*readable_paths(), *driver_paths]
+    _allow(ruleset, readable, access.READ_FILE | access.EXECUTE)
+    _allow(ruleset, [*readable, *listable_paths()], access.READ_DIR)
     _allow(ruleset, device_paths(), access.all_file() & ~access.EXECUTE)
     ruleset.apply()
 

@@ -34,6 +34,13 @@ def readable_paths() -> Iterator[Path]:
         yield from _matches(folder, ["*.so*"]) if holds_data else [folder]
 
 
+def listable_paths() -> list[Path]:
+    """List the other folders whose files' names may be seen: the system's, and those that are searched for code."""
+    if any(_matches(Path(entry), ["pocl_binary_distribution-*"]) for entry in sys.path):
+        return [Path("/")]  # The old hwloc in that wheel opens `/`, and a rule always covers all that lies beneath.
+    return [*_matches(Path("/"), ["dev", "etc", "opt", "proc", "usr"]), *map(Path, sys.path), *_vendor_places()]
+
+
 def device_paths() -> list[Path]:
     """List the device nodes, which may also be written."""
     return _matches(Path("/"), _DEVICES)
@@ -49,10 +56,14 @@ def _python_paths() -> Iterator[Path]:
             yield from map(Path, spec.submodule_search_locations or ())
 
 
-def _opencl_runtimes() -> Iterator[Path]:
-    """Follow the OpenCL loader's own search. Each place is a folder of .icd files, one such file, or a library."""
+def _vendor_places() -> list[Path]:
+    """List where the OpenCL loader looks. Each place is a folder of .icd files, one such file, or a library."""
     defaults = [Path(prefix, "etc/OpenCL/vendors") for prefix in ("/", sys.prefix, sys.base_prefix)]
-    for place in (*_listed_in(_VENDOR_PATHS), *defaults):
+    return [*_listed_in(_VENDOR_PATHS), *defaults]
+
+
+def _opencl_runtimes() -> Iterator[Path]:
+    for place in _vendor_places():
         for file in _matches(place, ["*.icd"]) or [place]:
             if file.suffix == ".icd":
                 yield file
