@@ -53,6 +53,7 @@ class InputTensor:
     """The values, or the block and the byte in it where they start."""
     offset: int = 0
     big_endian: bool = False
+    is_records: bool = False
     slot: int | None = None
     """The position of its bare values among the job's."""
     guards: list[RangeGuard] | None = None

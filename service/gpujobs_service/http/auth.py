@@ -6,7 +6,8 @@ from typing import Protocol
 
 from gpujobs.core.errors import Forbidden, Unauthorized, brief
 from gpujobs_service.http.exchange import Exchange
-from gpujobs_service.http.keys import SOLE_OWNER, digest
+from gpujobs_service.http.keys import SOLE_OWNER
+from gpujobs_service.made_key import digest
 from gpujobs_service.settings import Settings, is_loopback
 
 PUBLIC = ("/", "/health", "/health/live", "/v2/health/live", "/v2/health/ready", "/docs", "/openapi.json")

@@ -7,10 +7,8 @@ import socket
 from collections.abc import Callable
 from typing import Any
 
-import msgspec
-
 from gpujobs.core.errors import DeviceUnavailable, Error, KernelFault, RunFailed, WorkerLost
-from gpujobs_workers.backends import discover, open_engine
+from gpujobs_workers.backends import open_engine
 from gpujobs_workers.devices.spec import DeviceSpec
 from gpujobs_workers.ipc import messages, selftest
 from gpujobs_workers.ipc.busy_polling import should_poll
@@ -18,7 +16,8 @@ from gpujobs_workers.ipc.messages import Failed, Request
 from gpujobs_workers.ipc.transcript import note_call
 from gpujobs_workers.paths import without_paths
 from gpujobs_workers.runtime.channel import Channel
-from gpujobs_workers.runtime.confinement import Confinement, available_protections
+from gpujobs_workers.runtime.confinement import Confinement
+from gpujobs_workers.runtime.discovery import discover_devices
 from gpujobs_workers.runtime.engine import Engine
 from gpujobs_workers.runtime.models import LoadedModels
 
@@ -26,14 +25,13 @@ Handler = Callable[[Request, list[memoryview]], tuple[Any, ...]]
 """Returns the arguments of `Channel.add_reply`."""
 
 
-def serve(connection: socket.socket, role: str, confinement: Confinement | None) -> None:
+def serve(connection: socket.socket, role: str, confinement: Confinement | None, *, allow_unconfined: bool) -> None:
     channel = Channel(connection)
     handle: Handler
     engine = None
     request = _next_request(channel)
     if isinstance(request, messages.Discover):
-        protections = available_protections()
-        channel.reply(msgspec.structs.replace(discover(request.backend), protections=protections))
+        channel.reply(discover_devices(request.backend, allow_unconfined=allow_unconfined))
         request = _next_request(channel)
     match request:
         case messages.Open(DeviceSpec() as device, model_cache_bytes):
