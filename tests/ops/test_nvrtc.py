@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from importlib import resources
 
 import msgspec
@@ -20,7 +21,7 @@ from gpujobs_kernels.instructions import Launch
 from gpujobs_kernels.lowering import lower
 from gpujobs_kernels.schedule import Target
 from gpujobs_kernels.settle import settle
-from gpujobs_workers.backends.cuda.nvrtc import compile_source
+from gpujobs_workers.backends.cuda.nvrtc import compile_generated
 from tests.support.harness import DTYPES
 
 OLDEST, HOPPER = "sm_75", "sm_90"
@@ -47,7 +48,7 @@ def templates(dtype):
 @pytest.mark.parametrize("dtype", ["bool", "int16", "uint64", "float16", "bfloat16", "float64", "complex128"])
 def test_every_template_compiles(dtype):
     for source in set().union(*map(generated, templates(dtype))):
-        assert ".entry run(" in compile_source(source, OLDEST).ptx
+        assert ".entry run(" in compile_generated(source, OLDEST).ptx
 
 
 @pytest.mark.parametrize("dtype", ["bool", "int8", "uint64", "float16", "float64", "complex64"])
@@ -64,14 +65,24 @@ def test_every_formula_compiles(dtype):
             sources |= generated(job)
     assert len(sources) > 30
     for source in sources:
-        assert ".entry run(" in compile_source(source, HOPPER).ptx
+        assert ".entry run(" in compile_generated(source, HOPPER).ptx
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "complex64"])
+def test_a_product_is_not_contracted_into_a_sum(dtype):
+    x = {"data": [[1, 0]] if "complex" in dtype else [1], "dtype": dtype}
+    steps = [{"op": "multiply", "inputs": [x, x], "outputs": ["p"]}, {"op": "add", "inputs": ["p", x]}]
+    [source] = generated({"steps": steps})
+    # The assembler may still contract an instruction that names no rounding mode.
+    arithmetic = set(re.findall(r"\b((?:fma|mul|add)[.a-z]*)\.f(?:32|64)", compile_generated(source, HOPPER).ptx))
+    assert arithmetic == {"mul.rn", "add.rn"}
 
 
 def test_that_covers_every_source_file():
     [settling] = {launch.source for launch in settle(CUDA, cold_cache=True)}
     guarding = guard_source(CUDA)
     for source in (settling, guarding):
-        assert ".entry run(" in compile_source(source, OLDEST).ptx
+        assert ".entry run(" in compile_generated(source, OLDEST).ptx
     compiled = "".join(set().union(*map(generated, templates("float16")), [settling, guarding]))
     files = {file.name for file in (resources.files("gpujobs_kernels") / "sources").iterdir()}
     assert {name for name in files if read_source(name) not in compiled} == {"opencl.cl", "signature.cu", "basics.cu"}

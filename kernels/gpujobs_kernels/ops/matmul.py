@@ -85,6 +85,12 @@ def _tiled_source(target: Target, dtype: str, a_by_depth: bool, b_by_depth: bool
         "sum_t": f"t_{dtype}" if KIND[dtype] in "fc" else wrapping_type(dtype),
         "DECODE": f"decode_{dtype}",
         "ENCODE": f"encode_{dtype}",
-        "MULTIPLY_ADD(a, b, sum)": "((a) & (b) | (sum))" if dtype == "bool" else "((a) * (b) + (sum))",
+        "MULTIPLY_ADD(a, b, sum)": _multiply_add(target, dtype),
     }
     return assemble(target, macros, read_source("matmul.cl")), side, span
+
+
+def _multiply_add(target: Target, dtype: str) -> str:
+    if KIND[dtype] == "f":  # A CPU that lacks the instruction would emulate fma, slowly.
+        return "mad(a, b, sum)" if target.is_cpu else "fma(a, b, sum)"
+    return "((a) & (b) | (sum))" if dtype == "bool" else "((a) * (b) + (sum))"

@@ -17,6 +17,7 @@
 #define get_local_size(axis) blockDim.x
 #define get_group_id(axis) blockIdx.x
 #define get_num_groups(axis) gridDim.x
+#define saturating_tanh tanh
 
 // A plain store would be split into lanes, to share code with the branch that stores only some of them.
 #define store_word(to, word) __stwb(to, word)

@@ -33,12 +33,18 @@ KERNEL_UP_TO(MOST_THREADS) run(__global stored_t* restrict out, __global const s
     EACH_VALUE sum += x[i][lane] = exp(x[i][lane] - most);
     const value_t scale = 1 / team_sum(shared, sum, member, team);
 #else
-    EACH_VALUE sum += IS_INSIDE ? x[i][lane] : 0;
+    // The row is measured from its first value, so that the mean's rounding error is small beside the row's spread.
+    value_t first[WIDTH];
+    evaluate(ARGUMENTS, row, 0, 1, false, first);
+    EACH_VALUE {
+        x[i][lane] -= first[0];
+        if (IS_INSIDE) sum += x[i][lane];
+    }
     const value_t mean = team_sum(shared, sum, member, team) / (int)columns;
     sum = 0;
     EACH_VALUE {
         x[i][lane] = IS_INSIDE ? x[i][lane] - mean : 0;
-        sum += x[i][lane] * x[i][lane];
+        sum = fma(x[i][lane], x[i][lane], sum);
     }
     const value_t scale = 1 / sqrt(team_sum(shared, sum, member, team) / (int)columns + FROM_BITS(eps_bits));
 #endif
@@ -46,16 +52,20 @@ KERNEL_UP_TO(MOST_THREADS) run(__global stored_t* restrict out, __global const s
     EACH(i, PACKS) if (own_row < rows && COLUMN(i) < (int)columns) {
         const int count = lanes_within(COLUMN(i), columns);
         result_pack_t given;
-        EACH_LANE x[i][lane] *= scale;
+        value_t factors[WIDTH];
+        EACH_LANE factors[lane] = scale;
 #if HAS_WEIGHT
         if (aligned) given = *(__global const result_pack_t*)(weight + COLUMN(i));
         else GATHER(given, weight + COLUMN(i), 1, count)
-        EACH_LANE x[i][lane] *= DECODE(given.at[lane]);
+        EACH_LANE x[i][lane] *= scale;
+        EACH_LANE factors[lane] = DECODE(given.at[lane]);
 #endif
 #if HAS_BIAS
         if (aligned) given = *(__global const result_pack_t*)(bias + COLUMN(i));
         else GATHER(given, bias + COLUMN(i), 1, count)
-        EACH_LANE x[i][lane] += DECODE(given.at[lane]);
+        EACH_LANE x[i][lane] = fma(x[i][lane], factors[lane], DECODE(given.at[lane]));
+#else
+        EACH_LANE x[i][lane] *= factors[lane];
 #endif
         STORE_RESULT(out + row * columns + COLUMN(i), x[i], count, aligned)
     }

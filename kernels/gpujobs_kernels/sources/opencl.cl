@@ -7,10 +7,17 @@
 #define SHARED __local
 #define store_word(to, word) (*(to) = (word))
 
+// A value has to round the same way in every kernel that computes it, so the compiler may not contract a multiply
+// and an add. A template that wants that calls fma itself. CUDA gets the same rule as an option of NVRTC's.
+#pragma OPENCL FP_CONTRACT OFF
+
 #ifdef cl_khr_fp64
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
 #define HAS_DOUBLE
 #endif
+
+// PoCL's tanh stops one step short of 1, however large its argument.
+#define saturating_tanh(x) (fabs(x) > 20 ? sign(x) : tanh(x))
 
 // Loading and storing a half needs no extension; only arithmetic on it would.
 INLINE float decode_float16(ushort bits) { return vload_half(0, (const half*)&bits); }

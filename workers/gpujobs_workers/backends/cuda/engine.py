@@ -15,7 +15,7 @@ from gpujobs_kernels.schedule import Target
 from gpujobs_workers.backends.cuda import blas, library
 from gpujobs_workers.backends.cuda.discovery import find_ordinals
 from gpujobs_workers.backends.cuda.launcher import CUDA_ERRORS, STREAM, CudaLauncher, Pointer
-from gpujobs_workers.backends.cuda.nvrtc import compile_source
+from gpujobs_workers.backends.cuda.nvrtc import compile_generated
 from gpujobs_workers.backends.cuda.shared import SharedMemory
 from gpujobs_workers.devices.spec import DeviceSpec
 from gpujobs_workers.ipc.messages import ArrayRef
@@ -128,7 +128,7 @@ class CudaEngine(ScheduledEngine[Any, Any]):
 
     def compile(self, source: str) -> Any:
         module = cupy.cuda.function.Module()
-        module.load(compile_source(source, self._architecture).cubin)
+        module.load(compile_generated(source, self._architecture).cubin)
         return module.get_function("run")  # Which keeps its module loaded.
 
     def launch(self, kernel: Any, launch: Launch, buffers: Sequence[Any]) -> None:

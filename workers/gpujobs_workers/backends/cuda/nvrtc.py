@@ -48,6 +48,14 @@ def compile_source(
         nvrtc.nvrtcDestroyProgram(program)
 
 
+def compile_generated(source: str, architecture: str) -> Compiled:
+    """Compile a generated kernel, in which no multiply and add are contracted unless the source calls `fma`.
+
+    A fused value may be computed by several kernels, and it has to round the same way in each of them.
+    """
+    return compile_source(source, architecture, ["--fmad=false"])
+
+
 @functools.cache
 def include_folders() -> list[str]:
     found = map(pathfinder.find_nvidia_header_directory, ("cudart", "cccl", "nvcc"))
