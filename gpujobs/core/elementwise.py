@@ -47,11 +47,19 @@ def _relu(x: Array) -> Any:
 
 
 def _sigmoid(x: Array) -> Any:
-    return 1 / (1 + np.exp(-x))
+    decay = np.exp(-abs(x))
+    return np.where(x < 0, decay, 1) / (1 + decay)
 
 
 def _silu(x: Array) -> Any:
-    return x / (1 + np.exp(-x))
+    root = np.exp(-abs(x) / 2)
+    return np.where(x < 0, np.maximum(x, -2000) * root * root, x) / (1 + root * root)
+
+
+# Neither activation takes the exponential of a positive number, which could overflow. `silu` applies its exponential
+# in two halves, because the whole is subnormal before the result is. Its floor keeps -inf from being multiplied by 0.
+_SIGMOID = "(a < 0 ? {decay} : 1) / (1 + {decay})".format(decay="exp(-fabs(a))")
+_SILU = "(a < 0 ? fmax(a, (T)-2000) * {root} * {root} : a) / (1 + {root} * {root})".format(root="exp(-fabs(a) / 2)")
 
 
 COMPARISONS = {
@@ -80,7 +88,7 @@ ELEMENTWISE = COMPARISONS | {
     "sqrt": _function("The square root", np.sqrt),
     "sin": _function("The sine", np.sin),
     "cos": _function("The cosine", np.cos),
-    "tanh": _function("The hyperbolic tangent", np.tanh),
+    "tanh": Elementwise("The hyperbolic tangent", np.tanh, {"f": "saturating_tanh(a)", "c": None}),
     "floor": Elementwise("Rounded down", np.floor, {"biu": "a", "f": "floor(a)"}),
     "ceil": Elementwise("Rounded up", np.ceil, {"biu": "a", "f": "ceil(a)"}),
     "isnan": Elementwise("Whether it is NaN", np.isnan, {"biufc": "a != a"}),
@@ -88,6 +96,6 @@ ELEMENTWISE = COMPARISONS | {
     "logical_or": Elementwise("Whether either is nonzero", np.logical_or, {"b": "a | b"}),
     "logical_not": Elementwise("Whether it is zero", np.logical_not, {"b": "!a"}),
     "relu": Elementwise("`maximum(x, 0)`", _relu, {"biuf": "a <= 0 ? 0 : a"}, like=np.floor),
-    "sigmoid": Elementwise("`1 / (1 + exp(-x))`", _sigmoid, {"f": "1 / (1 + exp(-a))"}, like=np.exp),
-    "silu": Elementwise("`x * sigmoid(x)`", _silu, {"f": "a / (1 + exp(-a))"}, like=np.exp),
+    "sigmoid": Elementwise("`1 / (1 + exp(-x))`", _sigmoid, {"f": _SIGMOID}, like=np.exp),
+    "silu": Elementwise("`x * sigmoid(x)`", _silu, {"f": _SILU}, like=np.exp),
 }

@@ -33,9 +33,15 @@ def _batch_norm(x, weight, bias, mean, variance, axis=1, eps=1e-5):
 
 def _gelu(x, approximate="none"):
     x = _floats(x)
+    x = np.where(x == -np.inf, -0.0, x)  # The formula would give NaN for the limit.
     if approximate == "tanh":
         return 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
     return 0.5 * x * np.vectorize(math.erfc, [x.dtype])(-x / math.sqrt(2))
+
+
+def _silu(x):
+    x = _floats(x)
+    return np.where(x == -np.inf, -0.0, x / (1 + np.exp(-x)))
 
 
 def _relu(x):
@@ -57,7 +63,7 @@ def _top_k(x, k, axis=-1, largest=True):
 _OWN = {
     "relu": _relu,
     "sigmoid": lambda x: 1 / (1 + np.exp(-_floats(x))),
-    "silu": lambda x: _floats(x) / (1 + np.exp(-_floats(x))),
+    "silu": _silu,
     "gelu": _gelu,
     "softmax": _softmax,
     "layer_norm": _layer_norm,

@@ -87,7 +87,7 @@ def _lower(builder: Builder, step: OpStep, inputs: list[Tensor], result: TensorT
         case "var", [x]:
             return reduce.variance(builder, x, **params)
         case "std", [x]:
-            return apply(result.dtype, "sqrt(a)", reduce.variance(builder, x, **params))
+            return reduce.standard_deviation(builder, x, **params)
         case "argmax" | "argmin", [x]:
             return reduce.first_extreme(builder, _COMBINE[step.op.removeprefix("arg")], x, **params)
         case "softmax", [x]:

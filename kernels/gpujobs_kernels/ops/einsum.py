@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from gpujobs_kernels.arithmetic import binary
+from gpujobs_kernels.arithmetic import binary, convert, widen
 from gpujobs_kernels.ir import Tensor
 from gpujobs_kernels.memory import in_memory, reshape
 from gpujobs_kernels.ops.matmul import matmul
@@ -15,6 +15,9 @@ Labels = list[int]
 
 
 def einsum(builder: Builder, *operands: Tensor, terms: Sequence[Labels], output: Labels) -> Tensor:
+    dtype = operands[0].dtype
+    if _has_partial_results(terms, output):
+        operands = tuple(map(widen, operands))
     sizes: dict[int, int] = {}
     for term, operand in zip(terms, operands, strict=True):
         sizes |= {
@@ -54,4 +57,11 @@ def einsum(builder: Builder, *operands: Tensor, terms: Sequence[Labels], output:
         else:
             a = in_memory(builder, binary("multiply", arrange(a, ours, labels), arrange(b, theirs, labels)))
         ours = labels
-    return arrange(a, ours, output)
+    return convert(arrange(a, ours, output), dtype)
+
+
+def _has_partial_results(terms: Sequence[Labels], output: Labels) -> bool:
+    """Whether one sum or product feeds another. A lone matrix product keeps 16-bit operands, which BLAS is fast on."""
+    if len(terms) == 2:
+        return not set(terms[0]) ^ set(terms[1]) <= set(output)
+    return len(terms) > 2

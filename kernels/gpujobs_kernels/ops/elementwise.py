@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 
-from gpujobs.core.dtypes import KIND, component
+from gpujobs.core.dtypes import KIND, component, widened
 from gpujobs.core.elementwise import ELEMENTWISE
 from gpujobs_kernels.arithmetic import apply, binary, constant, convert, widen, zeros
 from gpujobs_kernels.ir import Tensor
 
 _GELU = {
     "none": "a / 2 * erfc(a * (T)-0.7071067811865476)",
-    "tanh": "a / 2 * (1 + tanh((T)0.7978845608028654 * (a + (T)0.044715 * a * a * a)))",
+    # This is the usual formula with (1 + tanh(u)) / 2 written as sigmoid(2u), which does not cancel.
+    "tanh": "a / (1 + exp((T)-1.5957691216057308 * (a + (T)0.044715 * a * a * a)))",
 }
 _THREE_WAY = {
     ("int64", "uint64"): "a < 0 || (ulong)a < b ? -1 : (ulong)a > b",
@@ -32,7 +33,8 @@ def clip(x: Tensor, *bounds: Tensor, limits: Sequence[str]) -> Tensor:
 
 
 def gelu(x: Tensor, approximate: str) -> Tensor:
-    return apply(x.dtype, _GELU[approximate], x)
+    """Beyond 40 either way, the result is its limit in every dtype, and not every device's `erfc` is right."""
+    return apply(x.dtype, f"a < -40 ? (T)-0.0f : a > 40 ? a : {_GELU[approximate]}", x)
 
 
 def round_(x: Tensor, decimals: int) -> Tensor:
@@ -43,9 +45,11 @@ def round_(x: Tensor, decimals: int) -> Tensor:
         return x if decimals >= 0 else convert(round_(convert(x, "float64"), decimals), x.dtype)
     if decimals == 0:
         return apply(x.dtype, "rint(a)", x)
-    there, back = ("multiply", "divide") if decimals > 0 else ("divide", "multiply")
-    scale = constant(x.dtype, 10.0 ** abs(decimals))
-    return binary(back, round_(binary(there, x, scale), 0), scale)
+    scale = constant(widened(x.dtype), 10.0 ** abs(decimals))
+    if decimals > 0:  # A value that overflows when it is scaled has no such decimals.
+        return apply(x.dtype, "fabs(a * b) < INFINITY ? rint(a * b) / b : a", x, scale)
+    # The scale itself may have overflowed.
+    return apply(x.dtype, "!(fabs(a) < INFINITY) ? a : rint(a / b) == 0 ? a * 0 : rint(a / b) * b", x, scale)
 
 
 def batch_norm(x: Tensor, *channels: Tensor, axis: int, eps: float) -> Tensor:

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Sequence
 
-from gpujobs.core.dtypes import ITEMSIZE, KIND, component, integer_range
+from gpujobs.core.dtypes import ITEMSIZE, KIND, Shape, component, integer_range
 from gpujobs.core.elementwise import ELEMENTWISE
 from gpujobs_kernels.arithmetic import apply, binary, convert, positions, widen
 from gpujobs_kernels.codegen import Evaluator, define, read_source
 from gpujobs_kernels.ir import Apply, Tensor
-from gpujobs_kernels.memory import allocate, axes_by_stride
+from gpujobs_kernels.memory import allocate, axes_by_stride, in_memory
 from gpujobs_kernels.schedule import Builder, ceil_div, power_of_two
 
 # Enough threads to keep a device busy. Across columns they are fewer, since each leaves a part to be stored and read.
@@ -19,7 +19,7 @@ _SHORTEST_CHAIN, _LONGEST_CHAIN = 8, 1024
 
 def reduce(builder: Builder, op: str, x: Tensor, axes: Sequence[int]) -> Tensor:
     """Combine with `add`, `maximum` or `minimum`. The reduced axes stay, with size 1."""
-    shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
+    shape = _reduced_shape(x, axes)
     if not x.size:
         return Tensor(shape, Apply(x.dtype, _identity(op, x.dtype)))
     if shape == x.shape:
@@ -28,6 +28,10 @@ def reduce(builder: Builder, op: str, x: Tensor, axes: Sequence[int]) -> Tensor:
     reduced, kept = ([axis for axis in order if (axis in axes) == wanted] for wanted in (True, False))
     result = _reduce(builder, op, widen(x), kept, reduced, order[-1] in axes, x.dtype)
     return result.take_axes(shape, [kept.index(axis) if axis in kept else None for axis in range(len(shape))])
+
+
+def _reduced_shape(x: Tensor, axes: Sequence[int]) -> Shape:
+    return tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
 
 
 def _reduce(
@@ -99,7 +103,16 @@ def mean(builder: Builder, x: Tensor, axes: Sequence[int], ddof: float = 0) -> T
 
 
 def deviations(builder: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
-    return binary("subtract", x, mean(builder, x, axes).broadcast(x.shape))
+    """Return `x` less its mean along the axes.
+
+    The values are measured from the first of them. The mean's rounding error is then small beside their spread,
+    however far they are from zero, and equal values deviate by exactly nothing.
+    """
+    if not x.size:
+        return x
+    first = Tensor(_reduced_shape(x, axes), x.node)
+    shifted = binary("subtract", x, in_memory(builder, first).broadcast(x.shape))
+    return binary("subtract", shifted, mean(builder, shifted, axes).broadcast(x.shape))
 
 
 def mean_square(builder: Builder, x: Tensor, axes: Sequence[int], ddof: float = 0) -> Tensor:
@@ -110,6 +123,12 @@ def mean_square(builder: Builder, x: Tensor, axes: Sequence[int], ddof: float = 
 def variance(builder: Builder, x: Tensor, axes: Sequence[int], ddof: float) -> Tensor:
     """In two passes: the sum of squares less the square of the sum would cancel."""
     return convert(mean_square(builder, deviations(builder, widen(x), axes), axes, ddof), component(x.dtype))
+
+
+def standard_deviation(builder: Builder, x: Tensor, axes: Sequence[int], ddof: float) -> Tensor:
+    """Take the root before rounding to 16 bits, since the variance may not fit where its root does."""
+    wide = variance(builder, widen(x), axes, ddof)
+    return convert(apply(wide.dtype, "sqrt(a)", wide), component(x.dtype))
 
 
 def first_extreme(builder: Builder, op: str, x: Tensor, axes: Sequence[int]) -> Tensor:
