@@ -6,6 +6,7 @@ from typing import Any
 import cupy
 import cupyx
 import numpy as np
+from cupy_backends.cuda.libs import nvrtc
 
 from gpujobs.core.errors import RunFailed
 from gpujobs.core.graph import TensorType
@@ -13,6 +14,17 @@ from gpujobs_kernels.instructions import LibraryCall
 from gpujobs_workers.runtime.library import LIBRARY
 
 _FFT_PLAN_BYTES = 256 << 20
+
+_compile_program = nvrtc.compileProgram
+
+
+def _compile_keeping_subnormals(program: int, options: Sequence[str]) -> None:
+    _compile_program(program, [option for option in options if option != "-ftz=true"])
+
+
+# CuPy compiles all of its kernels to flush float32 subnormals to zero, and has no setting for that. Its cache of
+# kernels is in the worker's own home folder, so no other program's kernels are mixed with these.
+nvrtc.compileProgram = _compile_keeping_subnormals
 
 
 def call(instruction: LibraryCall, addresses: Sequence[int]) -> None:
