@@ -12,12 +12,13 @@ from typing import Literal, NamedTuple
 import numpy as np
 import psutil
 
-from gpujobs.core.dtypes import ITEMSIZE, Array, widened
+from gpujobs.core.dtypes import Array
 from gpujobs.core.errors import Error
 from gpujobs.core.graph import Graph, ModelStep, OpStep, RepeatStep, Step, TensorType, TimedStep, reads, writes
 from gpujobs_workers.devices.spec import DeviceSpec
 from gpujobs_workers.runtime.context import RunContext
 from gpujobs_workers.runtime.engine import Engine, Routine
+from gpujobs_workers.runtime.op_memory import op_bytes
 
 _VIEW_OPS = frozenset({"transpose", "slice"})
 _WORTH_CHECKING_BYTES = 64 << 20
@@ -164,11 +165,7 @@ def _stage(graph: Graph, steps: Sequence[Step], needed: Set[int]) -> tuple[list[
 
 
 def _working_bytes(graph: Graph, step: Step) -> int:
-    """Its results, and its inputs, which may be copied in full to be converted, even if they are broadcasts."""
+    """The memory that a step takes while it runs, its results included."""
     if not isinstance(step, OpStep):
         return sum(graph.types[value].nbytes for value in reads(step) | writes(step))
-    if step.op in _VIEW_OPS:
-        return 0
-    inputs = dict(zip(step.inputs, step.dtypes, strict=True))
-    copies = sum(graph.types[value].size * ITEMSIZE[widened(dtype)] for value, dtype in inputs.items())
-    return copies + sum(graph.types[value].nbytes for value in step.outputs)
+    return 0 if step.op in _VIEW_OPS else op_bytes(graph, step)

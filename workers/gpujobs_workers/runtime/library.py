@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from gpujobs.core.graph import TensorType
 
 
@@ -12,10 +14,11 @@ def _transform(name: str, xp: Any, result: TensorType, x: Any, **params: Any) ->
 
 
 def _solve(xp: Any, result: TensorType, a: Any, b: Any) -> Any:
-    # CuPy does not broadcast, and whether b is a vector is settled here rather than guessed there.
-    b = b[:, None] if b.ndim == 1 else b
-    batch = xp.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    return xp.linalg.solve(*(xp.broadcast_to(x, batch + x.shape[-2:]) for x in (a, b))).reshape(result.shape)
+    b = b[:, None] if b.ndim == 1 else b  # Whether b is a vector is settled here rather than guessed by the library.
+    if xp is not np:  # CuPy does not broadcast. NumPy does, and would copy a broadcast in full to convert it.
+        batch = xp.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        a, b = (xp.broadcast_to(x, batch + x.shape[-2:]) for x in (a, b))
+    return xp.linalg.solve(a, b).reshape(result.shape)
 
 
 LIBRARY: dict[str, Callable[..., Any]] = {

@@ -1,5 +1,6 @@
 """NumPy itself: the backend that is always there."""
 
+import functools
 from collections.abc import Sequence
 from importlib.util import find_spec
 from typing import Any
@@ -11,13 +12,14 @@ from gpujobs.core.elementwise import ELEMENTWISE
 from gpujobs.core.errors import RunFailed
 from gpujobs.core.graph import OpStep, TensorType
 from gpujobs_workers.backends.numpy import ops
+from gpujobs_workers.backends.numpy.blocks import map_blocks
 from gpujobs_workers.devices.spec import DeviceSpec
 from gpujobs_workers.runtime.context import RunContext
 from gpujobs_workers.runtime.host import HostEngine, host_device
 
 
 def discover() -> list[DeviceSpec]:
-    names = {*ELEMENTWISE, *ops.EXACT, *ops.WIDENED, *ops.RANDOM, "matmul", "repeat"}
+    names = {*ELEMENTWISE, *ops.EXACT, *ops.WIDENED, *ops.BLOCKWISE, *ops.RANDOM, "matmul", "repeat"}
     if all(map(find_spec, ("onnx", "onnxruntime"))):
         return [host_device("numpy", f"NumPy {np.__version__}", {*names, "onnx"}, NUMPY)]
     return [host_device("numpy", f"NumPy {np.__version__}", names, NUMPY, no_models="install the extra onnx")]
@@ -42,12 +44,26 @@ class NumpyEngine(HostEngine):
         if step.op in ops.RANDOM:
             params = dict(step.params)
             return ops.RANDOM[step.op](np.random.default_rng(job.entropy(params.pop("seed"))), result, **params)
-        wide = [each.astype(widened(name), copy=False) for each, name in zip(inputs, step.dtypes, strict=True)]
-        if step.op in ops.WIDENED:
-            return ops.WIDENED[step.op](result, *wide, **step.params)
-        function: Any = np.matmul if step.op == "matmul" else ELEMENTWISE[step.op].numpy
-        is_direct = isinstance(function, np.ufunc) and widened(result.dtype) == result.dtype
-        return function(*wide, out=out) if is_direct else function(*wide)
+        if step.op in ELEMENTWISE or step.op in ops.BLOCKWISE:
+            return _elementwise(step, inputs, result, out)
+        wide = [array.astype(widened(name), copy=False) for array, name in zip(inputs, step.dtypes, strict=True)]
+        if step.op == "matmul":
+            a, b = wide
+            return np.matmul(a, b, out=out) if out is not None and out.dtype == a.dtype else a @ b
+        return ops.WIDENED[step.op](result, *wide, **step.params)
+
+
+def _elementwise(step: OpStep, inputs: list[Array], result: TensorType, out: Array | None) -> Any:
+    """A ufunc needs no temporaries, unless it has 16-bit floats to widen. Anything else is done in blocks."""
+    if step.op in ops.BLOCKWISE:
+        function: Any = functools.partial(ops.BLOCKWISE[step.op], **step.params)
+    else:
+        function = ELEMENTWISE[step.op].numpy
+    if isinstance(function, np.ufunc) and all(widened(dtype) == dtype for dtype in step.dtypes):
+        return function(*inputs, out=out)
+    return map_blocks(
+        function, inputs, step.dtypes, np.empty(result.shape, NUMPY[result.dtype]) if out is None else out
+    )
 
 
 open_engine = NumpyEngine

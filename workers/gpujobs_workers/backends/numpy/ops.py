@@ -9,6 +9,8 @@ import numpy as np
 
 from gpujobs.core.dtypes import KIND, NUMPY, Array, widened
 from gpujobs.core.graph import TensorType
+from gpujobs_workers.backends.numpy.blocks import fill, read_blocks
+from gpujobs_workers.backends.numpy.top_k import top_k
 from gpujobs_workers.runtime.library import LIBRARY
 
 Function = Callable[..., Any]
@@ -21,15 +23,23 @@ def _full(result: TensorType, value: bytes) -> Array:
 def _arange(result: TensorType, first_two: bytes) -> Array:
     dtype = "uint8" if result.dtype == "bool" else widened(result.dtype)
     first, second = np.frombuffer(first_two, NUMPY[result.dtype]).astype(dtype)
-    values: Array = first + np.arange(result.size).astype(dtype) * (second - first)
-    return values
+    return fill(result, lambda block: first + np.arange(block.start, block.stop).astype(dtype) * (second - first))
 
 
-def _round(_: TensorType, x: Array, decimals: int) -> Any:
-    if x.dtype != NUMPY["bfloat16"] or not decimals:
+def _round(x: Array, decimals: int) -> Any:
+    if x.dtype.kind == "c":
+        rounded = np.empty_like(x)
+        rounded.real = _round(x.real, decimals)
+        rounded.imag = _round(x.imag, decimals)
+        return rounded
+    if x.dtype.kind != "f" or not decimals:
         return np.round(x, decimals)
     scale = x.dtype.type(10.0 ** abs(decimals))
-    return np.rint(x * scale) / scale if decimals > 0 else np.rint(x / scale) * scale
+    if decimals > 0:  # A value that overflows when it is scaled has no such decimals.
+        scaled = x * scale
+        return np.where(np.isfinite(scaled), np.rint(scaled) / scale, x)
+    whole = np.rint(x / scale)  # The scale itself may have overflowed.
+    return np.where(np.isfinite(x), np.where(whole == 0, whole, whole * scale), x)
 
 
 def _slice(result: TensorType, x: Array, picks: Sequence[tuple[int, int | None]]) -> Array:
@@ -42,16 +52,49 @@ def _take(result: TensorType, x: Array, indices: Array, shape: Sequence[int], ax
     return np.take(x.reshape(shape), indices, axis) if result.size else np.empty(result.shape, x.dtype)
 
 
-def _clip(_: TensorType, x: Array, *bounds: Array, limits: Sequence[str]) -> Array:
+def _clip(x: Array, *bounds: Array, limits: Sequence[str]) -> Array:
     for name, bound in zip(limits, bounds, strict=True):
         x = getattr(np, name)(x, bound)
     return x
 
 
-def _gelu(_: TensorType, x: Array, approximate: str) -> Any:
-    if approximate == "tanh":
-        return x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
-    return x / 2 * np.fromiter(map(math.erfc, (x * -math.sqrt(0.5)).flat), x.dtype, x.size).reshape(x.shape)
+def _gelu(x: Array, approximate: str) -> Any:
+    x = np.maximum(x, -40)  # The result is zero from there down, and -inf would be multiplied by zero.
+    if approximate == "tanh":  # (1 + tanh(u)) / 2 is written as sigmoid(2u), which does not cancel.
+        return x / (1 + np.exp(-2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+    return x / 2 * np.fromiter(map(math.erfc, (x * -math.sqrt(0.5)).tolist()), x.dtype, x.size)
+
+
+def _sum(x: Array, axes: tuple[int, ...]) -> Array:
+    """Floats add in double precision: across rows NumPy adds them one by one, and a float32 sum would stall."""
+    dtype = np.result_type(x.dtype, np.float64) if x.dtype.kind in "fc" else x.dtype
+    return np.asarray(x.sum(axes, dtype, keepdims=True))
+
+
+def _mean(x: Array, axes: tuple[int, ...], ddof: float = 0) -> Array:
+    total = _sum(x, axes)
+    total /= max(math.prod(x.shape[axis] for axis in axes) - ddof, 0)
+    return total.astype(x.dtype, copy=False)
+
+
+def _deviations(x: Array, axes: tuple[int, ...]) -> Array:
+    """Return `x` less its mean. The values are measured from the first, so equal ones deviate by exactly nothing."""
+    first = x[*(slice(1 if axis in axes else None) for axis in range(x.ndim)), ...]
+    shifted = np.asarray(x - first)
+    shifted -= _mean(shifted, axes)
+    return shifted
+
+
+def _variance(x: Array, axes: tuple[int, ...], ddof: float) -> Array:
+    deviations = _deviations(x, axes)
+    squares = np.square(deviations.real, out=deviations.real)
+    if x.dtype.kind == "c":
+        squares += np.square(deviations.imag, out=deviations.imag)
+    return _mean(squares, axes, ddof)
+
+
+def _standard_deviation(x: Array, axes: tuple[int, ...], ddof: float) -> Any:
+    return np.sqrt(_variance(x, axes, ddof))
 
 
 def _reduction(function: Function) -> Function:
@@ -62,42 +105,34 @@ def _position(function: Function) -> Function:
     return lambda result, x, axes: function(x, axes[0] if len(axes) == 1 else None).reshape(result.shape)
 
 
-def _top_k(_: TensorType, x: Array, k: int, axis: int, largest: bool) -> tuple[Array, Array]:
-    """Every value at least as good as the k-th is a finalist, and only those are sorted."""
-    rows = np.moveaxis(x, axis, -1)
-    count = math.prod(rows.shape[:-1])
-    indices = np.empty((count, k), np.int64)
-    if indices.size:
-        flat = rows.reshape(count, -1)
-        place = flat.shape[1] - k if largest else k - 1
-        bar = np.partition(flat, place)[:, [place]]
-        is_nan, is_bar_nan = flat != flat, bar != bar
-        row, column = np.nonzero((flat >= bar) | is_nan if largest else (flat <= bar) | is_bar_nan)
-        # The largest are found by sorting upwards with the indices reversed, and then reading backwards.
-        sign = -1 if largest else 1
-        ordered = column[np.lexsort((sign * column, flat[row, column], sign * row))][::sign]
-        indices = ordered[np.searchsorted(row, np.arange(count))[:, None] + np.arange(k)]
-    indices = np.moveaxis(indices.reshape(*rows.shape[:-1], k), -1, axis)
-    return np.take_along_axis(x, indices, axis), indices
-
-
 def _softmax(result: TensorType, x: Array, axis: int) -> Any:
     x = np.atleast_1d(x)
-    raised = np.exp(x - x.max(axis, keepdims=True, initial=-math.inf))
-    return (raised / raised.sum(axis, keepdims=True)).reshape(result.shape)
+    raised = x - x.max(axis, keepdims=True, initial=-math.inf)
+    np.exp(raised, out=raised)
+    raised /= _sum(raised, (axis,)).astype(x.dtype, copy=False)
+    return raised.reshape(result.shape)
 
 
 def _layer_norm(_: TensorType, x: Array, *given: Array, eps: float, has_weight: bool, has_bias: bool) -> Any:
-    normal = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + eps)
-    scaled = normal * given[0] if has_weight else normal
-    return scaled + given[-1] if has_bias else scaled
+    last = (x.ndim - 1,)
+    normal = _deviations(x, last)
+    normal /= np.sqrt(_mean(np.square(normal), last) + eps)
+    if has_weight:
+        normal *= given[0]
+    if has_bias:
+        normal += given[-1]
+    return normal
 
 
 def _batch_norm(_: TensorType, x: Array, *channels: Array, axis: int, eps: float) -> Any:
     weight, bias, mean, variance = (
-        (each.reshape(-1, *[1] * (x.ndim - axis - 1)) for each in channels) if x.size else [x] * 4
+        (channel.reshape(-1, *[1] * (x.ndim - axis - 1)) for channel in channels) if x.size else [x] * 4
     )
-    return (x - mean) * (weight / np.sqrt(variance + eps)) + bias
+    scale = weight / np.sqrt(variance + eps)
+    normal = x - mean
+    normal *= scale
+    normal += bias
+    return normal
 
 
 def _einsum(result: TensorType, *operands: Array, terms: Sequence[Sequence[int]], output: Sequence[int]) -> Any:
@@ -108,24 +143,49 @@ def _einsum(result: TensorType, *operands: Array, terms: Sequence[Sequence[int]]
 def _compare(
     _: TensorType, actual: Array, expected: Array, real: str, rtol: float, atol: float | None
 ) -> tuple[Array, ...]:
-    actual, expected = actual.reshape(-1), np.broadcast_to(expected, actual.shape).reshape(-1)
+    if atol is None:
+        shares = ((_magnitudes(block, real) / actual.size).sum() for _, block in read_blocks(actual, expected))
+        atol = rtol * sum(map(float, shares))
+    count = start = 0
+    first = -1
+    largest_error = NUMPY[real].type(0)
+    for actual_block, expected_block in read_blocks(actual, expected):
+        errors = _errors(actual_block, expected_block, real)
+        is_wrong = ~(np.isfinite(errors) & (errors <= atol + rtol * _magnitudes(expected_block, real)))
+        if not count and is_wrong.any():
+            first = start + int(is_wrong.argmax())
+        count += int(np.count_nonzero(is_wrong))
+        largest_error = np.maximum(largest_error, errors.max())
+        start += errors.size
+    return tuple(map(np.asarray, (not count, count, largest_error, first)))
+
+
+def _errors(actual: Array, expected: Array, real: str) -> Any:
     if actual.dtype.kind in "fc":
         is_same = (actual == expected) | (np.isnan(actual) & np.isnan(expected))
-        error, size = np.where(is_same, 0, abs(actual - expected)), np.nan_to_num(abs(expected), posinf=0)
-    else:  # Unsigned, so that the difference is exact.
-        larger, smaller = (each(actual, expected).astype(np.uint64) for each in (np.maximum, np.minimum))
-        error, size = (larger - smaller).astype(real), abs(expected.astype(real))
-    slack = rtol * (size / max(size.size, 1)).sum() if atol is None else atol
-    is_wrong = ~(np.isfinite(error) & (error <= slack + rtol * size))
-    count = np.count_nonzero(is_wrong)
-    return tuple(map(np.asarray, (not count, count, error.max(initial=0), is_wrong.argmax() if count else -1)))
+        return np.where(is_same, 0, abs(actual - expected))
+    # The difference of two integers is exact if it is unsigned.
+    larger, smaller = (choose(actual, expected).astype(np.uint64) for choose in (np.maximum, np.minimum))
+    return (larger - smaller).astype(real)
+
+
+def _magnitudes(x: Array, real: str) -> Any:
+    """Non-finite values count as zero, so that they loosen no tolerance."""
+    return np.nan_to_num(abs(x), posinf=0) if x.dtype.kind in "fc" else abs(x.astype(real))
 
 
 def _random_uniform(
     random: np.random.Generator, result: TensorType, low: float, high: float, least: float, most: float
-) -> Any:
-    fraction = random.random(result.shape)
-    return np.clip(low * (1 - fraction) + high * fraction, least, most)
+) -> Array:
+    def draw(block: slice) -> Any:
+        fraction = random.random(block.stop - block.start)
+        return np.clip(low * (1 - fraction) + high * fraction, least, most)
+
+    return fill(result, draw)
+
+
+def _random_normal(random: np.random.Generator, result: TensorType, loc: float, scale: float) -> Array:
+    return fill(result, lambda block: random.normal(loc, scale, block.stop - block.start))
 
 
 EXACT: dict[str, Function] = {
@@ -133,7 +193,6 @@ EXACT: dict[str, Function] = {
     "arange": _arange,
     "where": lambda _, *inputs: np.where(*inputs),
     "astype": lambda result, x: x.real if KIND[result.dtype] not in "bc" else x,
-    "round": _round,
     "reshape": lambda result, x: x.reshape(result.shape),
     "transpose": lambda _, x, axes: x.transpose(axes),
     "slice": _slice,
@@ -143,12 +202,14 @@ EXACT: dict[str, Function] = {
 """These take 16-bit floats as they are."""
 
 WIDENED: dict[str, Function] = {
-    **{name: _reduction(getattr(np, name)) for name in ("sum", "mean", "var", "std", "max", "min", "any", "all")},
+    **{name: _reduction(getattr(np, name)) for name in ("max", "min", "any", "all")},
     **{name: _position(getattr(np, name)) for name in ("argmax", "argmin")},
     **{name: functools.partial(function, np) for name, function in LIBRARY.items()},
-    "clip": _clip,
-    "gelu": _gelu,
-    "top_k": _top_k,
+    "sum": _reduction(_sum),
+    "mean": _reduction(_mean),
+    "var": _reduction(_variance),
+    "std": _reduction(_standard_deviation),
+    "top_k": top_k,
     "softmax": _softmax,
     "layer_norm": _layer_norm,
     "batch_norm": _batch_norm,
@@ -157,7 +218,10 @@ WIDENED: dict[str, Function] = {
 }
 """These get float32 for 16-bit floats, on which NumPy is slow, or rounds at every term, or has nothing."""
 
+BLOCKWISE: dict[str, Function] = {"clip": _clip, "gelu": _gelu, "round": _round}
+"""These are elementwise. They get flat blocks of their inputs, widened likewise, and not their result's type."""
+
 RANDOM: dict[str, Callable[..., Array]] = {
     "random_uniform": _random_uniform,
-    "random_normal": lambda random, result, loc, scale: random.normal(loc, scale, result.shape),
+    "random_normal": _random_normal,
 }
