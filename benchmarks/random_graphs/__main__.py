@@ -1,0 +1,3 @@
+from benchmarks.random_graphs.runner import main
+
+main()
