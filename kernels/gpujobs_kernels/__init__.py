@@ -1,4 +1,4 @@
-"""How ops are computed on CUDA and OpenCL devices: a graph goes in, and a schedule of launches comes out.
+"""This package turns a graph into a schedule of kernel launches for a CUDA or OpenCL device.
 
-Nothing here touches a driver.
+It touches no driver.
 """

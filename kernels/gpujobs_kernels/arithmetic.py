@@ -1,4 +1,4 @@
-"""Building expressions. Nothing here emits anything."""
+"""These functions build expressions. None of them emits an instruction."""
 
 import numpy as np
 
@@ -9,27 +9,27 @@ from gpujobs_kernels.ir import Apply, Number, Tensor, View
 
 FROM_BITS = {"float32": "as_float((uint){})", "float64": "as_double({})"}
 
-# C leaves it undefined what a float that does not fit becomes. These give what NumPy gives on x86.
+# C does not define the conversion of a float that does not fit an integer type. These formulas match NumPy on x86.
 _TO_INT32 = "(a > -2147483649.0f && a < 2147483648.0f ? (int)a : -2147483647 - 1)"
 _TO_INT64 = "(fabs(a) < 0x1p63f ? (long)a : -0x7fffffffffffffffL - 1)"
 _FROM_FLOAT = {"int64": _TO_INT64, "uint32": _TO_INT64, "uint64": f"a >= 0x1p63f ? (ulong)a : (ulong){_TO_INT64}"}
 
 
 def apply(dtype: str, formula: str, *operands: Tensor) -> Tensor:
-    """The operands have one shape, or are scalars."""
+    """Apply a C formula to operands that all have the same shape or are scalars."""
     shape = max((operand.shape for operand in operands), key=len)
     return Tensor(shape, Apply(dtype, formula, tuple(operand.broadcast(shape).node for operand in operands)))
 
 
 def binary(op: str, a: Tensor, b: Tensor | float) -> Tensor:
-    """An op from the elementwise table whose result has its operands' dtype."""
+    """Apply an op from the elementwise table. The op's result must have the dtype of its operands."""
     formula = ELEMENTWISE[op].formula(KIND[a.dtype])
     assert formula is not None
     return apply(a.dtype, formula, a, b if isinstance(b, Tensor) else constant(a.dtype, b))
 
 
 def bits(dtype: str, value: object) -> int:
-    """A real value, as the 64-bit parameter that carries it."""
+    """Encode a real value as the 64-bit kernel parameter that carries it."""
     with np.errstate(over="ignore"):
         scalar = np.array(value, NUMPY[dtype]).astype(widened(dtype))
     return int((scalar.view(f"i{scalar.itemsize}") if KIND[dtype] == "f" else scalar).astype(np.int64))
@@ -48,7 +48,7 @@ def zeros(dtype: str, shape: Shape) -> Tensor:
 
 
 def positions(shape: Shape) -> Tensor:
-    """Each element's index in C order."""
+    """Return a tensor in which each element is its own index in C order."""
     return Tensor(shape, View("int64", None, c_strides(shape)))
 
 

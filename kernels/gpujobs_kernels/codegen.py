@@ -1,6 +1,7 @@
-"""C for CUDA and OpenCL alike. An expression becomes the function `evaluate`, which the templates in sources/ call.
+"""This module writes C that compiles as both CUDA and OpenCL.
 
-Sizes, strides and offsets are parameters, so the source, and with it the compiled kernel, serves every size.
+An expression becomes the function `evaluate`, which the templates in sources/ call. Sizes, strides and offsets are
+kernel parameters, so one compiled kernel serves every size.
 """
 
 import functools
@@ -28,7 +29,7 @@ def read_source(name: str) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def _joined(*parts: str) -> str:
-    """Equal kernels share one string, and with it its memory and its hash."""
+    """Join the parts of a source. The cache lets equal kernels share one string, which is stored and hashed once."""
     return "\n".join(parts)
 
 
@@ -38,14 +39,15 @@ def assemble(target: Target, macros: Mapping[str, object], *parts: str) -> str:
 
 
 def wrapping_type(dtype: str) -> str:
-    """An unsigned type for arithmetic on integers: signed overflow is undefined, and narrow types promote to signed."""
+    """Return an unsigned type for integer arithmetic. Signed overflow is undefined, and narrow types promote to int."""
     return "ulong" if ITEMSIZE[dtype] == 8 else "uint"
 
 
 class Evaluator:
-    """A tensor seen as `rows` of `columns`, with the code that computes any run of lanes in a row.
+    """An evaluator treats a tensor as `rows` by `columns`, and writes the code that computes neighbours in a row.
 
-    A row never spans an axis in `apart`. `width` is the most lanes; by default, as many results as fill one access.
+    A thread computes up to `width` neighbours, which are its lanes. By default they fill one memory access. An axis in
+    `apart` is never merged with the axis before it.
     """
 
     def __init__(self, tensor: Tensor, apart: Sequence[int] = (), width: int | None = None) -> None:
@@ -60,7 +62,7 @@ class Evaluator:
         widths = [WIDEST_ACCESS_BYTES // ITEMSIZE[view.dtype] for view in streamed]
         self.width = min([width or WIDEST_ACCESS_BYTES // ITEMSIZE[self.dtype], *widths])
         self.aligned = all(n % self.width == 0 for view in streamed for n in (view.offset, *self._strides[view][:-1]))
-        """Whether every full run of lanes can be read in one access."""
+        """This is true if every full run of lanes can be read in one access."""
 
         self._buffers: dict[str, tuple[str, int]] = {}
         self._numbers: dict[str, int | Draw] = {f"size{axis}": size for axis, size in enumerate(self._shape)}
@@ -76,7 +78,7 @@ class Evaluator:
         self.numbers = tuple(self._numbers.values())
 
     def source(self, target: Target, *parts: str, **macros: object) -> str:
-        """`parts` are the template and whatever it needs besides `evaluate`."""
+        """Return a kernel's whole source. `parts` are the template and whatever it needs besides `evaluate`."""
         parameters = {name: f"__global const s_{dtype}* restrict" for name, (dtype, _) in self._buffers.items()}
         parameters |= dict.fromkeys(self._numbers, "long")
         macros.setdefault("THREADS", target.threads)
@@ -134,14 +136,14 @@ class Evaluator:
 
 
 def define(name: str, node: Apply) -> str:
-    """A node's formula as a function."""
+    """Write a node's formula as a C function."""
     parameters = [f"t_{each.dtype} {letter}" for letter, each in zip("abcde", node.arguments, strict=False)]
     if node.table is not None:
         parameters.append(f"__global const s_{node.dtype}* table")
     operand = node.arguments[-1].dtype if node.arguments else node.dtype
     result = f"(t_{node.dtype})({node.formula})"
     if widened(node.dtype) != node.dtype:
-        # Rounding every result, as NumPy does, makes the same values overflow whether or not steps are fused.
+        # A 16-bit result is rounded even if it is never stored, so that fusion does not change its value.
         result = f"decode_{node.dtype}(encode_{node.dtype}({result}))"
     types = f"typedef t_{operand} T; typedef {wrapping_type(operand)} U;"
     return f"INLINE t_{node.dtype} {name}({', '.join(parameters) or 'void'}) {{ {types} return {result}; }}"

@@ -1,4 +1,4 @@
-"""Which values never touch memory: those whose every use is fused into one and the same step."""
+"""This module decides which values are never stored. A value is fused if all of its uses end up in one kernel."""
 
 from collections.abc import Iterable, Sequence
 
@@ -9,7 +9,10 @@ _MEMORY = -1
 
 
 def fused_values(graph: Graph) -> set[int]:
-    """One pass backwards, which gives each value a home: the kernel that uses it, named by its result, or memory."""
+    """Return the values that are not stored.
+
+    One backward pass gives each value a home. That is memory, or the kernel that uses it, which is named by its result.
+    """
     homes = dict.fromkeys([*graph.outputs, *graph.kept], _MEMORY)
     fused: set[int] = set()
 
@@ -20,7 +23,7 @@ def fused_values(graph: Graph) -> set[int]:
     def visit(steps: Sequence[Step]) -> None:
         for step in reversed(steps):
             if isinstance(step, OpStep):
-                # A made tensor is stored, so that one that cannot fit is refused as NumPy would, not summed for hours.
+                # A created tensor is always stored. One that cannot fit is then refused, and not summed for hours.
                 if step.op not in CREATING:
                     fused.update(value for value in step.outputs if homes.get(value) != _MEMORY)
                 result = step.outputs[0]

@@ -1,4 +1,4 @@
-"""What a device can be told to do. Buffers are numbered slots."""
+"""These are the instructions that a device carries out. They name buffers by numbered slots."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -20,7 +20,7 @@ class Upload(Instruction):
 
 @dataclass(frozen=True, slots=True)
 class Attach(Instruction):
-    """Make a stored array the slot's buffer, which is never written."""
+    """Use a stored array as the slot's buffer. That buffer is never written."""
 
     array: int
 
@@ -28,23 +28,23 @@ class Attach(Instruction):
 @dataclass(frozen=True, slots=True)
 class Download(Instruction):
     position: int
-    """Among the job's outputs."""
+    """This is the buffer's position among the job's outputs."""
 
 
 @dataclass(frozen=True, slots=True)
 class Launch(Instruction):
-    """A generated kernel called `run`, whose parameters are the buffers and then 64-bit integers."""
+    """Launch a generated kernel called `run`. Its parameters are the buffers, followed by 64-bit integers."""
 
     numbers: tuple[Any, ...]
     source: str
     groups: int
     threads: int
     is_random: bool
-    """Whether one of the numbers is a `Draw`."""
+    """This is true if one of the numbers is a `Draw`."""
 
 
 class Matrices(NamedTuple):
-    """Where a batch of matrices lies in its buffer, in elements."""
+    """These numbers locate a batch of matrices in its buffer. They count elements."""
 
     offset: int
     batch_step: int
@@ -54,7 +54,7 @@ class Matrices(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Gemm(Instruction):
-    """`c = a @ b` by the device's BLAS, for slots c, a and b. Each operand has a unit step, and `c` is in C order."""
+    """Compute `c = a @ b` with BLAS. The slots are c, a and b. Each operand has a unit step, and `c` is in C order."""
 
     dtype: str
     a: Matrices
@@ -68,7 +68,7 @@ class Gemm(Instruction):
 
 @dataclass(frozen=True, slots=True)
 class LibraryCall(Instruction):
-    """An op that the device's array library computes, into the first slot. All the tensors are in C order."""
+    """Compute an op into the first slot with the device's array library. All the tensors are in C order."""
 
     types: tuple[TensorType, ...]
     op: str
@@ -85,7 +85,7 @@ class Refuse(Instruction):
 
 
 class Passed(NamedTuple):
-    """An argument that is a buffer. The launch itself fills the `guarded` slot, from the `source` or with zeros."""
+    """This is a buffer that a user's kernel takes. The launch fills the `guarded` slot from `source`, or with zeros."""
 
     position: int
     type: TensorType
@@ -113,7 +113,7 @@ class Infer(Instruction):
 
 @dataclass(frozen=True, slots=True)
 class Keep(Instruction):
-    """The job has succeeded, and this buffer stays on the device."""
+    """Leave this buffer on the device once the job has succeeded."""
 
     position: int
 
@@ -126,14 +126,14 @@ class Block(Instruction):
 
 @dataclass(frozen=True, slots=True)
 class Loop(Block):
-    """Between passes, each pair of slots swaps buffers: what one pass made is the next one's state."""
+    """Run the block `count` times. Between passes each pair of slots swaps buffers, which carries the state on."""
 
     count: int
 
 
 @dataclass(frozen=True, slots=True)
 class Timed(Block):
-    """Run again and again. The clock covers it all, or only the user's kernel that is marked as timed."""
+    """Run the block repeatedly and time it. If a user's kernel is marked as timed, the clock covers only that."""
 
     step: int
     count: int
@@ -143,6 +143,6 @@ class Timed(Block):
 
 class Stage(NamedTuple):
     allocate: list[tuple[int, int]]
-    """Slots with their sizes in bytes."""
+    """These slots are allocated before the instruction. Each comes with its size in bytes."""
     instruction: Instruction
     free: list[int]

@@ -1,4 +1,4 @@
-"""Tensors that have not been computed yet: trees of elementwise work over strided views of device memory."""
+"""A tensor here has not been computed yet. It is a tree of elementwise formulas over strided views of device memory."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,7 +10,7 @@ from gpujobs.core.dtypes import Shape
 
 @dataclass(frozen=True, slots=True)
 class View:
-    """Elements of the buffer in `slot`. With no slot, the value is the element's position itself."""
+    """A view reads elements of the buffer in `slot`. With no slot, each element's value is its own position."""
 
     dtype: str
     slot: int | None
@@ -26,7 +26,7 @@ class Draw(NamedTuple):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Number:
-    """64 bits that the kernel takes as a parameter, so that another value does not mean another kernel."""
+    """A number is a 64-bit kernel parameter, so a new value does not need a new kernel."""
 
     value: int | Draw
     dtype: str = "int64"
@@ -34,7 +34,7 @@ class Number:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Apply:
-    """A formula in C of its arguments, which it calls `a`, `b`, `c`… It may also read the buffer in slot `table`."""
+    """This node applies a C formula to arguments named `a`, `b`, `c`… It may also read the buffer in slot `table`."""
 
     dtype: str
     formula: str
@@ -63,7 +63,7 @@ class Tensor:
         return [node for node in walk(self.node) if isinstance(node, View)]
 
     def restride(self, shape: Shape, change: Callable[[View], View]) -> "Tensor":
-        """Another arrangement of the same elements, made by changing every view under this tensor."""
+        """Rearrange the elements by changing every view under this tensor."""
         changed: dict[Node, Node] = {}
         for node in walk(self.node):
             if isinstance(node, Apply):
@@ -75,7 +75,7 @@ class Tensor:
         return Tensor(shape, changed[self.node])
 
     def take_axes(self, shape: Shape, axes: Sequence[int | None]) -> "Tensor":
-        """A tensor whose i-th axis is this one's `axes[i]`, or, for None, a new axis along which nothing changes."""
+        """Return a tensor whose i-th axis is this one's `axes[i]`. None stands for a new, broadcast axis."""
         return self.restride(
             shape, lambda view: replace(view, strides=tuple(0 if axis is None else view.strides[axis] for axis in axes))
         )
@@ -91,11 +91,11 @@ class Tensor:
         return self.take_axes(shape, [None] * added + kept)
 
     def along(self, shape: Shape, axis: int) -> "Tensor":
-        """This vector, laid along one axis of `shape`."""
+        """Lay this vector along one axis of `shape`, and broadcast it along the others."""
         return self.take_axes(shape, [0 if each == axis else None for each in range(len(shape))])
 
     def try_reshape(self, shape: Shape) -> "Tensor | None":
-        """None if some view cannot be given that shape with strides alone."""
+        """Reshape without copying. Return None if strides alone cannot give some view that shape."""
         strides = {view: _restrided(self.shape, view.strides, shape) for view in self.views}
         if None in strides.values():
             return None
@@ -120,7 +120,7 @@ def _restrided(shape: Shape, strides: Shape, new_shape: Shape) -> Shape | None:
 
 
 def walk(root: Node) -> list[Node]:
-    """Every node once, arguments before their users."""
+    """List every node once, with arguments before the nodes that use them."""
     seen: dict[Node, None] = {}
 
     def visit(node: Node) -> None:
@@ -135,9 +135,9 @@ def walk(root: Node) -> list[Node]:
 
 
 def collapse(shape: Shape, strides: Sequence[Shape], apart: Sequence[int] = ()) -> tuple[Shape, list[Shape]]:
-    """The same walk through memory in the fewest axes, at least one: merge neighbours that every view lets merge.
+    """Describe the same walk through memory in the fewest axes, by merging neighbours wherever every view allows it.
 
-    An axis in `apart` starts a group that merges with nothing before it, and the last group is never left empty.
+    An axis in `apart` starts a group that merges with nothing before it. The last group always has at least one axis.
     """
     sizes: list[int] = []
     steps: list[list[int]] = []

@@ -1,4 +1,4 @@
-"""A graph, step by step, into a schedule."""
+"""This module lowers a graph into a schedule, one step at a time."""
 
 from collections.abc import Sequence
 
@@ -25,12 +25,12 @@ from gpujobs_kernels.ops.dispatch import BROADCASTING, lower_op
 from gpujobs_kernels.schedule import Builder, Schedule, Target
 
 _MOST_NODES, _MOST_OPERANDS = 64, 12
-"""In one kernel. Compilers slow down past these, and parameters run out."""
+"""These limit one kernel's expression. Beyond them, compilers slow down and kernel parameters run out."""
 _WORTH_A_LAUNCH = 1 << 16
 
 
 def lower(graph: Graph, target: Target) -> Schedule:
-    """The graph's outputs are downloaded, and what it keeps stays on the device."""
+    """Return a schedule that downloads the graph's outputs and leaves the values that it keeps on the device."""
     return _Lowering(graph, target).schedule()
 
 
@@ -70,7 +70,7 @@ class _Lowering:
             self._tensors[each.value] = Tensor(tensor.shape, View(tensor.dtype, slot, each.strides, offset))
 
     def _steps(self, steps: Sequence[Step]) -> set[int]:
-        """Returns the slots whose buffers loops swap about."""
+        """Lower the steps, and return the slots whose buffers their loops swap."""
         swapped: set[int] = set()
         for step in steps:
             match step:
@@ -92,7 +92,7 @@ class _Lowering:
         for value, dtype in zip(step.inputs, step.dtypes, strict=True):
             tensor = self._tensors[value]
             if step.op in BROADCASTING and result.size >= max(2 * tensor.size, _WORTH_A_LAUNCH):
-                tensor = in_memory(builder, tensor)  # Or each copy of it would be computed anew.
+                tensor = in_memory(builder, tensor)  # Otherwise it would be computed again for each copy.
             inputs.append(convert(tensor, dtype))
         for value, tensor in zip(step.outputs, lower_op(builder, step, inputs, result), strict=True):
             is_fused = value in self._fused and _has_room(tensor)
@@ -105,7 +105,7 @@ class _Lowering:
                 continue
             tensor, is_result = self._graph.types[value], argument.result is not None
             source = None if argument.source is None else as_buffer(builder, self._tensors[argument.source])
-            is_stored = source is not None and not builder.sizes[source]  # Where it can, it is read in place.
+            is_stored = source is not None and not builder.sizes[source]  # A stored array may be read in place.
             slot = builder.new_slot(
                 None if is_stored and not is_result else region_bytes(builder.target, tensor.nbytes)
             )
@@ -143,7 +143,7 @@ class _Lowering:
         swapped: set[int] = set()
         with self._builder.capture() as body:
             match step.body:
-                case [KernelStep() as kernel]:  # Filling its buffers afresh for each run is not part of its time.
+                case [KernelStep() as kernel]:  # The time leaves out the refilling of the kernel's buffers.
                     self._kernel(kernel, is_timed=True)
                 case _:
                     swapped = self._steps(step.body)
@@ -154,7 +154,7 @@ class _Lowering:
         return swapped
 
     def _own_slots(self, values: Sequence[int], first: int, taken: set[int]) -> list[int]:
-        """For each value, a slot that holds it and nothing else, is numbered from `first` on, and is not taken."""
+        """Give each value a slot that holds nothing else, is numbered `first` or higher, and is not in `taken`."""
         builder, slots = self._builder, []
         for value in values:
             tensor = self._tensors[value]

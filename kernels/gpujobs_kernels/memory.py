@@ -1,4 +1,4 @@
-"""Getting an expression into device memory."""
+"""These functions compute expressions into device memory."""
 
 import math
 
@@ -13,7 +13,7 @@ _WORTH_TILING = 16
 
 
 def allocate(builder: Builder, dtype: str, shape: Shape) -> tuple[Tensor, int]:
-    """A new tensor in C order, and its slot."""
+    """Allocate a tensor in C order, and return it with its slot."""
     slot = builder.new_slot(TensorType(dtype, shape).nbytes)
     return Tensor(shape, View(dtype, slot, c_strides(shape))), slot
 
@@ -35,7 +35,7 @@ def copy(builder: Builder, tensor: Tensor) -> Tensor:
 
 
 def store(builder: Builder, tensor: Tensor, slot: int, start: int = 0, axis: int = 0, gap: int = 0) -> None:
-    """Compute a tensor into a buffer from element `start` on, skipping `gap` after each run of the axes from `axis`."""
+    """Compute a tensor into a buffer at element `start`, leaving `gap` elements after each `shape[axis:]` block."""
     if tensor.size:
         each = Evaluator(tensor, [axis] if gap else [])
         block = math.prod(tensor.shape[axis:]) // each.columns if gap else 1
@@ -61,7 +61,7 @@ def _transpose(builder: Builder, tensor: Tensor, slot: int, *, read_along: int, 
 
 
 def axes_by_stride(tensor: Tensor) -> list[int]:
-    """The axes longer than 1, in the order in which the operands that take the most memory are laid out."""
+    """List the axes longer than 1, from the outermost to the innermost in the layout of the largest operands."""
     axes = [axis for axis, size in enumerate(tensor.shape) if size != 1]
     extents = {
         view: math.prod(tensor.shape[axis] for axis in axes if view.strides[axis])
@@ -82,7 +82,7 @@ def in_memory(builder: Builder, tensor: Tensor) -> Tensor:
 
 
 def locate(builder: Builder, tensor: Tensor) -> tuple[int, View]:
-    """The tensor in memory, with whatever strides: its slot, and its view of that."""
+    """Make sure that the tensor is in memory, with any strides, and return its slot and its view."""
     view = in_memory(builder, tensor).node
     assert isinstance(view, View)
     assert view.slot is not None
@@ -90,7 +90,7 @@ def locate(builder: Builder, tensor: Tensor) -> tuple[int, View]:
 
 
 def is_dense(tensor: Tensor) -> bool:
-    """Whether it lies in C order at the start of a buffer."""
+    """Tell whether the tensor lies in C order at the start of a buffer."""
     node = tensor.node
     if not isinstance(node, View) or node.slot is None:
         return False
@@ -102,7 +102,7 @@ def dense(builder: Builder, tensor: Tensor) -> Tensor:
 
 
 def as_buffer(builder: Builder, tensor: Tensor) -> int:
-    """A slot that starts with the tensor, in C order."""
+    """Return a slot whose buffer starts with the tensor in C order. The tensor is copied if it has to be."""
     return locate(builder, dense(builder, tensor))[0]
 
 

@@ -1,4 +1,4 @@
-"""Collecting instructions into a schedule, in which each buffer lives from its first use to its last."""
+"""This module collects instructions into a schedule, in which each buffer lives from its first use to its last."""
 
 import contextlib
 from collections import Counter
@@ -11,7 +11,7 @@ from gpujobs_kernels.instructions import Block, Instruction, Keep, Launch, Stage
 from gpujobs_kernels.ir import Draw
 
 PART_ALIGNMENT = 512
-"""Of a buffer within a buffer. Kernels count on what cudaMalloc gives, and an OpenCL sub-buffer needs as much."""
+"""A buffer within another is aligned to this. Kernels assume cudaMalloc's alignment, and OpenCL sub-buffers need it."""
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -24,13 +24,13 @@ def power_of_two(at_least: int) -> int:
 
 @dataclass(frozen=True)
 class Target:
-    """What the generated code may assume of a device."""
+    """A target says what the generated code may assume about a device."""
 
     runtime: Runtime
     is_cpu: bool = False
     has_blas: bool = False
     max_threads: int = 1024
-    """In a group."""
+    """A group has at most this many threads."""
     local_bytes: int = 48 * 1024
 
     @property
@@ -41,7 +41,7 @@ class Target:
 class Schedule(NamedTuple):
     stages: list[Stage]
     kept: dict[int, int]
-    """The slots that outlive the job, with their positions among what is kept."""
+    """This maps each slot that outlives the job to its position among the kept values."""
     peak_bytes: int
     largest_bytes: int
 
@@ -51,12 +51,12 @@ class Builder:
         self.target = target
         self.sizes: list[int] = []
         self.guarded: set[int] = set()
-        """The slots that a user's kernel is given. They are not allocated with the others."""
+        """Users' kernels are given these slots, which are not allocated with the others."""
         self.instructions: list[Instruction] = []
 
     def new_slot(self, nbytes: int | None) -> int:
-        """None is for a buffer that exists already."""
-        self.sizes.append(0 if nbytes is None else max(nbytes, 1))  # No driver allocates nothing.
+        """Add a slot of this size. None stands for a buffer that exists already."""
+        self.sizes.append(0 if nbytes is None else max(nbytes, 1))  # Drivers refuse to allocate zero bytes.
         return len(self.sizes) - 1
 
     def emit(self, instruction: Instruction) -> None:
@@ -70,7 +70,7 @@ class Builder:
 
     @contextlib.contextmanager
     def capture(self) -> Iterator[list[Instruction]]:
-        """What is emitted inside goes into the list, for a block."""
+        """Collect the instructions emitted inside the context into a list, which becomes the body of a block."""
         outer, self.instructions = self.instructions, []
         yield self.instructions
         self.instructions = outer
@@ -81,7 +81,7 @@ class Builder:
         return Schedule(stages, kept, peak_bytes, max(self.sizes, default=0))
 
     def _stage(self, instructions: Sequence[Instruction], inherited: Set[int]) -> tuple[list[Stage], int]:
-        """Give every slot but the inherited ones a lifetime. One that a single block uses is left to that block."""
+        """Give a lifetime to every slot that is not inherited. A slot used by only one block is left to it."""
         touched = [_touched(instruction) for instruction in instructions]
         remaining = Counter(slot for slots in touched for slot in slots)
         stages, live = [], set[int]()

@@ -1,4 +1,4 @@
-"""What is launched before a timed run."""
+"""These launches go before a timed run. They flush the cache, and give the host time to queue the run."""
 
 from gpujobs_kernels.codegen import assemble, read_source
 from gpujobs_kernels.instructions import Launch
@@ -9,7 +9,7 @@ _READS_TO_WAIT = 1000
 
 
 def settle(target: Target, cold_cache: bool) -> list[Launch]:
-    """Each takes one buffer, which for a cold cache has `EVICTOR_BYTES`."""
+    """Return the launches. Each takes one buffer, which must have `EVICTOR_BYTES` for a cold cache."""
     threads, words = target.threads, EVICTOR_BYTES // 4
     source = assemble(target, {"THREADS": threads}, read_source("settle.cl"))
     evict = Launch((), (words, words // 8), source, 1024, threads, is_random=False)

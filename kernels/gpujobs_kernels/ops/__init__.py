@@ -1,1 +1,1 @@
-"""The lowering of each family of ops. A function here takes tensors, emits what it must, and returns tensors."""
+"""Each module lowers one family of ops. Its functions take tensors, emit any instructions, and return tensors."""

@@ -1,4 +1,4 @@
-"""`compare`, as a few reductions over one expression."""
+"""`compare` is lowered to a few reductions over one expression."""
 
 from gpujobs.core.dtypes import KIND
 from gpujobs_kernels.arithmetic import apply, binary, constant, convert, positions, widen, zeros

@@ -1,4 +1,4 @@
-"""Tensors from nothing."""
+"""These ops create a tensor and have no inputs."""
 
 import numpy as np
 
@@ -7,7 +7,7 @@ from gpujobs.core.graph import TensorType
 from gpujobs_kernels.arithmetic import apply, binary, constant, convert, positions, widen
 from gpujobs_kernels.ir import Draw, Number, Tensor
 
-# A random fraction has as many bits as the dtype's significand, so it is exact, and below 1.
+# A random fraction has as many bits as the dtype's significand, so it is exact and stays below 1.
 _FRACTION = {
     "float32": "(float)(random_bits(a, {}) >> 40) * 0x1p-24f",
     "float64": "(random_bits(a, {}) >> 11) * 0x1p-53",

@@ -1,4 +1,4 @@
-"""Which lowering each op gets."""
+"""This module chooses each op's lowering."""
 
 from collections.abc import Sequence
 
@@ -19,7 +19,7 @@ from gpujobs_kernels.schedule import Builder
 CREATING = frozenset({"zeros", "ones", "full", "arange", "random_uniform", "random_normal"})
 BROADCASTING = frozenset({*ELEMENTWISE, "where", "clip"})
 PASSING_THROUGH = BROADCASTING | {"astype", "round", "gelu", "batch_norm", "reshape", "transpose", "slice"}
-"""Their results are expressions of their inputs."""
+"""The results of these ops are expressions of their inputs, so they need no kernel of their own."""
 ABSORBING = frozenset(
     {
         "sum",
@@ -37,7 +37,7 @@ ABSORBING = frozenset(
         "concatenate",
     }
 )
-"""Their kernels evaluate their inputs' expressions."""
+"""The kernels of these ops evaluate their inputs' expressions, so those inputs need not be stored."""
 GENERATED_OPS = (
     CREATING | PASSING_THROUGH | ABSORBING | {"matmul", "einsum", "take", "top_k", "compare", "repeat", "kernel"}
 )
@@ -60,7 +60,7 @@ def lower_op(builder: Builder, step: OpStep, inputs: list[Tensor], result: Tenso
 
 
 def _lower(builder: Builder, step: OpStep, inputs: list[Tensor], result: TensorType) -> Tensor | None:
-    """The result's values in C order, in any shape; or None to leave it to the library."""
+    """Return the result's values in C order and in any shape, or None if the op is left to the library."""
     params = step.params
     match step.op, inputs:
         case "zeros" | "ones" | "full", _:
@@ -113,7 +113,7 @@ def _lower(builder: Builder, step: OpStep, inputs: list[Tensor], result: TensorT
                 outside = apply("bool", "a < -b || a >= b", indices, constant("int64", size))
                 _refuse_any(builder, outside, step, f"an index is outside an axis of size {size}")
             return layout.take(builder, x, indices, params["axis"])
-        case "power", _ if params.get("is_scalar"):  # NumPy takes the root then, which differs at -inf and -0.
+        case "power", _ if params.get("is_scalar"):  # NumPy takes a root for 0.5, which differs at -inf and -0.
             return apply(result.dtype, f"b == 0.5f ? sqrt(a) : {ELEMENTWISE['power'].formula('f')}", *inputs)
         case "power", [_, exponent] if params.get("may_be_negative"):
             negative = apply("bool", "a < 0", exponent)

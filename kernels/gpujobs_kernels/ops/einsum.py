@@ -1,4 +1,4 @@
-"""Einstein summation, as diagonals, sums and batched matrix products."""
+"""Einstein summation is lowered to diagonals, sums and batched matrix products."""
 
 import math
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ def einsum(builder: Builder, *operands: Tensor, terms: Sequence[Labels], output:
         }
 
     def arrange(x: Tensor, labels: Labels, wanted: Labels) -> Tensor:
-        """With an axis for each wanted label. Repeated labels become a diagonal, and absent ones a broadcast."""
+        """Give `x` one axis for each wanted label. A repeated label is a diagonal, and an absent one a broadcast."""
         axes = [[i for i, each in enumerate(labels) if each == label and x.shape[i] != 1] for label in wanted]
         return x.restride(
             tuple(sizes[label] for label in wanted),
@@ -61,7 +61,7 @@ def einsum(builder: Builder, *operands: Tensor, terms: Sequence[Labels], output:
 
 
 def _has_partial_results(terms: Sequence[Labels], output: Labels) -> bool:
-    """Whether one sum or product feeds another. A lone matrix product keeps 16-bit operands, which BLAS is fast on."""
+    """Tell whether one sum or product feeds another. If none does, 16-bit operands go to BLAS as they are."""
     if len(terms) == 2:
         return not set(terms[0]) ^ set(terms[1]) <= set(output)
     return len(terms) > 2

@@ -1,4 +1,4 @@
-"""Elementwise ops. Their operands have been converted and broadcast."""
+"""These functions lower the elementwise ops. Their operands have already been converted and broadcast."""
 
 from collections.abc import Sequence
 
@@ -19,7 +19,7 @@ _THREE_WAY = {
 
 
 def from_table(op: str, dtype: str, operands: Sequence[Tensor]) -> Tensor | None:
-    """None if it is left to the device's library."""
+    """Apply an op from the elementwise table. Return None if the op is left to the device's library."""
     if three_way := _THREE_WAY.get((operands[0].dtype, operands[-1].dtype)):
         operands = [apply("int8", three_way, *operands), zeros("int8", ())]
     formula = ELEMENTWISE[op].formula(KIND[operands[0].dtype])
@@ -33,7 +33,7 @@ def clip(x: Tensor, *bounds: Tensor, limits: Sequence[str]) -> Tensor:
 
 
 def gelu(x: Tensor, approximate: str) -> Tensor:
-    """Beyond 40 either way, the result is its limit in every dtype, and not every device's `erfc` is right."""
+    """Beyond ±40 the result is its limit in every dtype. The formulas alone would give NaN at -inf."""
     return apply(x.dtype, f"a < -40 ? (T)-0.0f : a > 40 ? a : {_GELU[approximate]}", x)
 
 

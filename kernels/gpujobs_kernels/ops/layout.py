@@ -1,4 +1,4 @@
-"""Ops that rearrange values. Slicing only changes strides."""
+"""These ops rearrange values. Slicing only changes strides."""
 
 import math
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ def slice_(x: Tensor, shape: Shape, picks: Sequence[tuple[int, int | None]]) -> 
 
 
 def take(builder: Builder, x: Tensor, indices: Tensor, axis: int) -> Tensor:
-    """The indices are inside the axis."""
+    """Gather along an axis. The caller has checked that the indices are inside it."""
     before, after, count = x.shape[:axis], x.shape[axis + 1 :], len(indices.shape)
     shape = (*before, *indices.shape, *after)
     slot, view = locate(builder, x)

@@ -1,4 +1,4 @@
-"""Matrix products: the device's BLAS where it has one for the dtype, and a tiled kernel otherwise."""
+"""A matrix product goes to the device's BLAS if that takes the dtype, and to a tiled kernel otherwise."""
 
 import math
 
@@ -51,7 +51,7 @@ def matmul(builder: Builder, a: Tensor, b: Tensor, shape: Shape, *, tf32: bool) 
 
 
 def _operand(builder: Builder, tensor: Tensor, batch_shape: Shape, blas: bool) -> tuple[int, Matrices]:
-    """An operand as evenly spaced matrices, copied only if it does not lie that way already."""
+    """Locate an operand as evenly spaced matrices. It is copied only if it does not lie that way already."""
     rows, columns = tensor.shape[-2:]
     slot, view = locate(builder, tensor)
     row_step, column_step = view.strides[-2:]

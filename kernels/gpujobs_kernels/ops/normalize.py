@@ -1,4 +1,4 @@
-"""Softmax and layer norm: one pass where a row fits a team's registers, and plain reductions otherwise."""
+"""Softmax and layer norm take one pass if a row fits in a team's registers, and use plain reductions otherwise."""
 
 from gpujobs.core.dtypes import ITEMSIZE, widened
 from gpujobs_kernels.arithmetic import FROM_BITS, apply, binary, bits, convert, widen

@@ -1,4 +1,4 @@
-"""Reductions, with whatever elementwise work feeds them."""
+"""A reduction's kernel also computes the elementwise expression that feeds it."""
 
 import math
 from collections.abc import Sequence
@@ -11,14 +11,14 @@ from gpujobs_kernels.ir import Apply, Tensor
 from gpujobs_kernels.memory import allocate, axes_by_stride, in_memory
 from gpujobs_kernels.schedule import Builder, ceil_div, power_of_two
 
-# Enough threads to keep a device busy. Across columns they are fewer, since each leaves a part to be stored and read.
+# This many threads keep a device busy. A reduction across columns uses fewer, since each stores a partial result.
 _THREADS_ON_CPU, _THREADS_BY_ROWS, _THREADS_BY_COLUMNS = 1 << 12, 1 << 21, 1 << 17
 _SHORTEST_CHAIN, _LONGEST_CHAIN = 8, 1024
-"""How many packs a thread combines by itself. The longest bounds the rounding error."""
+"""These limit how many packs a thread combines by itself. The upper limit bounds the rounding error."""
 
 
 def reduce(builder: Builder, op: str, x: Tensor, axes: Sequence[int]) -> Tensor:
-    """Combine with `add`, `maximum` or `minimum`. The reduced axes stay, with size 1."""
+    """Combine the values along the axes with `add`, `maximum` or `minimum`. The reduced axes stay, with size 1."""
     shape = _reduced_shape(x, axes)
     if not x.size:
         return Tensor(shape, Apply(x.dtype, _identity(op, x.dtype)))
@@ -37,7 +37,7 @@ def _reduced_shape(x: Tensor, axes: Sequence[int]) -> Shape:
 def _reduce(
     builder: Builder, op: str, x: Tensor, kept: list[int], reduced: list[int], by_rows: bool, dtype: str
 ) -> Tensor:
-    """The result has the kept axes, in that order. When they are too few to fill the device, it takes two rounds."""
+    """Reduce to the kept axes, in their order. If the results are too few to fill the device, use two rounds."""
     target, threads = builder.target, builder.target.threads
     first, last = (kept, reduced) if by_rows else (reduced, kept)
     each = Evaluator(x.permute(first + last), [len(first)], width=32 // max(ITEMSIZE[x.dtype], 2))
@@ -82,7 +82,7 @@ def _reduce(
 
 
 def _splits(chain: int, threads: int, enough: int) -> int:
-    """Among how many groups to share a chain of work that so many threads each have."""
+    """Choose how many groups share the work, given that `threads` threads would each combine `chain` packs."""
     if chain <= 8 * _SHORTEST_CHAIN:  # A second round would cost more than it saves.
         return 1
     return max(min(enough // threads, chain // _SHORTEST_CHAIN), ceil_div(chain, _LONGEST_CHAIN))
@@ -121,7 +121,7 @@ def mean_square(builder: Builder, x: Tensor, axes: Sequence[int], ddof: float = 
 
 
 def variance(builder: Builder, x: Tensor, axes: Sequence[int], ddof: float) -> Tensor:
-    """In two passes: the sum of squares less the square of the sum would cancel."""
+    """Compute the variance in two passes, because the sum of squares less the square of the sum would cancel."""
     return convert(mean_square(builder, deviations(builder, widen(x), axes), axes, ddof), component(x.dtype))
 
 
@@ -132,7 +132,10 @@ def standard_deviation(builder: Builder, x: Tensor, axes: Sequence[int], ddof: f
 
 
 def first_extreme(builder: Builder, op: str, x: Tensor, axes: Sequence[int]) -> Tensor:
-    """The lowest index that has the extreme value, or NaN, which is then the extreme."""
+    """Find the lowest index of the extreme value. NaN counts as the extreme.
+
+    Two kernels evaluate `x`, so this relies on an expression having the same value in every kernel.
+    """
     best = reduce(builder, op, x, axes).broadcast(x.shape)
     index = positions(x.shape) if len(axes) != 1 else positions((x.shape[axes[0]],)).along(x.shape, axes[0])
     return reduce(

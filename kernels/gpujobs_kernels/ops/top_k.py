@@ -1,4 +1,4 @@
-"""The best k along an axis, by a tournament: each round keeps k of every thousand or so."""
+"""`top_k` is a tournament, in which each round keeps the best k of every thousand or so candidates."""
 
 from gpujobs.core.dtypes import KIND, widened
 from gpujobs.core.graph import c_strides
@@ -32,7 +32,7 @@ def top_k(builder: Builder, x: Tensor, k: int, axis: int, largest: bool) -> list
 
 
 def _tournament(builder: Builder, ranks: Tensor, k: int) -> tuple[int, int]:
-    """A slot with a sorted run of candidates for each row, and the length of a run, which is at least k."""
+    """Return a slot that has a sorted run of candidates for each row, and the run's length, which is at least k."""
     target, rows = builder.target, ranks.size // ranks.shape[-1]
     slot, is_first = builder.new_slot(0), True
     while True:

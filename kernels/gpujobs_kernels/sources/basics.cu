@@ -1,4 +1,5 @@
-// What kernel files get from the host's headers. NVRTC has the functions built in, but not the types and constants.
+// This header declares what kernel files expect from the host's headers.
+// NVRTC has the functions built in, but not the types and constants.
 #pragma once
 #define CCCL_IGNORE_DEPRECATED_CPP_DIALECT  // These integers are libcu++'s, so that the two never disagree.
 #include <cuda/std/cstdint>

@@ -1,4 +1,4 @@
-// A candidate for top_k: its rank, lower being better, and where it came from.
+// A candidate for top_k has a rank and the index that it came from. A lower rank is better.
 
 typedef struct ALIGNED(16) { ulong rank; long index; } candidate;
 

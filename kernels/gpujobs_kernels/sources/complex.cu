@@ -1,4 +1,4 @@
-// Complex numbers, for CUDA alone: they need operator overloading. Special cases follow NumPy.
+// Only CUDA has complex numbers, because they need operator overloading. Their special cases follow NumPy.
 
 template <class Real>
 struct ALIGNED(2 * sizeof(Real)) complex {
@@ -16,7 +16,7 @@ struct ALIGNED(2 * sizeof(Real)) complex {
         return {a.re * b.re - a.im * b.im, a.re * b.im + a.im * b.re};
     }
 
-    // Smith's method, which does not overflow on the way.
+    // Division uses Smith's method, which does not overflow on the way.
     friend INLINE complex operator/(complex a, complex b) {
         if (b == 0) return {a.re / fabs(b.re), a.im / fabs(b.im)};
         const bool is_flat = fabs(b.re) >= fabs(b.im);

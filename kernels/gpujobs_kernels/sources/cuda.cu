@@ -1,4 +1,4 @@
-// The built-in kernels are written once, in OpenCL C. This makes them CUDA too.
+// The built-in kernels are written once, in OpenCL C. This file lets them compile as CUDA too.
 // It includes no header, which keeps NVRTC to a few tens of milliseconds a kernel.
 
 #define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads)

@@ -1,5 +1,5 @@
-// Each dtype has a type s_NAME in which it is stored and a type t_NAME in which it is computed,
-// with decode_NAME and encode_NAME between the two.
+// Each dtype has a type s_NAME in which it is stored and a type t_NAME in which it is computed.
+// decode_NAME and encode_NAME convert between the two.
 
 #define PLAIN_DTYPE(name, type)                  \
     typedef type s_##name;                       \
@@ -33,7 +33,7 @@ typedef float t_bfloat16;
 INLINE float decode_bfloat16(ushort bits) { return as_float((uint)bits << 16); }
 INLINE ushort encode_bfloat16(float x) {
     const uint bits = as_uint(x);
-    return x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;  // To nearest, ties to even.
+    return x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;  // This rounds to nearest, with ties to even.
 }
 
 #define EACH(i, count) _Pragma("unroll") for (int i = 0; i < (count); i++)

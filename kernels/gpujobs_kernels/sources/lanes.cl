@@ -1,4 +1,5 @@
-// A thread works on WIDTH neighbours along the last axis, its lanes, so that it can move them in one access.
+// A thread works on WIDTH neighbours along the last axis, so that it can move them in one access.
+// Each neighbour is a lane, and together they are a pack.
 
 #define EACH_LANE EACH(lane, WIDTH)
 
@@ -18,5 +19,5 @@
         else EACH_LANE if (lane < (count)) (to)[lane] = encoded.at[lane];                          \
     }
 
-// How many of the lanes from `column` on are inside a row.
+// Count the lanes from `column` on that are inside a row.
 INLINE int lanes_within(long column, long columns) { return columns - column < WIDTH ? columns - column : WIDTH; }

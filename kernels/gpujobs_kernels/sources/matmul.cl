@@ -1,4 +1,4 @@
-// A batch of matrix products, for whatever a device has no BLAS for.
+// Compute a batch of matrix products. This serves the devices and dtypes that have no BLAS.
 //
 // A group of SIDE x SIDE threads computes one TILE x TILE block of the result, DEPTH terms at a time. A thread keeps
 // SPAN x SPAN sums in registers, in quads that lie SIDE quads apart so that neighbours read neighbouring memory.
@@ -11,7 +11,7 @@
 typedef struct ALIGNED(16) { sum_t at[4]; } quad;
 typedef struct { quad at[DEPTH][TILE / 4 + 1]; } slab;  // The padding spreads a column over the banks.
 
-// Which element of a slab is a thread's i-th: neighbouring threads fetch along the operand's contiguous axis.
+// These macros locate a thread's i-th element of a slab. Neighbouring threads fetch along the contiguous axis.
 #define DEPTH_OF(by_depth, i) ((by_depth) ? thread % DEPTH : thread / TILE + (i) * (THREADS / TILE))
 #define EDGE_OF(by_depth, i) ((by_depth) ? thread / DEPTH + (i) * (THREADS / DEPTH) : thread % TILE)
 
@@ -38,7 +38,7 @@ KERNEL(THREADS) run(__global stored_t* restrict c, __global const stored_t* rest
                     long rows, long columns, long depth) {
     SHARED slab a_slabs[2], b_slabs[2];
 
-    // Threads are laid out in twos by twos. Each then shares its quads with a neighbour, which halves the cost of a read.
+    // Threads are laid out in squares of four. Each then shares its quads with a neighbour, which halves a read's cost.
     const int thread = get_local_id(0), x = thread / 2 % SIDE, y = thread / (2 * SIDE) * 2 + thread % 2;
     const uint across = (columns + TILE - 1) / TILE, down = (rows + TILE - 1) / TILE, tile = get_group_id(0);
     const long batch = tile / across / down;

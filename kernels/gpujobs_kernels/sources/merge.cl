@@ -1,4 +1,4 @@
-// Merge each row's sorted runs in pairs, keeping the best `kept` of a pair. For when k is too large for select.cl.
+// Merge each row's sorted runs in pairs, keeping the best `kept` of a pair. This serves a k too large for select.cl.
 // A candidate's new place is its place in its own run, plus the number that precede it in the other.
 
 KERNEL(THREADS) run(__global candidate* restrict out, __global const candidate* restrict in,

@@ -1,4 +1,5 @@
-// Softmax or layer norm in one pass over memory: a team holds a whole row in its registers, PACKS packs a thread.
+// Compute softmax or layer norm in one pass over memory.
+// A team holds a whole row in its registers, and each of its threads holds PACKS packs.
 
 #define ADD(a, b) ((a) + (b))
 DEFINE_TEAM(team_sum, ADD)

@@ -1,4 +1,4 @@
-// What cuda.cu defines for CUDA.
+// This file defines for OpenCL what cuda.cu defines for CUDA.
 
 #define KERNEL(threads) __kernel __attribute__((reqd_work_group_size(threads, 1, 1))) void
 #define KERNEL_UP_TO(threads) __kernel void

@@ -1,4 +1,4 @@
-// What formulas call that C does not have.
+// Formulas call these functions, which C does not have.
 
 INLINE ulong integer_power(ulong base, ulong exponent) {
     ulong result = 1;
@@ -7,7 +7,7 @@ INLINE ulong integer_power(ulong base, ulong exponent) {
     return result;
 }
 
-// Number `position` of the SplitMix64 sequence that starts at `key`.
+// Return the number at `position` in the SplitMix64 sequence that starts at `key`.
 INLINE ulong random_bits(ulong key, ulong position) {
     ulong z = key + (position + 1) * 0x9e3779b97f4a7c15UL;
     z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9UL;
@@ -15,7 +15,7 @@ INLINE ulong random_bits(ulong key, ulong position) {
     return z ^ z >> 31;
 }
 
-// Integers that are in the same order as the floats, with both zeros alike and NaN last.
+// Map floats to integers that have the same order. Both zeros get the same rank, and NaN comes last.
 INLINE ulong rank_float32(float x) {
     const uint bits = x == 0 ? 0 : as_uint(x);
     return x != x ? ~0u : bits >> 31 ? ~bits : bits | 1u << 31;
@@ -27,7 +27,7 @@ INLINE ulong rank_float64(double x) {
     return x != x ? ~0UL : bits >> 63 ? ~bits : bits | 1UL << 63;
 }
 
-// Rounded to odd, so that rounding it again to 16 bits gives what rounding once would have.
+// Round a double to odd, so that rounding the result to 16 bits gives what rounding once would have.
 INLINE float narrow(double x) {
     const float nearest = x;
     return nearest == x || x != x ? nearest : as_float(as_uint(nearest) - (fabs((double)nearest) > fabs(x)) | 1);

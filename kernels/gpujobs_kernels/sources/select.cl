@@ -1,4 +1,4 @@
-// Keep the best `run` of every `span` candidates in a row, sorted. Both are powers of two.
+// Keep the best `run` of every `span` candidates in a row, and sort them. Both numbers are powers of two.
 //
 // This is a bitonic sort that stops growing its runs at `run`: from there on, each merge drops the worse half.
 // The expression gives the ranks. If they are an earlier round's, `earlier` has their indices.

@@ -1,4 +1,5 @@
-// Put in front of a user's source. Naming gpujobs::signature<decltype(gpujobs::describe(&kernel))> to NVRTC yields
+// This file is put in front of a user's source.
+// Naming gpujobs::signature<decltype(gpujobs::describe(&kernel))> to NVRTC yields
 // a mangled name that spells out the kernel's parameters, with typedefs resolved.
 
 namespace gpujobs {

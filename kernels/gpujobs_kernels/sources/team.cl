@@ -1,5 +1,5 @@
-// A team is a power of two of a group's threads, side by side, that combine one value each.
-// Every thread of the group must call it, and every member gets the result.
+// A team is a run of neighbouring threads in a group, and its size is a power of two. The function defined here
+// combines one value from each member. Every thread of the group must call it, and every member gets the result.
 
 #define DEFINE_TEAM(name, combine)                                                                  \
     INLINE value_t name(__local value_t* shared, value_t x, int member, int team) {                 \
