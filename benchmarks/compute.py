@@ -60,6 +60,14 @@ def works() -> Iterator[Work]:
             lambda a, b, c: torch.layer_norm(a, vector, b, c),
         )
         yield Work("`transpose`", dtype, [square], [step("transpose", "a")], lambda a: a.T.contiguous())
+    yield Work(
+        "`layer_norm`",
+        "bfloat16",
+        [square, vector, vector],
+        [step("layer_norm", "a", "b", "c")],
+        lambda a, b, c: torch.layer_norm(a, vector, b, c),
+    )
+    yield Work("`std` of rows", "float32", [square], [step("std", "a", axis=1)], lambda a: a.std(1, correction=0))
     product = [step("matmul", "a", "b")]
     for dtype in ("float32", "float16", "bfloat16"):
         yield Work("`matmul`, 8192³", dtype, [(8192, 8192)] * 2, product, torch.matmul)

@@ -13,7 +13,7 @@ from gpujobs.core.dtypes import Array
 class Reference(NamedTuple):
     exact: Array
     tolerance: Any
-    """The absolute error allowed for each value. It is infinite where a sum or a square may overflow on the way."""
+    """The absolute error allowed for each value. It is infinite where a sum may overflow on the way."""
 
 
 class _Format(NamedTuple):
@@ -138,28 +138,31 @@ def _einsum(wide: _Format, a: Array, b: Array, c: Array, subscripts: str) -> Ref
 
 
 def _spread(wide: _Format, x: Array, axis: int, keepdims: bool) -> tuple[Any, Any, Any]:
-    """Return the variance, the range of the values, and the error allowed for a value's deviation from the mean."""
+    """Return the standard deviation, the range of the values, and the error allowed for a deviation from the mean."""
     count = x.shape[axis]
     span = _finite(np.ptp(x, axis, keepdims=keepdims))
-    variance = (x - x.max(axis, keepdims=True)).var(axis, keepdims=keepdims)
-    may_overflow = count * np.ptp(np.where(np.isfinite(x), x, 0), axis, keepdims=keepdims) ** 2 > wide.largest / 2
-    return variance, span, np.where(may_overflow, np.inf, (count + 16) * wide.eps * span)
+    unit = np.where(span > 0, span, 1)  # Even float64's squares would leave their range.
+    shifted = (x - x.max(axis, keepdims=True)) / (unit if keepdims else np.expand_dims(unit, axis))
+    may_overflow = count * np.ptp(np.where(np.isfinite(x), x, 0), axis, keepdims=keepdims) > wide.largest / 2
+    error = np.where(may_overflow, np.inf, (count + 16) * wide.eps * span)
+    return shifted.std(axis, keepdims=keepdims) * unit, span, error
 
 
 def _var(wide: _Format, x: Array, axis: int, keepdims: bool) -> Reference:
-    variance, span, error = _spread(wide, x, axis, keepdims)
-    return Reference(variance, np.where(np.isinf(error), np.inf, error * span + 2 * wide.tiniest))
+    deviation, span, error = _spread(wide, x, axis, keepdims)
+    may_overflow = np.isinf(error) | (x.shape[axis] * span**2 > wide.largest / 2)
+    return Reference(deviation**2, np.where(may_overflow, np.inf, error * span + 2 * wide.tiniest))
 
 
 def _std(wide: _Format, x: Array, axis: int, keepdims: bool) -> Reference:
-    variance, span, error = _spread(wide, x, axis, keepdims)
-    return Reference(np.sqrt(variance), error + np.minimum(span, 2 * math.sqrt(wide.tiniest)))
+    deviation, _, error = _spread(wide, x, axis, keepdims)
+    return Reference(deviation, error)
 
 
 def _layer_norm(wide: _Format, x: Array, weight: Any = 1, bias: Any = 0) -> Reference:
-    variance, _, error = _spread(wide, x, -1, keepdims=True)
+    deviation, _, error = _spread(wide, x, -1, keepdims=True)
     shifted = x - x.max(-1, keepdims=True)
-    scale = 1 / np.sqrt(variance + 1e-5)
+    scale = 1 / np.hypot(deviation, math.sqrt(1e-5))
     scaled = (shifted - shifted.mean(-1, keepdims=True)) * scale * weight
     tolerance = _finite((error + 2 * wide.tiniest) * scale * weight) + 16 * wide.eps * _finite(scaled)
     # An infinite weight makes NaN or an infinity, depending on whether a deviation rounds to zero.

@@ -88,6 +88,6 @@ def main() -> None:
         f"{failures:,} failed. Fused and unfused results were identical in {counts['identical']:,}, "
         f"and differed by the order of a sum in {counts['graphs'] - failures - counts['identical']:,}.\n"
         f"Of {counts['values']:,} values, {counts['finite'] / values:.1%} were finite, "
-        f"and {counts['unbounded'] / values:.2%} had no bound, since a sum or a square may overflow on the way."
+        f"and {counts['unbounded'] / values:.2%} had no bound, since a sum may overflow on the way."
     )
     raise SystemExit(failures > 0)

@@ -68,6 +68,18 @@ def test_a_small_spread_far_from_zero_is_kept(gpu, computer):
     assert_close(gpu.run("layer_norm", x, device=computer["id"]), normal, scale=1)
 
 
+@pytest.mark.parametrize("columns", [6, 70_000])
+@pytest.mark.parametrize(("dtype", "size"), [("float32", 1e30), ("bfloat16", 1e30), ("float64", 1e250)])
+def test_a_spread_whose_square_does_not_fit_is_found(gpu, computer, dtype, size, columns):
+    spare_slow_compilers(computer, dtype, "float32")
+    require(computer, dtype=dtype)
+    signs = np.resize([-1.0, 1.0], (3, columns))
+    sizes = np.array([size, 1, 1 / size])
+    x = (signs * sizes[:, None]).astype(dtype)
+    assert_close(gpu.run("std", x, axis=1, device=computer["id"]), sizes.astype(dtype))
+    assert_close(gpu.run("layer_norm", x, eps=0, device=computer["id"]), signs.astype(dtype))
+
+
 def test_a_long_sum_across_rows_does_not_stall(gpu, computer):
     steps = [step("x = ones", shape=[2**24 + 1024, 2], dtype="float32"), step("m = mean x", axis=0)]
     assert gpu.data(steps=steps, device=computer["id"]) == [1, 1]

@@ -1,11 +1,11 @@
 """Softmax and layer norm take one pass if a row fits in a team's registers, and use plain reductions otherwise."""
 
 from gpujobs.core.dtypes import ITEMSIZE, widened
-from gpujobs_kernels.arithmetic import FROM_BITS, apply, binary, bits, convert, widen
+from gpujobs_kernels.arithmetic import FROM_BITS, apply, binary, bits, constant, convert, widen
 from gpujobs_kernels.codegen import Evaluator, read_source
 from gpujobs_kernels.ir import Tensor
 from gpujobs_kernels.memory import allocate, as_buffer
-from gpujobs_kernels.ops.reduce import deviations, mean_square, reduce
+from gpujobs_kernels.ops.reduce import may_leave_range, mean_square, reduce, scaled_deviations
 from gpujobs_kernels.schedule import Builder, ceil_div, power_of_two
 
 
@@ -22,9 +22,10 @@ def layer_norm(builder: Builder, x: Tensor, *given: Tensor, eps: float, has_weig
     if result := _one_pass(builder, x, weight, bias, eps):
         return result
     last = len(x.shape) - 1
-    centred = deviations(builder, widen(x), [last])
-    spread = binary("add", mean_square(builder, centred, [last]), eps).broadcast(x.shape)
-    result = apply(centred.dtype, "a / sqrt(b)", centred, spread)
+    centred, scale = scaled_deviations(builder, x, [last], eps)
+    variance = mean_square(builder, centred, [last])
+    spread = apply(centred.dtype, "a + b * c * c", variance, constant(centred.dtype, eps), scale)
+    result = apply(centred.dtype, "a / sqrt(b)", centred, spread.broadcast(x.shape))
     for op, vector in (("multiply", weight), ("add", bias)):
         if vector:
             result = binary(op, result, widen(vector).along(x.shape, last))
@@ -60,6 +61,8 @@ def _one_pass(
         SOFTMAX=int(is_softmax),
         HAS_WEIGHT=int(weight is not None),
         HAS_BIAS=int(bias is not None),
+        MAY_LEAVE_RANGE=int(may_leave_range(x.dtype)),
+        SAFE_SCALE=f"safe_scale_{wide}",
         DECODE=f"decode_{x.dtype}",
         result_pack_t=f"pack_{x.dtype}",
         **{"FROM_BITS(bits)": FROM_BITS[wide].format("bits")},

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from gpujobs.core.dtypes import ITEMSIZE, KIND, Shape, component, integer_range
 from gpujobs.core.elementwise import ELEMENTWISE
-from gpujobs_kernels.arithmetic import apply, binary, convert, positions, widen
+from gpujobs_kernels.arithmetic import apply, binary, constant, convert, positions, widen
 from gpujobs_kernels.codegen import Evaluator, define, read_source
 from gpujobs_kernels.ir import Apply, Tensor
 from gpujobs_kernels.memory import allocate, axes_by_stride, in_memory
@@ -102,17 +102,39 @@ def mean(builder: Builder, x: Tensor, axes: Sequence[int], ddof: float = 0) -> T
     return convert(binary("divide", reduce(builder, "add", widen(x), axes), count), x.dtype)
 
 
-def deviations(builder: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
-    """Return `x` less its mean along the axes.
+def may_leave_range(dtype: str) -> bool:
+    """Tell whether the squares of this dtype's values can overflow or underflow in the dtype that they widen to."""
+    return dtype != "float16"
 
-    The values are measured from the first of them. The mean's rounding error is then small beside their spread,
-    however far they are from zero, and equal values deviate by exactly nothing.
+
+def scaled_deviations(builder: Builder, x: Tensor, axes: Sequence[int], eps: float = 0) -> tuple[Tensor, Tensor]:
+    """Return `x` less its mean, widened and multiplied by a power of two, and that power.
+
+    The power keeps the sum of the squares in range, even when `eps` is scaled likewise and added to it.
+    """
+    shifted = _from_first(builder, widen(x), axes)
+    real = component(shifted.dtype)
+    if not may_leave_range(x.dtype):
+        return _centred(builder, shifted, axes), constant(real, 1)
+    largest = reduce(builder, "maximum", apply(real, "fabs(a)", shifted), axes)
+    scale = in_memory(builder, apply(real, f"safe_scale_{real}(a * a + b)", largest, constant(real, eps)))
+    return _centred(builder, apply(shifted.dtype, "a * b", shifted, scale.broadcast(x.shape)), axes), scale
+
+
+def _from_first(builder: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
+    """Measure the values from the first along the axes.
+
+    Their mean's rounding error is then small beside their spread, however far they are from zero, and equal values
+    deviate from it by exactly nothing.
     """
     if not x.size:
         return x
-    first = Tensor(_reduced_shape(x, axes), x.node)
-    shifted = binary("subtract", x, in_memory(builder, first).broadcast(x.shape))
-    return binary("subtract", shifted, mean(builder, shifted, axes).broadcast(x.shape))
+    first = in_memory(builder, Tensor(_reduced_shape(x, axes), x.node))
+    return binary("subtract", x, first.broadcast(x.shape))
+
+
+def _centred(builder: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
+    return binary("subtract", x, mean(builder, x, axes).broadcast(x.shape))
 
 
 def mean_square(builder: Builder, x: Tensor, axes: Sequence[int], ddof: float = 0) -> Tensor:
@@ -122,13 +144,15 @@ def mean_square(builder: Builder, x: Tensor, axes: Sequence[int], ddof: float = 
 
 def variance(builder: Builder, x: Tensor, axes: Sequence[int], ddof: float) -> Tensor:
     """Compute the variance in two passes, because the sum of squares less the square of the sum would cancel."""
-    return convert(mean_square(builder, deviations(builder, widen(x), axes), axes, ddof), component(x.dtype))
+    deviations = _centred(builder, _from_first(builder, widen(x), axes), axes)
+    return convert(mean_square(builder, deviations, axes, ddof), component(x.dtype))
 
 
 def standard_deviation(builder: Builder, x: Tensor, axes: Sequence[int], ddof: float) -> Tensor:
-    """Take the root before rounding to 16 bits, since the variance may not fit where its root does."""
-    wide = variance(builder, widen(x), axes, ddof)
-    return convert(apply(wide.dtype, "sqrt(a)", wide), component(x.dtype))
+    """This does not go through `variance`, which may not fit the dtype where its root does."""
+    deviations, scale = scaled_deviations(builder, x, axes)
+    root = apply(scale.dtype, "sqrt(a) / b", mean_square(builder, deviations, axes, ddof), scale)
+    return convert(root, component(x.dtype))
 
 
 def first_extreme(builder: Builder, op: str, x: Tensor, axes: Sequence[int]) -> Tensor:

@@ -2,8 +2,17 @@
 // A team holds a whole row in its registers, and each of its threads holds PACKS packs.
 
 #define ADD(a, b) ((a) + (b))
-DEFINE_TEAM(team_sum, ADD)
-DEFINE_TEAM(team_max, fmax)
+DEFINE_TEAM(team_sum, value_t, ADD)
+DEFINE_TEAM(team_max, value_t, fmax)
+
+// A sum and a largest magnitude are combined together, so that they share their barriers.
+typedef struct ALIGNED(2 * sizeof(value_t)) { value_t sum, most; } summary;
+
+INLINE summary merge(summary a, summary b) {
+    const summary both = {a.sum + b.sum, fmax(a.most, b.most)};
+    return both;
+}
+DEFINE_TEAM(team_summary, summary, merge)
 
 #define COLUMN(i) ((i * (int)team + member) * WIDTH)
 #define EACH_VALUE EACH(i, PACKS) EACH_LANE
@@ -41,13 +50,22 @@ KERNEL_UP_TO(MOST_THREADS) run(__global stored_t* restrict out, __global const s
         x[i][lane] -= first[0];
         if (IS_INSIDE) sum += x[i][lane];
     }
-    const value_t mean = team_sum(shared, sum, member, team) / (int)columns;
+    const value_t eps = FROM_BITS(eps_bits);
+#if MAY_LEAVE_RANGE
+    SHARED summary summaries[MOST_THREADS];
+    summary whole = {sum, 0};
+    EACH_VALUE whole.most = fmax(whole.most, fabs(x[i][lane]));
+    whole = team_summary(summaries, whole, member, team);
+    const value_t unit = SAFE_SCALE(whole.most * whole.most + eps), mean = whole.sum * unit / (int)columns;
+#else
+    const value_t unit = 1, mean = team_sum(shared, sum, member, team) / (int)columns;
+#endif
     sum = 0;
     EACH_VALUE {
-        x[i][lane] = IS_INSIDE ? x[i][lane] - mean : 0;
+        x[i][lane] = IS_INSIDE ? fma(x[i][lane], unit, -mean) : 0;
         sum = fma(x[i][lane], x[i][lane], sum);
     }
-    const value_t scale = 1 / sqrt(team_sum(shared, sum, member, team) / (int)columns + FROM_BITS(eps_bits));
+    const value_t scale = 1 / sqrt(team_sum(shared, sum, member, team) / (int)columns + eps * unit * unit);
 #endif
 
     EACH(i, PACKS) if (own_row < rows && COLUMN(i) < (int)columns) {

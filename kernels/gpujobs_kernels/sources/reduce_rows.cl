@@ -2,7 +2,7 @@
 //
 // Each of `outputs` results covers `rows` rows, and is shared among `splits` teams, each of which stores a part.
 
-DEFINE_TEAM(combine_team, combine)
+DEFINE_TEAM(combine_team, value_t, combine)
 
 KERNEL(THREADS) run(__global result_t* restrict out, PARAMETERS,
                     long outputs, long rows, long columns, long team, long splits, long aligned) {

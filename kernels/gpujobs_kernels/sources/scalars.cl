@@ -21,7 +21,13 @@ INLINE ulong rank_float32(float x) {
     return x != x ? ~0u : bits >> 31 ? ~bits : bits | 1u << 31;
 }
 
+// Choose a power of two to multiply values by, so that the sum of their squares neither overflows nor underflows.
+// `square` is the square of the largest, and may itself have done either.
+INLINE float safe_scale_float32(float square) { return square > 0x1p80f ? 0x1p-80f : square < 0x1p-90f ? 0x1p90f : 1; }
+
 #ifdef HAS_DOUBLE
+INLINE double safe_scale_float64(double square) { return square > 0x1p800 ? 0x1p-600 : square < 0x1p-800 ? 0x1p600 : 1; }
+
 INLINE ulong rank_float64(double x) {
     const ulong bits = x == 0 ? 0 : as_ulong(x);
     return x != x ? ~0UL : bits >> 63 ? ~bits : bits | 1UL << 63;

@@ -1,8 +1,8 @@
 // A team is a run of neighbouring threads in a group, and its size is a power of two. The function defined here
 // combines one value from each member. Every thread of the group must call it, and every member gets the result.
 
-#define DEFINE_TEAM(name, combine)                                                                  \
-    INLINE value_t name(__local value_t* shared, value_t x, int member, int team) {                 \
+#define DEFINE_TEAM(name, type, combine)                                                            \
+    INLINE type name(__local type* shared, type x, int member, int team) {                          \
         const int thread = get_local_id(0);                                                         \
         shared[thread] = x;                                                                         \
         barrier(CLK_LOCAL_MEM_FENCE);                                                               \

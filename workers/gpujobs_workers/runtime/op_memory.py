@@ -40,12 +40,12 @@ def _temporary_bytes(step: OpStep, inputs: list[TensorType], result: TensorType)
     match step.op, inputs:
         case "sum" | "mean", _:
             return _double_bytes(result) if result.dtype in ("float32", "complex64") else 0
-        case "var" | "std", [x]:
-            return x.nbytes + _double_bytes(TensorType(x.dtype, result.shape)) + ITEMSIZE[x.dtype] * result.size
+        case "var" | "std", [x]:  # There are the deviations, their magnitudes for `std`, and a few values a result.
+            return (2 if step.op == "std" else 1) * x.nbytes + 2 * _double_bytes(TensorType(x.dtype, result.shape))
         case "softmax", [x]:
             return 12 * _count_rows(x, axis)
         case "layer_norm", [x, *_]:
-            return x.nbytes + 16 * _count_rows(x, len(x.shape) - 1)
+            return x.nbytes + 32 * _count_rows(x, len(x.shape) - 1)
         case "batch_norm", [_, weight, *_]:
             return 2 * weight.nbytes
         case "argmax" | "argmin", [x]:

@@ -77,24 +77,39 @@ def _mean(x: Array, axes: tuple[int, ...], ddof: float = 0) -> Array:
     return total.astype(x.dtype, copy=False)
 
 
-def _deviations(x: Array, axes: tuple[int, ...]) -> Array:
-    """Return `x` less its mean. The values are measured from the first, so equal ones deviate by exactly nothing."""
-    first = x[*(slice(1 if axis in axes else None) for axis in range(x.ndim)), ...]
-    shifted = np.asarray(x - first)
-    shifted -= _mean(shifted, axes)
-    return shifted
+def _from_first(x: Array, axes: tuple[int, ...]) -> Array:
+    """Measure the values from the first along the axes, so that equal ones deviate from their mean by nothing."""
+    return np.asarray(x - x[*(slice(1 if axis in axes else None) for axis in range(x.ndim)), ...])
 
 
-def _variance(x: Array, axes: tuple[int, ...], ddof: float) -> Array:
-    deviations = _deviations(x, axes)
-    squares = np.square(deviations.real, out=deviations.real)
+def _scaled_deviations(x: Array, axes: tuple[int, ...], eps: float = 0) -> tuple[Array, Array]:
+    """Return `x` less its mean, multiplied by a power of two that keeps its squares in range, and that power."""
+    deviations = _from_first(x, axes)
+    scale = np.asarray(abs(deviations).max(axes, keepdims=True, initial=math.sqrt(eps)))
+    limit = np.finfo(scale.dtype).maxexp - 2
+    np.ldexp(scale.dtype.type(1), -np.frexp(scale)[1].clip(-limit, limit), out=scale)
+    deviations *= scale
+    deviations -= _mean(deviations, axes)
+    return deviations, scale
+
+
+def _mean_square(x: Array, axes: tuple[int, ...], ddof: float) -> Array:
+    """This overwrites `x`."""
+    squares = np.square(x.real, out=x.real)
     if x.dtype.kind == "c":
-        squares += np.square(deviations.imag, out=deviations.imag)
+        squares += np.square(x.imag, out=x.imag)
     return _mean(squares, axes, ddof)
 
 
+def _variance(x: Array, axes: tuple[int, ...], ddof: float) -> Array:
+    deviations = _from_first(x, axes)
+    deviations -= _mean(deviations, axes)
+    return _mean_square(deviations, axes, ddof)
+
+
 def _standard_deviation(x: Array, axes: tuple[int, ...], ddof: float) -> Any:
-    return np.sqrt(_variance(x, axes, ddof))
+    deviations, scale = _scaled_deviations(x, axes)
+    return np.sqrt(_mean_square(deviations, axes, ddof)) / scale
 
 
 def _reduction(function: Function) -> Function:
@@ -115,8 +130,8 @@ def _softmax(result: TensorType, x: Array, axis: int) -> Any:
 
 def _layer_norm(_: TensorType, x: Array, *given: Array, eps: float, has_weight: bool, has_bias: bool) -> Any:
     last = (x.ndim - 1,)
-    normal = _deviations(x, last)
-    normal /= np.sqrt(_mean(np.square(normal), last) + eps)
+    normal, scale = _scaled_deviations(x, last, eps)
+    normal /= np.sqrt(_mean(np.square(normal), last) + eps * scale * scale)
     if has_weight:
         normal *= given[0]
     if has_bias:
