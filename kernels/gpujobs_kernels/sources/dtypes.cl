@@ -32,8 +32,14 @@ typedef ushort s_bfloat16;
 typedef float t_bfloat16;
 INLINE float decode_bfloat16(ushort bits) { return as_float((uint)bits << 16); }
 INLINE ushort encode_bfloat16(float x) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+    ushort bits;
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+    return bits;
+#else
     const uint bits = as_uint(x);
     return x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;  // This rounds to nearest, with ties to even.
+#endif
 }
 
 #define EACH(i, count) _Pragma("unroll") for (int i = 0; i < (count); i++)
