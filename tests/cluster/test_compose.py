@@ -21,7 +21,7 @@ def test_the_head_serves_and_stops_when_ray_does(tmp_path):
     env = compose["x-node"]["environment"] | {
         "GPUJOBS_HOST": "127.0.0.1",
         "GPUJOBS_PORT": "0",
-        "GPUJOBS_DATA_DIR": str(tmp_path),
+        "GPUJOBS_DATA_DIR": str(tmp_path / "data"),
         "GPUJOBS_DEVICES": "numpy",
         "RAY_AUTH_TOKEN": "0123456789abcdef",
         "RAY_TMPDIR": f"{Path.home()}/compose",  # So that `auto` finds this cluster, and no other test's.

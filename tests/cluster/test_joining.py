@@ -73,7 +73,7 @@ def test_a_wrong_token_or_address_is_one_line(ray_cluster, tmp_path):
             ray_cluster.address: "token",
             f"127.0.0.1:{unused.getsockname()[1]}": "refused",
         }.items():
-            flags = "--port", 0, "--data-dir", tmp_path, "--ray", address
+            flags = "--port", 0, "--data-dir", tmp_path / "data", "--ray", address
             process = start_service(log := tmp_path / "log", *flags, env=ray_cluster.env | {"RAY_AUTH_TOKEN": "wrong"})
             try:
                 assert process.wait(60) == 1

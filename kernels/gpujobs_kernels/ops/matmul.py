@@ -1,4 +1,4 @@
-"""Matrix products: the device's BLAS where it has one for the dtype, and a tiled kernel otherwise."""
+"""A matrix product goes to the device's BLAS if that takes the dtype, and to a tiled kernel otherwise."""
 
 import math
 
@@ -51,7 +51,7 @@ def matmul(builder: Builder, a: Tensor, b: Tensor, shape: Shape, *, tf32: bool) 
 
 
 def _operand(builder: Builder, tensor: Tensor, batch_shape: Shape, blas: bool) -> tuple[int, Matrices]:
-    """An operand as evenly spaced matrices, copied only if it does not lie that way already."""
+    """Locate an operand as evenly spaced matrices. It is copied only if it does not lie that way already."""
     rows, columns = tensor.shape[-2:]
     slot, view = locate(builder, tensor)
     row_step, column_step = view.strides[-2:]
@@ -85,6 +85,12 @@ def _tiled_source(target: Target, dtype: str, a_by_depth: bool, b_by_depth: bool
         "sum_t": f"t_{dtype}" if KIND[dtype] in "fc" else wrapping_type(dtype),
         "DECODE": f"decode_{dtype}",
         "ENCODE": f"encode_{dtype}",
-        "MULTIPLY_ADD(a, b, sum)": "((a) & (b) | (sum))" if dtype == "bool" else "((a) * (b) + (sum))",
+        "MULTIPLY_ADD(a, b, sum)": _multiply_add(target, dtype),
     }
     return assemble(target, macros, read_source("matmul.cl")), side, span
+
+
+def _multiply_add(target: Target, dtype: str) -> str:
+    if KIND[dtype] == "f":  # A CPU that lacks the instruction would emulate fma, slowly.
+        return "mad(a, b, sum)" if target.is_cpu else "fma(a, b, sum)"
+    return "((a) & (b) | (sum))" if dtype == "bool" else "((a) * (b) + (sum))"

@@ -1,25 +1,25 @@
-"""Reductions, with whatever elementwise work feeds them."""
+"""A reduction's kernel also computes the elementwise expression that feeds it."""
 
 import math
 from collections.abc import Sequence
 
-from gpujobs.core.dtypes import ITEMSIZE, KIND, component, integer_range
+from gpujobs.core.dtypes import ITEMSIZE, KIND, Shape, component, integer_range
 from gpujobs.core.elementwise import ELEMENTWISE
-from gpujobs_kernels.arithmetic import apply, binary, convert, positions, widen
+from gpujobs_kernels.arithmetic import apply, binary, constant, convert, positions, widen
 from gpujobs_kernels.codegen import Evaluator, define, read_source
 from gpujobs_kernels.ir import Apply, Tensor
-from gpujobs_kernels.memory import allocate, axes_by_stride
+from gpujobs_kernels.memory import allocate, axes_by_stride, in_memory
 from gpujobs_kernels.schedule import Builder, ceil_div, power_of_two
 
-# Enough threads to keep a device busy. Across columns they are fewer, since each leaves a part to be stored and read.
+# This many threads keep a device busy. A reduction across columns uses fewer, since each stores a partial result.
 _THREADS_ON_CPU, _THREADS_BY_ROWS, _THREADS_BY_COLUMNS = 1 << 12, 1 << 21, 1 << 17
 _SHORTEST_CHAIN, _LONGEST_CHAIN = 8, 1024
-"""How many packs a thread combines by itself. The longest bounds the rounding error."""
+"""These limit how many packs a thread combines by itself. The upper limit bounds the rounding error."""
 
 
 def reduce(builder: Builder, op: str, x: Tensor, axes: Sequence[int]) -> Tensor:
-    """Combine with `add`, `maximum` or `minimum`. The reduced axes stay, with size 1."""
-    shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
+    """Combine the values along the axes with `add`, `maximum` or `minimum`. The reduced axes stay, with size 1."""
+    shape = _reduced_shape(x, axes)
     if not x.size:
         return Tensor(shape, Apply(x.dtype, _identity(op, x.dtype)))
     if shape == x.shape:
@@ -30,10 +30,14 @@ def reduce(builder: Builder, op: str, x: Tensor, axes: Sequence[int]) -> Tensor:
     return result.take_axes(shape, [kept.index(axis) if axis in kept else None for axis in range(len(shape))])
 
 
+def _reduced_shape(x: Tensor, axes: Sequence[int]) -> Shape:
+    return tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
+
+
 def _reduce(
     builder: Builder, op: str, x: Tensor, kept: list[int], reduced: list[int], by_rows: bool, dtype: str
 ) -> Tensor:
-    """The result has the kept axes, in that order. When they are too few to fill the device, it takes two rounds."""
+    """Reduce to the kept axes, in their order. If the results are too few to fill the device, use two rounds."""
     target, threads = builder.target, builder.target.threads
     first, last = (kept, reduced) if by_rows else (reduced, kept)
     each = Evaluator(x.permute(first + last), [len(first)], width=32 // max(ITEMSIZE[x.dtype], 2))
@@ -78,7 +82,7 @@ def _reduce(
 
 
 def _splits(chain: int, threads: int, enough: int) -> int:
-    """Among how many groups to share a chain of work that so many threads each have."""
+    """Choose how many groups share the work, given that `threads` threads would each combine `chain` packs."""
     if chain <= 8 * _SHORTEST_CHAIN:  # A second round would cost more than it saves.
         return 1
     return max(min(enough // threads, chain // _SHORTEST_CHAIN), ceil_div(chain, _LONGEST_CHAIN))
@@ -98,7 +102,38 @@ def mean(builder: Builder, x: Tensor, axes: Sequence[int], ddof: float = 0) -> T
     return convert(binary("divide", reduce(builder, "add", widen(x), axes), count), x.dtype)
 
 
-def deviations(builder: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
+def may_leave_range(dtype: str) -> bool:
+    """Tell whether the squares of this dtype's values can overflow or underflow in the dtype that they widen to."""
+    return dtype != "float16"
+
+
+def scaled_deviations(builder: Builder, x: Tensor, axes: Sequence[int], eps: float = 0) -> tuple[Tensor, Tensor]:
+    """Return `x` less its mean, widened and multiplied by a power of two, and that power.
+
+    The power keeps the sum of the squares in range, even when `eps` is scaled likewise and added to it.
+    """
+    shifted = _from_first(builder, widen(x), axes)
+    real = component(shifted.dtype)
+    if not may_leave_range(x.dtype):
+        return _centred(builder, shifted, axes), constant(real, 1)
+    largest = reduce(builder, "maximum", apply(real, "fabs(a)", shifted), axes)
+    scale = in_memory(builder, apply(real, f"safe_scale_{real}(a * a + b)", largest, constant(real, eps)))
+    return _centred(builder, apply(shifted.dtype, "a * b", shifted, scale.broadcast(x.shape)), axes), scale
+
+
+def _from_first(builder: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
+    """Measure the values from the first along the axes.
+
+    Their mean's rounding error is then small beside their spread, however far they are from zero, and equal values
+    deviate from it by exactly nothing.
+    """
+    if not x.size:
+        return x
+    first = in_memory(builder, Tensor(_reduced_shape(x, axes), x.node))
+    return binary("subtract", x, first.broadcast(x.shape))
+
+
+def _centred(builder: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
     return binary("subtract", x, mean(builder, x, axes).broadcast(x.shape))
 
 
@@ -108,12 +143,23 @@ def mean_square(builder: Builder, x: Tensor, axes: Sequence[int], ddof: float = 
 
 
 def variance(builder: Builder, x: Tensor, axes: Sequence[int], ddof: float) -> Tensor:
-    """In two passes: the sum of squares less the square of the sum would cancel."""
-    return convert(mean_square(builder, deviations(builder, widen(x), axes), axes, ddof), component(x.dtype))
+    """Compute the variance in two passes, because the sum of squares less the square of the sum would cancel."""
+    deviations = _centred(builder, _from_first(builder, widen(x), axes), axes)
+    return convert(mean_square(builder, deviations, axes, ddof), component(x.dtype))
+
+
+def standard_deviation(builder: Builder, x: Tensor, axes: Sequence[int], ddof: float) -> Tensor:
+    """This does not go through `variance`, which may not fit the dtype where its root does."""
+    deviations, scale = scaled_deviations(builder, x, axes)
+    root = apply(scale.dtype, "sqrt(a) / b", mean_square(builder, deviations, axes, ddof), scale)
+    return convert(root, component(x.dtype))
 
 
 def first_extreme(builder: Builder, op: str, x: Tensor, axes: Sequence[int]) -> Tensor:
-    """The lowest index that has the extreme value, or NaN, which is then the extreme."""
+    """Find the lowest index of the extreme value. NaN counts as the extreme.
+
+    Two kernels evaluate `x`, so this relies on an expression having the same value in every kernel.
+    """
     best = reduce(builder, op, x, axes).broadcast(x.shape)
     index = positions(x.shape) if len(axes) != 1 else positions((x.shape[axes[0]],)).along(x.shape, axes[0])
     return reduce(

@@ -1,4 +1,4 @@
-// The built-in kernels are written once, in OpenCL C. This makes them CUDA too.
+// The built-in kernels are written once, in OpenCL C. This file lets them compile as CUDA too.
 // It includes no header, which keeps NVRTC to a few tens of milliseconds a kernel.
 
 #define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads)
@@ -17,6 +17,7 @@
 #define get_local_size(axis) blockDim.x
 #define get_group_id(axis) blockIdx.x
 #define get_num_groups(axis) gridDim.x
+#define saturating_tanh tanh
 
 // A plain store would be split into lanes, to share code with the branch that stores only some of them.
 #define store_word(to, word) __stwb(to, word)

@@ -68,13 +68,14 @@ class RemoteTransport(Transport):
             outcomes = [self._explain(as_error(exception), call) for call, _ in packet]
         self._packets.discard(asyncio.current_task())
         now = time.monotonic()
-        for (call, _), outcome in zip(packet, outcomes, strict=True):
+        for position, outcome in enumerate(outcomes):
+            call, _ = packet[position]
             self._node.end_call(call.number)
             call.number = 0
-            if isinstance(outcome, tuple):
-                self._finish(call, outcome[0], outcome[1], now)
-            else:
+            if isinstance(outcome, Error):
                 self.lane.finish(self, call, outcome, 0, now)
+            else:
+                self._finish(call, *outcome, now)
         if self._node.lost.done():
             self.lane.dispatch()  # The calls behind these never started.
         else:

@@ -5,6 +5,7 @@ import importlib
 import platform
 import re
 import time
+from collections import defaultdict
 from collections.abc import Iterable, Sequence, Set
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -12,13 +13,14 @@ from typing import Literal, NamedTuple
 import numpy as np
 import psutil
 
-from gpujobs.core.dtypes import ITEMSIZE, Array, widened
+from gpujobs.core.dtypes import Array
 from gpujobs.core.errors import Error
 from gpujobs.core.graph import Graph, ModelStep, OpStep, RepeatStep, Step, TensorType, TimedStep, reads, writes
 from gpujobs_workers.devices.spec import DeviceSpec
 from gpujobs_workers.memory.limit import memory_limit
 from gpujobs_workers.runtime.context import RunContext
 from gpujobs_workers.runtime.engine import Engine, Routine
+from gpujobs_workers.runtime.op_memory import op_bytes
 
 _VIEW_OPS = frozenset({"transpose", "slice"})
 _WORTH_CHECKING_BYTES = 64 << 20
@@ -146,10 +148,20 @@ def _stage(graph: Graph, steps: Sequence[Step], needed: Set[int]) -> tuple[list[
     """The steps with the values that each is the last to use, other than those needed; and their peak memory."""
     touched = [reads(step) | writes(step) for step in steps]
     last_use = {value: position for position, values in enumerate(touched) for value in values}
+    bases = {step.outputs[0]: step.inputs[0] for step in steps if isinstance(step, OpStep) and step.op in _VIEW_OPS}
+    needed = set(needed)
+    for view, base in reversed(bases.items()):  # A view keeps its base's memory.
+        last_use[base] = max(last_use[base], last_use[view])
+        if view in needed:
+            needed.add(base)
+    ending = defaultdict[int, list[int]](list)
+    for value, position in last_use.items():
+        ending[position].append(value)
     stages, sizes = [], dict[int, int]()
     live_bytes = peak_bytes = 0
     for position, step in enumerate(steps):
         lasting = {value for value in touched[position] if value in needed or last_use[value] > position}
+        dying = [value for value in ending[position] if value not in needed]
         body: list[_Stage] = []
         if isinstance(step, RepeatStep | TimedStep):
             body, working_bytes = _stage(graph, step.body, lasting | reads(step) | set(step.results))
@@ -160,17 +172,13 @@ def _stage(graph: Graph, steps: Sequence[Step], needed: Set[int]) -> tuple[list[
             made = {value: graph.types[value].nbytes for value in writes(step) & lasting}
             sizes |= made
             live_bytes += sum(made.values())
-        stages.append(_Stage(step, body, list(touched[position] - lasting)))
-        live_bytes -= sum(sizes.pop(value, 0) for value in stages[-1].dying)
+        stages.append(_Stage(step, body, dying))
+        live_bytes -= sum(sizes.pop(value, 0) for value in dying)
     return stages, peak_bytes
 
 
 def _working_bytes(graph: Graph, step: Step) -> int:
-    """Its results, and its inputs, which may be copied in full to be converted, even if they are broadcasts."""
+    """The memory that a step takes while it runs, its results included."""
     if not isinstance(step, OpStep):
         return sum(graph.types[value].nbytes for value in reads(step) | writes(step))
-    if step.op in _VIEW_OPS:
-        return 0
-    inputs = dict(zip(step.inputs, step.dtypes, strict=True))
-    copies = sum(graph.types[value].size * ITEMSIZE[widened(dtype)] for value, dtype in inputs.items())
-    return copies + sum(graph.types[value].nbytes for value in step.outputs)
+    return 0 if step.op in _VIEW_OPS else op_bytes(graph, step)
