@@ -29,7 +29,7 @@ class TensorType(Struct, frozen=True, array_like=True, gc=False):
 
     @property
     def nbytes(self) -> int:
-        return self.size * ITEMSIZE[self.dtype]
+        return math.prod(self.shape) * ITEMSIZE[self.dtype]
 
     def array_at(self, block: memoryview, start: int) -> Array:
         return np.frombuffer(block, NUMPY[self.dtype], self.size, start).reshape(self.shape)

@@ -6,23 +6,23 @@
 import itertools
 import math
 import struct
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from msgspec import Struct
 
 from gpujobs.core.dtypes import KIND, NUMPY, Array, Shape, integer_range
 from gpujobs.core.errors import InvalidTensor, brief
 
 NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+_NUMBERS = frozenset({bool, int, float})
 _STRUCT_CODES = {
     "int8": "b", "int16": "h", "int32": "i", "int64": "q", "uint8": "B", "uint16": "H", "uint32": "I", "uint64": "Q",
     "float16": "e", "float32": "f", "float64": "d",
 }  # fmt: skip
 
 
-@dataclass(slots=True, eq=False)
-class Literal:
+class Literal(Struct, eq=False, gc=False):
     """A number or a rectangular list of numbers, still exactly as it was written."""
 
     values: list[Any]
@@ -82,8 +82,8 @@ def _rounded_to_odd(exact: Array) -> Array:
 
 def parse_literal(data: object) -> Literal:
     """Flatten nested lists one level at a time, which keeps the work in C."""
-    shape: list[int] = []
-    level: list[Any] = [data]
+    level: list[Any] = data if isinstance(data, list) else [data]
+    shape = [len(level)] if level is data else []
     while list in (types := set(map(type, level))):
         if len(types) > 1:
             raise InvalidTensor(f"the list is ragged: at depth {len(shape)} it mixes lists with numbers")
@@ -93,11 +93,11 @@ def parse_literal(data: object) -> Literal:
             )
         shape.append(lengths.pop())
         level = level[0] if len(level) == 1 else list(itertools.chain.from_iterable(level))
-    if not types <= {bool, int, float}:
+    if not types <= _NUMBERS:
         level = [_number(value) for value in level]
         types.add(float)
     return Literal(
-        level, tuple(shape), "bool" if types == {bool} else "float64" if types - {bool} != {int} else "int64"
+        level, tuple(shape), "float64" if float in types or not types else "int64" if int in types else "bool"
     )
 
 

@@ -5,6 +5,7 @@ import io
 import math
 import re
 import warnings
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -12,18 +13,17 @@ from numpy.lib import format as npy_format
 
 from gpujobs.core.dtypes import ITEMSIZE, NUMPY, Shape
 from gpujobs.core.errors import InvalidTensor, UnsupportedMediaType, brief
-from gpujobs.core.graph import TensorType
+from gpujobs.core.graph import ALIGNMENT, TensorType
 from gpujobs.core.limits import Limits
 
 MAGIC = b"\x93NUMPY"
 _LONGEST_HEADER = 10_000
 _CURL = " (with curl, use --data-binary, since -d drops bytes)"
 _OPENS_JSON = re.compile(rb"(\xef\xbb\xbf)?\s{0,100}[\[{]")
-_MOST_HEADS = 1024
-_FILE_BYTES: dict[bytes, int] = {}
+_MOST_LAYOUTS, _MOST_FILES_IN_LAYOUT = 256, 16
 
 
-class FilePart(Struct, frozen=True, gc=False):
+class FilePart(Struct, frozen=True, gc=False, cache_hash=True):
     """A file in a request's body, without its values."""
 
     name: str
@@ -33,6 +33,10 @@ class FilePart(Struct, frozen=True, gc=False):
     """Its header, if it is a .npy file."""
     is_named: bool = True
     """Whether the caller chose its name."""
+
+
+_layouts: dict[tuple[int, bytes], tuple[FilePart, ...]] = {}
+"""The files that were last found in a body of each length and opening."""
 
 
 class Npy(NamedTuple):
@@ -83,32 +87,33 @@ def read_head(body: bytes | memoryview, start: int) -> bytes:
 
 def split_npy(body: bytes | memoryview, limits: Limits) -> tuple[FilePart, ...]:
     """The files that lie back to back in `body`."""
-    files: list[FilePart] = []
-    start = 0
+    key = len(body), bytes(body[:ALIGNMENT])
+    if (files := _layouts.get(key)) and len(files) <= limits.max_parts:
+        for file in files:
+            if body[file.start : file.start + len(file.head)] != file.head:
+                break
+        else:
+            return files
+    files = tuple(_read_files(memoryview(body), limits))
+    if len(files) <= _MOST_FILES_IN_LAYOUT:
+        if len(_layouts) >= _MOST_LAYOUTS:
+            _layouts.clear()
+        _layouts[key] = files
+    return files
+
+
+def _read_files(body: memoryview, limits: Limits) -> Iterator[FilePart]:
+    start = position = 0
     while start < len(body):
-        head = read_head(body, start)
-        nbytes = _FILE_BYTES.get(head)
-        if nbytes is None or start + nbytes > len(body):
-            nbytes = _measure(memoryview(body), start, len(files), head)
-        files.append(FilePart(f"in{len(files)}", start, start + nbytes, head, False))
-        start += nbytes
-        if len(files) > limits.max_parts:
-            limits.check("max_parts", len(files), ".npy files or more")
-    return tuple(files)
-
-
-def _measure(body: memoryview, start: int, position: int, head: bytes) -> int:
-    """Check the file at `start`, and remember its size by its head."""
-    try:
-        nbytes = read_npy(body, start, len(body)).end - start
-    except InvalidTensor as error:
-        if _OPENS_JSON.match(body):
-            raise UnsupportedMediaType("the body is JSON, not .npy; send it as application/json") from None
-        raise error.within(f"inputs[{position}]") from None
-    if len(_FILE_BYTES) >= _MOST_HEADS:
-        _FILE_BYTES.clear()
-    _FILE_BYTES[head] = nbytes
-    return nbytes
+        try:
+            file = read_npy(body, start, len(body))
+        except InvalidTensor as error:
+            if _OPENS_JSON.match(body):
+                raise UnsupportedMediaType("the body is JSON, not .npy; send it as application/json") from None
+            raise error.within(f"inputs[{position}]") from None
+        yield FilePart(f"in{position}", start, file.end, bytes(body[start : file.start]), is_named=False)
+        start, position = file.end, position + 1
+        limits.check("max_parts", position, ".npy files or more")
 
 
 @functools.lru_cache(maxsize=256)

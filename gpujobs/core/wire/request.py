@@ -2,6 +2,7 @@
 
 import base64
 import enum
+import functools
 import json
 import re
 from collections.abc import Callable, Iterable
@@ -71,8 +72,9 @@ _FORMATS = {
 }
 
 
+@functools.lru_cache(maxsize=64)
 def body_format(content_type: str) -> Format:
-    if found := _FORMATS.get(content_type) or _FORMATS.get(content_type.partition(";")[0].strip().lower()):
+    if found := _FORMATS.get(content_type.partition(";")[0].strip().lower()):
         return found
     raise UnsupportedMediaType(
         f"the Content-Type is {brief(content_type)}; send application/json, application/x-npy or multipart/form-data"

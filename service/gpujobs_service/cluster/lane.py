@@ -16,6 +16,7 @@ from gpujobs_workers.memory.buffers import view_of
 from gpujobs_workers.scheduling.call import PIPELINE_S, Call, CallState, Reply
 from gpujobs_workers.scheduling.lane import Transport
 
+_Outcome = tuple[NodeReply, Payload] | Error
 _PACKETS_IN_FLIGHT = 2
 """One is being worked on and one is ready, so the worker does not wait for the network."""
 
@@ -61,27 +62,22 @@ class RemoteTransport(Transport):
         return NodeCall(call.request, call.number, context)
 
     async def _carry(self, packet: list[tuple[Call, NodeCall]]) -> None:
-        outcomes: Sequence[tuple[NodeReply, Payload] | Error]
         try:
             outcomes = await self._exchange(packet)
         except Exception as exception:
             outcomes = [self._explain(as_error(exception), call) for call, _ in packet]
         self._packets.discard(asyncio.current_task())
         now = time.monotonic()
-        for position, outcome in enumerate(outcomes):
-            call, _ = packet[position]
+        for (call, _), outcome in zip(packet, outcomes, strict=True):
             self._node.end_call(call.number)
             call.number = 0
-            if isinstance(outcome, Error):
-                self.lane.finish(self, call, outcome, 0, now)
-            else:
-                self._finish(call, *outcome, now)
+            self._finish(call, outcome, now)
         if self._node.lost.done():
             self.lane.dispatch()  # The calls behind these never started.
         else:
             self.lane.advance(self, now)
 
-    async def _exchange(self, packet: list[tuple[Call, NodeCall]]) -> list[tuple[NodeReply, Payload]]:
+    async def _exchange(self, packet: list[tuple[Call, NodeCall]]) -> Sequence[_Outcome]:
         async with self._in_order:  # A small job must not overtake one whose body is still on its way.
             if len(packet) == 1:
                 [(call, message)] = packet
@@ -96,7 +92,11 @@ class RemoteTransport(Transport):
             else [(reply, payload)] * len(packet)
         )
 
-    def _finish(self, call: Call, reply: NodeReply, payload: Payload, now: float) -> None:
+    def _finish(self, call: Call, outcome: _Outcome, now: float) -> None:
+        if isinstance(outcome, Error):
+            self.lane.finish(self, call, outcome, 0, now)
+            return
+        reply, payload = outcome
         context, there = call.context, reply.context or call.context
         context.result = there.result
         self.lane.finish(self, call, Reply(reply.result, payload), there.worked_s - context.worked_s, now)

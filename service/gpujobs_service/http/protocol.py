@@ -103,8 +103,10 @@ class Connection(HttpToolsProtocol):
 
     def on_message_begin(self) -> None:
         self.url = b""
-        self.expect_100_continue = False
         self.headers = []
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self.headers.append((name.lower(), value))
 
     def on_headers_complete(self) -> None:
         self._unparsed_bytes = 0
@@ -112,7 +114,7 @@ class Connection(HttpToolsProtocol):
         if parser.should_upgrade():
             return
         exchange = Exchange(self, None, self.headers)
-        is_plain = parser.get_method() == b"POST" and not self.expect_100_continue and self.is_idle
+        is_plain = parser.get_method() == b"POST" and b"expect" not in exchange.headers and self.is_idle
         if is_plain and (handler := self._route_directly(exchange, self.url)):
             cycle = exchange.cycle = _DirectCycle()
             if not parser.should_keep_alive() or parser.get_http_version() == "1.0":
@@ -178,9 +180,10 @@ class Connection(HttpToolsProtocol):
             super().on_body(body)
 
     def _start_asgi(self, exchange: Exchange) -> None:
-        url, is_expecting = self.url, self.expect_100_continue
+        url = self.url
         super().on_message_begin()
-        self.url, self.expect_100_continue = url, is_expecting
+        self.url = url
+        self.expect_100_continue = exchange.headers.get(b"expect", b"").lower() == b"100-continue"
         self.headers += exchange.fields
         super().on_headers_complete()
         scope = cast(Scope, self.scope)

@@ -59,6 +59,7 @@ async def serve(settings: Settings, store: Store, listener: socket.socket) -> No
     announcing = asyncio.create_task(
         _announce(service, f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}")
     )
+    gc.set_threshold(10_000)  # Jobs leave few cycles, so frequent collections would find little.
     gc.freeze()  # What was imported stays for good, so collections need not stall the loop looking at it.
     try:
         await _Server(config, service, durable_queue).serve([listener])

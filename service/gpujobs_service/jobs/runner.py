@@ -3,8 +3,8 @@
 On a plan that is cached, with its arrays in place, the only wait is for the worker's reply.
 """
 
-import contextlib
-from collections.abc import Callable, Iterator
+import operator
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from msgspec.structs import replace
@@ -136,18 +136,21 @@ class Runner:
     def _hold_models(self, work: Work, spec: JobSpec) -> None:
         models = {}
         for model_id, step in spec.models.items():
-            with _at(step):
+            try:
                 models[model_id] = work.models.get(model_id) or self._service.models.hold(model_id, work.claims)
+            except Error as error:
+                raise _at(step, error) from None
         work.models = models
         work.resolved = Resolved(interfaces=tuple([stored.model.interface for stored in models.values()]))
 
     def _placement(self, job: Job) -> Placement:
         prepared = job.work.prepared
-        spec, languages = prepared.spec, set[str]()
-        if spec.kernels:  # Each time, since this also finds out that a stored program has been deleted.
-            for kernel, step in spec.kernels.items():
-                with _at(step):
-                    languages.add(self._service.programs.language((job.owner, kernel.program_id), spec.programs))
+        spec, languages = prepared.spec, set()
+        for kernel, step in spec.kernels.items():  # Each time, to find out that a stored program has been deleted.
+            try:
+                languages.add(self._service.programs.language((job.owner, kernel.program_id), spec.programs))
+            except Error as error:
+                raise _at(step, error) from None
         if prepared.placement is None:
             needs = Needs(spec.ops, languages, prepared.plan.dtypes if prepared.plan else frozenset())
             prepared.placement = Placement(self._service.manager, self._service.selector(spec.device), needs)
@@ -197,11 +200,13 @@ class Runner:
         """Build the job's kernels for the device, and plan it with their signatures."""
         work, spec = job.work, job.work.prepared.spec
         signatures, builds = [], {}
-        for kernel, step in sorted(spec.kernels.items(), key=lambda pair: pair[1]):
-            with _at(step):
+        for kernel, step in sorted(spec.kernels.items(), key=operator.itemgetter(1)):
+            try:
                 found = await self._service.programs.find_kernel(
                     kernel, spec.programs, device, job.context, work.resources
                 )
+            except Error as error:
+                raise _at(step, error) from None
             signatures.append((kernel, found.signature))
             builds[found.binary.ref] = found.binary.block
         if signatures:
@@ -244,10 +249,6 @@ def _attribute(error: Error, prepared: Prepared) -> None:
         [error.step] = suspects
 
 
-@contextlib.contextmanager
-def _at(step: int) -> Iterator[None]:
-    try:
-        yield
-    except Error as error:
-        error.step = step
-        raise
+def _at(step: int, error: Error) -> Error:
+    error.step = step
+    return error

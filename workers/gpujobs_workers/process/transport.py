@@ -1,6 +1,7 @@
 """A lane's way to a worker process on this machine, and what keeps that worker honest: deadlines and restarts."""
 
 import asyncio
+import itertools
 import logging
 import math
 import time
@@ -174,7 +175,7 @@ class ProcessTransport(Transport):
             self._physical.release(self)
         now = self._last_used = time.monotonic()
         # Calls that reply together share their time in proportion to what each was expected to take.
-        calls = [in_flight[position] for position in range(len(replies))]
+        calls = list(itertools.islice(in_flight, len(replies)))
         scale = (now - self.started_at) / sum([call.expected_s for call in calls])
         for call, sent in zip(calls, replies, strict=True):
             if not isinstance(sent.result, call.expected):

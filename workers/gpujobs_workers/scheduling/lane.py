@@ -219,7 +219,8 @@ class Lane:
         self.dispatch()
 
     def _fill_primary(self, now: float) -> None:
-        transport, batch = self.primary, list[Call]()
+        transport = self.primary
+        batch: list[Call] = []
         while flow := self._queue.choose(now, not transport.in_flight):
             if not self._take(flow, transport, batch, now):
                 break
