@@ -98,7 +98,10 @@ class ArrayRecord(TypedDict):
 
 
 class ArrayList(TypedDict):
+    """`next` is the cursor for the following page, if there is one."""
+
     arrays: list[ArrayRecord]
+    next: str | None
 
 
 class Appended(ArrayRecord):
@@ -168,7 +171,10 @@ class ProgramRecord(ProgramSummary):
 
 
 class ProgramList(TypedDict):
+    """`next` is the cursor for the following page, if there is one."""
+
     programs: list[ProgramSummary]
+    next: str | None
 
 
 class PortRecord(TypedDict):

@@ -2,13 +2,15 @@
 
 import base64
 import json
+import re
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 
-from tests.support.harness import assert_same, eventually, freeze, npy, read_npy, refused, sample, succeeded
+from tests.support.harness import Server, assert_same, eventually, freeze, npy, read_npy, refused, sample, succeeded
 
 SIZES = pytest.mark.parametrize("rows", [3, 400_000], ids=["small", "large"])
 DURABILITY = pytest.mark.parametrize("durable", [True, False], ids=["durable", "scratch"])
@@ -263,3 +265,78 @@ def test_a_kernel_cannot_change_a_stored_array(gpu, dialect, name, rows, durable
     assert_same(gpu.run("add", {"array": name}, 0, device=dialect.device), x)
     assert_same(gpu.fetch(name), x)
     assert gpu.fetch(f"{name}2").sum() == x.size + 1
+
+
+@DURABILITY
+@pytest.mark.parametrize("shape", [(3, 2), (1500, 1000), (2, 1_500_000)], ids=["small", "many-rows", "long-rows"])
+@pytest.mark.parametrize("dtype", [">i4", ">c8"])
+def test_any_layout_and_byte_order_can_be_stored_and_appended(gpu, name, durable, shape, dtype):
+    x = sample(shape, dtype[1:])
+    gpu.put(name, np.asfortranarray(x.astype(dtype)), durable=durable)
+    for rows in (x.astype(dtype), x[0].astype(dtype), np.asfortranarray(x)):
+        succeeded(gpu.http.post(f"/arrays/{name}/append", content=npy(rows)))
+    assert_same(gpu.fetch(name), np.concatenate([x, x, x[:1], x]))
+
+
+@DURABILITY
+@pytest.mark.parametrize("method", ["PUT", "POST"])
+@pytest.mark.parametrize("layout", ["repeated", "swapped"])
+def test_storing_an_array_takes_no_copy_that_is_not_counted(tmp_path, durable, method, layout):
+    def peak_bytes():
+        return int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{gpu.process.pid}/status").read_text())[1]) << 10
+
+    nbytes = 4 * 4000 * 4000
+    if layout == "repeated":
+        query, body = {"dtype": "float32", "shape": "4000,4000", "strides": "0,0"}, np.float32(7).tobytes()
+    else:
+        query, body = {}, npy(np.full((4000, 4000), 7, ">f4", order="F"))
+    with Server(tmp_path, "--devices", "numpy") as gpu:
+        gpu.put("x", np.zeros((0, 4000), "f4"), durable=durable)
+        before = peak_bytes()
+        if method == "PUT":
+            succeeded(gpu.http.put("/arrays/x", params=query | {"durable": durable}, content=body))
+        else:
+            succeeded(gpu.http.post("/arrays/x/append", params=query, content=body))
+        counted_bytes = len(body) + (0 if durable else nbytes)
+        assert peak_bytes() - before < counted_bytes + nbytes // 2
+        assert_same(gpu.fetch("x"), np.full((4000, 4000), 7, "f4"))
+
+
+def read_pages(gpu, kind, limit):
+    pages = [succeeded(gpu.http.get(f"/{kind}", params={"limit": limit}))]
+    while pages[-1]["next"]:
+        pages.append(succeeded(gpu.http.get(f"/{kind}", params={"limit": limit, "cursor": pages[-1]["next"]})))
+    return [[record["id"] for record in page[kind]] for page in pages]
+
+
+def test_arrays_are_listed_in_order_whole_or_in_pages(tmp_path):
+    ids = [f"a{number}" for number in np.random.default_rng(0).permutation(1500)]
+    with Server(tmp_path, "--devices", "numpy") as gpu:
+        assert succeeded(gpu.http.get("/arrays")) == {"arrays": [], "next": None}
+        succeeded(
+            gpu.post(
+                steps=[{"op": "ones", "shape": 1, "outputs": [name]} for name in ids],
+                keep=dict(zip(ids, ids, strict=True)),
+            )
+        )
+        ids.sort()
+        whole = succeeded(gpu.http.get("/arrays"))
+        assert ([record["id"] for record in whole["arrays"]], whole["next"]) == (ids, None)
+        for limit in (500, 700):
+            assert read_pages(gpu, "arrays", limit) == [ids[start : start + limit] for start in range(0, 1500, limit)]
+        gpu.http.delete(f"/arrays/{ids[0]}")
+        assert gpu.http.get("/arrays", params={"limit": 1, "cursor": ids[0]}).json()["next"] == ids[1]
+        refused(gpu.http.get("/arrays?limit=0"), "invalid_job", "limit")
+
+
+def test_programs_are_listed_in_pages_and_deleting_one_makes_room(tmp_path, cpu):
+    def store(number):
+        source = f"kernel void fill(global int* x) {{ *x = {number}; }}"
+        return gpu.http.post("/programs", json={"language": "opencl", "source": source})
+
+    with Server(tmp_path, "--devices", "opencl:cpu", "--max-programs", 3) as gpu:
+        ids = sorted(store(number).json()["id"] for number in range(3))
+        assert read_pages(gpu, "programs", 2) == [ids[:2], ids[2:]]
+        refused(store(3), "storage_full", "max_programs", status=507)
+        gpu.http.delete(f"/programs/{ids[0]}")
+        assert store(3).status_code == 201

@@ -145,7 +145,7 @@ def test_a_spill_that_queued_behind_a_sync_leaves_the_synced_file_alone(tmp_path
             syncing = asyncio.create_task(residency.persist(storage))
             await asyncio.sleep(0)
         await residency.create(tensor, values, on_disk=False)  # The lock looks free, but it is the sync's next.
-        return await syncing, storage.host.path
+        return (await syncing).path, storage.host.path
 
     recorded, current = asyncio.run(race())
     assert recorded == current

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -17,6 +17,12 @@ async def to_the_end(work: Awaitable[T]) -> T:
         while not task.done():
             with contextlib.suppress(asyncio.CancelledError):
                 await asyncio.wait([task])
+
+
+async def in_thread(function: Callable[..., T], *arguments: object) -> T:
+    """Call a blocking function in a thread. A cancellation is raised only once the function has returned."""
+    # This waits on a plain future, since a loop that is closing cancels every task.
+    return await to_the_end(asyncio.get_running_loop().run_in_executor(None, function, *arguments))
 
 
 async def uninterrupted(future: asyncio.Future[T]) -> T:

@@ -11,6 +11,7 @@ from gpujobs_service.db.directory import DATABASE, DataDirectory, StoreError
 from gpujobs_service.db.jobs import JobTable
 from gpujobs_service.db.models import ModelTable
 from gpujobs_service.db.programs import ProgramTable
+from gpujobs_workers.arrays.host import OnDisk
 
 
 class Store:
@@ -32,7 +33,8 @@ class Store:
     def close(self) -> None:
         """Leave everything in the database's one file, and no stray file beside it."""
         with self._opened:
-            self._directory.sweep(self._needed_files())
+            if self._database.end_doubt_now():
+                self._tidy()
 
     def _open(self, path: Path, undo: contextlib.ExitStack) -> None:
         path.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -52,12 +54,19 @@ class Store:
         self.programs = ProgramTable(database)
         self.models = ModelTable(database, path / "models")
         self.jobs = JobTable(database, path / "jobs")
-        directory.sweep(self._needed_files())
-        self.arrays.undo_interrupted_appends(directory.preserve)
+        self._tidy()
+        self.jobs.drop_stray_inputs()
         directory.is_database_complete = True
 
-    def _needed_files(self) -> set[Path]:
-        return self.arrays.files() | self.models.files() | self.jobs.files()
+    def _tidy(self) -> None:
+        """Make the files agree with the database."""
+        arrays = self.arrays.load().values()
+        self._directory.sweep({path for _, path in arrays} | self.models.files() | self.jobs.files())
+        for tensor, path in arrays:
+            if (file := OnDisk(path)).has_more_than(tensor):
+                self._directory.preserve(path)
+                with contextlib.suppress(OSError):  # Nothing reads the extra rows, and the next append replaces them.
+                    file.cut_back(tensor)
 
     def device_number(self, node: str, backend: str, identity: str) -> int:
         """The index in a device's id: the same as last time, or else one that was never given out."""

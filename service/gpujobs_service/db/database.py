@@ -1,4 +1,9 @@
-"""SQLite, from one thread of its own. Transactions that wait together are committed together."""
+"""The SQLite database, which one thread reads and writes. Transactions that wait together are committed together.
+
+A commit that fails with an I/O error is in doubt: SQLite may have written it to the log, and would then recover it at
+the next start. The doubt lasts until another write has taken its place in the log, and until then the files that it
+names must stay as they are.
+"""
 
 import asyncio
 import contextlib
@@ -78,6 +83,8 @@ class Database:
         self._thread = ThreadPoolExecutor(1, "gpujobs-store")
         self._waiting: list[_Request] = []
         self._is_committing = False
+        self.is_in_doubt = False
+        self._after_doubt: list[Callable[[], object]] = []
         self._connection = sqlite3.connect(file, check_same_thread=False)
         try:
             self.version: int = self._using_reserve(self._open)
@@ -98,6 +105,10 @@ class Database:
         """Block until the statement has run. This is for starting and stopping, and for other rare, short waits."""
         return self._thread.submit(self._commit, [_statement(statement, values)]).result()[0]  # type: ignore[no-any-return]
 
+    async def query(self, statement: str, values: Sequence[object] = ()) -> list[Any]:
+        """Return the rows of a statement that only reads. Unlike a write, it can be cancelled."""
+        return await self.submit(_statement(statement, values))
+
     async def execute(self, statement: str, values: Sequence[object] = (), *, frees_space: bool = False) -> list[Any]:
         return await self.transact(_statement(statement, values), frees_space=frees_space)
 
@@ -115,6 +126,25 @@ class Database:
             self._commit_waiting()
         return request.outcome
 
+    def when_certain(self, clean_up: Callable[[], object]) -> None:
+        """Call `clean_up` as soon as no failed commit can come back, which is usually at once."""
+        if self.is_in_doubt:
+            self._after_doubt.append(clean_up)
+        else:
+            clean_up()
+
+    async def require_certainty(self) -> None:
+        """Refuse to go on while a failed commit can still come back."""
+        if self.is_in_doubt:
+            await self.query("SELECT 1")  # Every turn of the thread tries to end the doubt.
+        if self.is_in_doubt:
+            raise StorageFull("the database cannot be written: disk I/O error")
+
+    def end_doubt_now(self) -> bool:
+        """Block while the thread finishes its work, and return whether every failed commit is gone for good."""
+        self._thread.submit(self._end_doubt).result()
+        return not self.is_in_doubt
+
     def _open(self) -> int:
         self._connection.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;")
         [[version]] = self._connection.execute("PRAGMA user_version")
@@ -125,18 +155,34 @@ class Database:
         group, self._waiting = self._waiting, []
         self._is_committing = bool(group)
         if group:
-            committing = asyncio.get_running_loop().run_in_executor(self._thread, self._commit_group, group)
+            committing = asyncio.get_running_loop().run_in_executor(self._thread, self._take_turn, group)
             committing.add_done_callback(lambda done: self._report(group, done.result()))
 
     def _report(self, group: list[_Request], outcomes: list[Any]) -> None:
         self._commit_waiting()
+        while self._after_doubt and not self.is_in_doubt:
+            self._after_doubt.pop()()
         for request, outcome in zip(group, outcomes, strict=True):
+            if request.outcome.cancelled():
+                continue
             if isinstance(outcome, sqlite3.OperationalError):
                 request.outcome.set_exception(StorageFull(f"the database cannot be written: {outcome}"))
             elif isinstance(outcome, Exception):
                 request.outcome.set_exception(outcome)
             else:
                 request.outcome.set_result(outcome)
+
+    def _take_turn(self, group: list[_Request]) -> list[Any]:
+        outcomes = self._commit_group(group)
+        self._end_doubt()
+        return outcomes
+
+    def _end_doubt(self) -> None:
+        """Write over a failed commit's place in the log, with a transaction that changes nothing."""
+        if self.is_in_doubt:
+            with contextlib.suppress(sqlite3.Error):
+                self._connection.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")
+                self.is_in_doubt = False
 
     def _commit_group(self, group: list[_Request]) -> list[Any]:
         """Each request's result or exception. If the group fails, they are tried singly, so only the culprit does."""
@@ -147,8 +193,12 @@ class Database:
             return [error] if len(group) == 1 else [self._commit_group([request])[0] for request in group]
 
     def _commit(self, works: Sequence[Callable[[sqlite3.Connection], Any]]) -> list[Any]:
-        with self._connection:
-            return [work(self._connection) for work in works]
+        try:
+            with self._connection:
+                return [work(self._connection) for work in works]
+        except sqlite3.OperationalError as error:
+            self.is_in_doubt |= error.sqlite_errorname.startswith("SQLITE_IOERR")
+            raise
 
     def _using_reserve(self, write: Callable[[], T]) -> T:
         """Recording a deletion takes space too. On a full disk, that comes from a file kept for the purpose."""

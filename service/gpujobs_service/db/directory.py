@@ -11,6 +11,8 @@ import time
 from collections.abc import Collection
 from pathlib import Path
 
+from gpujobs_workers.memory import disk
+
 log = logging.getLogger("gpujobs")
 
 DATABASE = "gpujobs.sqlite"
@@ -51,7 +53,9 @@ class DataDirectory:
 
     def make_folders(self) -> None:
         for name in _FOLDERS:
-            (self.path / name).mkdir(exist_ok=True)
+            if not (self.path / name).is_dir():
+                (self.path / name).mkdir()
+                disk.sync(self.path)
         for folder in self._own_files("worker-scratch"):
             shutil.rmtree(folder, ignore_errors=True)
 

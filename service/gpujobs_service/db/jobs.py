@@ -20,7 +20,7 @@ from gpujobs.core.graph import TensorType
 from gpujobs.core.models import Model
 from gpujobs.core.records import Encoding, JobRecord, Status
 from gpujobs_service.db.database import Database, Key, Transaction
-from gpujobs_workers.cancelling import to_the_end
+from gpujobs_workers.cancelling import in_thread
 from gpujobs_workers.ipc.framing import INLINE_BYTES
 from gpujobs_workers.memory import disk
 from gpujobs_workers.memory.buffers import Block, ResourceScope, Window, view_of
@@ -42,6 +42,8 @@ class SavedRequest(Struct, frozen=True):
     models: dict[str, Model] = {}
     awaited: dict[str, str] = {}
     """The ids that it reads which were only promised, each with the job that is to keep it."""
+    programs: Sequence[str] = ()
+    """The ids of the stored programs that the job names."""
     order: int = 0
     """Rises with each job that is accepted."""
 
@@ -81,6 +83,12 @@ class JobTable:
         rows = self._database.execute_now("SELECT job, position, dtype, shape FROM job_inputs")
         return {(job, position): TensorType(dtype, tuple(json.loads(shape))) for job, position, dtype, shape in rows}
 
+    def drop_stray_inputs(self) -> None:
+        """Delete the inputs that were delivered to a job just as it ended, or to one that was never stored."""
+        statement = "DELETE FROM job_inputs WHERE job NOT IN (SELECT id FROM jobs WHERE ended_at IS NULL)"
+        with contextlib.suppress(sqlite3.OperationalError):  # The service has to start on a full disk too.
+            self._database.execute_now(statement)
+
     def bytes_by_owner(self) -> dict[str, int]:
         return dict(self._database.execute_now("SELECT owner, SUM(nbytes) FROM jobs GROUP BY owner"))
 
@@ -96,7 +104,7 @@ class JobTable:
         return self.folder / f"{job_id}.{position}.onnx"
 
     async def add(
-        self, key: Key, request: SavedRequest, body: Block, used: Sequence[Path], once: Idempotency | None, nbytes: int
+        self, key: Key, request: SavedRequest, body: Block, used: Sequence[File], once: Idempotency | None, nbytes: int
     ) -> None:
         """Store a job. `used` are the files of its arrays, and then those of its models."""
         job_id = key[1]
@@ -104,31 +112,35 @@ class JobTable:
         links += [self.model_file(job_id, position) for position in range(len(request.models))]
 
         def write() -> None:
-            for target, link in zip(used, links, strict=True):
-                link.hardlink_to(target)
+            for file, link in zip(used, links, strict=True):
+                file.link(link)
             if not self._write(self._body(job_id), body):
                 disk.sync(self.folder)
 
-        with _undoing(lambda: _unlink(self._inputs(job_id, request))):
+        with _undoing(lambda: self._database.when_certain(lambda: _unlink(self._inputs(job_id, request)))):
             disk.require_space(self.folder, nbytes)
             if links or len(body) > INLINE_BYTES:
-                await to_the_end(asyncio.to_thread(write))
+                await in_thread(write)
             row = (*key, nbytes, *(once or (None, None)), msgspec.json.encode(request).decode(), _inline(body))
             await self._database.execute("INSERT INTO jobs VALUES (?, ?, 'queued', NULL, 0, ?, ?, ?, ?, NULL, ?)", row)
 
-    async def deliver_input(self, job_id: str, position: int, tensor: TensorType, file: Path) -> Transaction:
+    async def deliver_input(self, job_id: str, position: int, tensor: TensorType, file: File) -> Transaction:
         """Link an awaited array for its reader. The result belongs in the transaction that keeps the array."""
         link = self.array_file(job_id, position)
 
         def write() -> None:
             link.unlink(missing_ok=True)
-            link.hardlink_to(file)
+            file.link(link)
             disk.sync(self.folder)
 
         with _undoing(lambda: _unlink([link])):
-            await asyncio.to_thread(write)
+            await in_thread(write)
         row = job_id, position, tensor.dtype, json.dumps(tensor.shape)
         return lambda connection: connection.execute("REPLACE INTO job_inputs VALUES (?, ?, ?, ?)", row).rowcount
+
+    async def withdraw_input(self, job_id: str, position: int) -> None:
+        """Delete the link that `deliver_input` made."""
+        await in_thread(_unlink, [self.array_file(job_id, position)])
 
     def note_starts(self, key: Key, starts: int) -> asyncio.Future[Any]:
         statement = f"UPDATE jobs SET starts = ? {_WHERE}"
@@ -140,7 +152,7 @@ class JobTable:
         """Ahead of its end, so that a job with no room for them keeps nothing either."""
         if _inline(outputs) is None:
             with _undoing(lambda: _unlink([self._outputs(key[1])])):
-                await asyncio.to_thread(self._write, self._outputs(key[1]), outputs)
+                await in_thread(self._write, self._outputs(key[1]), outputs)
 
     def ending(
         self, key: Key, request: SavedRequest, record: JobRecord, outputs: Block, nbytes: int, *, is_released: bool
@@ -168,7 +180,7 @@ class JobTable:
 
     async def payload(self, key: Key, nbytes: int, resources: ResourceScope) -> Block | None:
         """The job's payload, which should have `nbytes`; or None if the job is gone."""
-        for payload, ended_at in await self._database.execute(f"SELECT payload, ended_at FROM jobs {_WHERE}", key):
+        for payload, ended_at in await self._database.query(f"SELECT payload, ended_at FROM jobs {_WHERE}", key):
             if payload is not None:
                 return bytes(payload)
             file = resources.pin(File(self._body(key[1]) if ended_at is None else self._outputs(key[1]), is_link=True))
@@ -180,7 +192,7 @@ class JobTable:
     async def record(self, key: Key) -> tuple[JobRecord, Encoding] | None:
         """Of a job that has ended."""
         query = f"SELECT record, request FROM jobs {_WHERE} AND ended_at IS NOT NULL"
-        for record, request in await self._database.execute(query, key):
+        for record, request in await self._database.query(query, key):
             return msgspec.json.decode(record), msgspec.json.decode(request, type=SavedRequest).encoding
         return None
 
@@ -189,14 +201,13 @@ class JobTable:
             f"SELECT record FROM jobs WHERE owner = ? AND id < ? AND {'status = ?' if status else '? IS NULL'} "
             "AND ended_at IS NOT NULL ORDER BY id DESC LIMIT ?"
         )
-        return [
-            msgspec.json.decode(each) for [each] in await self._database.execute(query, (owner, before, status, limit))
-        ]
+        rows = await self._database.query(query, (owner, before, status, limit))
+        return [msgspec.json.decode(record) for [record] in rows]
 
     async def find(self, owner: str, idempotency_key: str) -> tuple[str, str] | None:
         """The id and the fingerprint of the job that has it."""
         query = "SELECT id, fingerprint FROM jobs WHERE (owner, idempotency_key) = (?, ?)"
-        return next(iter(await self._database.execute(query, (owner, idempotency_key))), None)
+        return next(iter(await self._database.query(query, (owner, idempotency_key))), None)
 
     async def delete(self, key: Key) -> list[tuple[str, int]]:
         """The owner and the bytes of what was deleted. It has to have ended."""
@@ -236,7 +247,7 @@ def _inline(payload: Block) -> bytes | None:
     return bytes(view_of(payload)) if len(payload) <= INLINE_BYTES else None
 
 
-def _unlink(files: Sequence[Path] | set[Path]) -> None:
+def _unlink(files: Sequence[Path]) -> None:
     for file in files:
         with contextlib.suppress(OSError):  # What is left over goes at the next start.
             file.unlink()
@@ -249,6 +260,6 @@ def _undoing(undo: Callable[[], None]) -> Iterator[None]:
     except OSError as error:
         undo()
         raise StorageFull(f"the job could not be stored: {error.strerror}; delete what is not needed") from None
-    except StorageFull:
+    except BaseException:
         undo()
         raise

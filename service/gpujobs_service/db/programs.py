@@ -1,13 +1,17 @@
 """Stored programs: a row each, with the code and what building it told."""
 
 import json
-from typing import NamedTuple
+from collections.abc import AsyncIterator
+from typing import Any, NamedTuple
+
+import msgspec
 
 from gpujobs.core.programs import Language, Program
-from gpujobs.core.records import ProgramRecord, ProgramSummary
+from gpujobs.core.records import ProgramRecord
 from gpujobs_service.db.database import Database, Key
 
 _WHERE = "WHERE (owner, id) = (?, ?)"
+_LISTED_AT_ONCE = 200
 
 
 class Listed(NamedTuple):
@@ -38,23 +42,29 @@ class ProgramTable:
 
     async def program(self, key: Key) -> Program | None:
         query = f"SELECT language, code, settings FROM programs {_WHERE}"
-        for language, code, settings in await self._database.execute(query, key):
+        for language, code, settings in await self._database.query(query, key):
             options, defines, headers = json.loads(settings)
             return Program(language, code, tuple(options), tuple(map(tuple, defines)), tuple(map(tuple, headers)))
         return None
 
     async def record(self, key: Key) -> ProgramRecord | None:
         query = f"SELECT language, device, kernels, log FROM programs {_WHERE}"
-        for language, device, kernels, log in await self._database.execute(query, key):
+        for language, device, kernels, log in await self._database.query(query, key):
             return ProgramRecord(id=key[1], language=language, device=device, kernels=json.loads(kernels), log=log)
         return None
 
-    async def summaries(self, owner: str) -> list[ProgramSummary]:
-        query = "SELECT id, language, device, kernels FROM programs WHERE owner = ? ORDER BY rowid"
-        return [
-            ProgramSummary(id=program_id, language=language, device=device, kernels=json.loads(kernels))
-            for program_id, language, device, kernels in await self._database.execute(query, (owner,))
-        ]
+    async def summaries(self, owner: str, after: str) -> AsyncIterator[list[dict[str, Any]]]:
+        """Yield the summaries of the programs whose ids come after `after`, in order and a few at a time.
+
+        Their kernels are left as JSON, which the answer takes as it is.
+        """
+        query = "SELECT id, language, device, kernels FROM programs WHERE owner = ? AND id > ? ORDER BY id LIMIT ?"
+        while rows := await self._database.query(query, (owner, after, _LISTED_AT_ONCE)):
+            yield [
+                {"id": program_id, "language": language, "device": device, "kernels": msgspec.Raw(kernels)}
+                for program_id, language, device, kernels in rows
+            ]
+            after = rows[-1][0]
 
 
 def stored_bytes(program: Program) -> int:

@@ -1,6 +1,6 @@
 """Checks the bodies that are not jobs: small ones on the event loop, and large ones in a converter."""
 
-import asyncio
+from msgspec.structs import replace
 
 from gpujobs.core.check.array import check_array, is_json
 from gpujobs.core.check.inference import check_inference
@@ -55,6 +55,8 @@ class Checker:
         else:
             tensor, sent, source, literals = check_array(content_type, query, view_of(body), self._limits, extending)
         block = view_of((body, literals)[source.block])
-        if source.big_endian or sent != tensor:  # Either may take a copy.
-            return tensor, await asyncio.to_thread(lambda: source.array(block, sent).reshape(tensor.shape))
-        return tensor, source.array(block, sent)
+        # Reshaping only adds an axis or splits the only one, and neither takes a copy.
+        values = replace(source, big_endian=False).array(block, sent).reshape(tensor.shape)
+        if not source.big_endian:
+            return tensor, values
+        return tensor, values.byteswap() if values.nbytes <= INLINE_BYTES else values.view(values.dtype.newbyteorder())

@@ -36,6 +36,7 @@ from gpujobs_workers.arrays.host import OnDisk
 from gpujobs_workers.arrays.storage import Storage
 from gpujobs_workers.ipc.framing import INLINE_BYTES
 from gpujobs_workers.memory.buffers import ResourceScope, part_of
+from gpujobs_workers.memory.files import File
 
 log = logging.getLogger("gpujobs")
 
@@ -151,6 +152,7 @@ class DurableQueue:
     async def _save(self, job: Job, order: int, once: Idempotency | None, nbytes: int) -> SavedRequest:
         work, residency = job.work, self._service.residency
         arrays = work.arrays or {}
+        programs = self._hold_programs(job) if work.prepared.spec.kernels else ()
         while closing := [value for value in arrays.values() if isinstance(value, Promise) and _is_too_late(value)]:
             await closing[0].wait()
             if closing[0].value is None:
@@ -167,21 +169,34 @@ class DurableQueue:
             encoding=job.encoding,
             models={model_id: stored.model for model_id, stored in work.models.items()},
             awaited={array_id: promise.job_id for array_id, promise in awaited.items()},
+            programs=programs,
             order=order,
         )
         for array_id, promise in awaited.items():
             self._save_when_kept(job, promise, saved.position_of(array_id))
-        files = [await residency.persist(storage) for storage, _ in values.values()]
-        files += [stored.file.path for stored in work.models.values()]
+        files: list[File] = [await residency.persist(storage) for storage, _ in values.values()]
+        files += [stored.file for stored in work.models.values()]
         await self._table.add((job.owner, job.id), saved, work.request.body, files, once, nbytes)
         return saved
+
+    def _hold_programs(self, job: Job) -> list[str]:
+        """Take hold of the stored programs that the job names, and return their ids."""
+        spec = job.work.prepared.spec
+        program_ids = sorted({kernel.program_id for kernel in spec.kernels} - spec.programs.keys())
+        for program_id in program_ids:
+            self._service.programs.hold(program_id, job.id, job.work.claims)
+        return program_ids
 
     def _save_when_kept(self, job: Job, promise: Promise, position: int) -> None:
         """Have the value go to disk for this reader in the same transaction that keeps it."""
 
-        async def save(storage: Storage) -> Transaction:
+        async def save(storage: Storage) -> Transaction | None:
             file = await self._service.residency.persist(storage)
-            return await self._table.deliver_input(job.id, position, storage.type, file)
+            recording = await self._table.deliver_input(job.id, position, storage.type, file)
+            if save in promise.savers:
+                return recording
+            await self._table.withdraw_input(job.id, position)  # The reader has ended meanwhile.
+            return None
 
         promise.savers.append(job.work.claims.defer(promise.savers.remove, save))
 
@@ -205,6 +220,8 @@ class DurableQueue:
             model_id: service.models.resume(model_id, model, self._table.model_file(job_id, position), work.claims)
             for position, (model_id, model) in enumerate(request.models.items())
         }
+        for program_id in request.programs:
+            service.programs.hold(program_id, job_id, work.claims)
         work.promises = service.array_registry.promise(job_id, request.kept_ids, {}, work.claims)
         entry = DurableJob(job, request, saved.nbytes, saved.starts, is_accepted=False, has_body=False)
         self._begin(entry, contextlib.nullcontext())
@@ -235,15 +252,18 @@ class DurableQueue:
     async def _see_through(self, entry: DurableJob, uncount: contextlib.ExitStack) -> None:
         job, body_bytes = entry.job, entry.nbytes - _ROW_BYTES
         try:
-            with job.work.claims, uncount:
+            with uncount:
                 await self._run_with_retries(entry, uncount)
         except Exception as exception:
             if isinstance(exception, ShuttingDown) and entry.is_async:
+                _postpone(job)
                 await self._withdraw_start(entry)
                 return
             job.settle(as_error(exception))
             if not await self._record_failure(entry):
+                _postpone(job)
                 return
+        job.work.claims.release()  # Until its end is on disk, the job could run again, so no other may overtake it.
         await self._table.clean_up(job.id, entry.request, body_bytes, has_failed=job.error is not None)
         del self.unfinished[job.id]
         self._service.history.close(job)
@@ -340,6 +360,12 @@ class DurableQueue:
         for owner, nbytes in deleted:
             self._service.quota.used[owner] -= nbytes
         return bool(deleted)
+
+
+def _postpone(job: Job) -> None:
+    """Leave a job for the next start. It keeps its claims, so what it awaits still goes to disk for it."""
+    for promise in job.work.promises:
+        promise.postpone()
 
 
 def _is_too_late(promise: Promise) -> bool:

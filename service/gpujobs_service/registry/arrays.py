@@ -2,12 +2,15 @@
 
 import asyncio
 import functools
+import heapq
+import itertools
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from typing import TypeVar
 
 from cachetools import TTLCache
 
@@ -28,6 +31,11 @@ from gpujobs_workers.memory.buffers import ResourceScope
 from gpujobs_workers.scheduling.execution import ArrayValue
 
 log = logging.getLogger("gpujobs")
+
+T = TypeVar("T")
+
+_AT_ONCE = 500
+"""How many arrays a listing or a sweep handles before it lets other work use the event loop."""
 
 
 @dataclass
@@ -54,8 +62,14 @@ class ArrayRegistry:
             if not file.holds(tensor):
                 log.error("the array %r cannot be read, because %s is missing or cut short", key[1], path)
 
-    def ids(self, owner: str) -> list[str]:
-        return sorted(array_id for whose, array_id in self._entries if whose == owner)
+    async def records(self, owner: str, after: str) -> AsyncIterator[list[ArrayRecord]]:
+        """Yield the records of the arrays whose ids come after `after`, in order and a few at a time."""
+        runs = [
+            sorted([array_id for whose, array_id in keys if whose == owner and array_id > after])
+            async for keys in _in_slices(list(self._entries))
+        ]
+        async for ids in _in_slices(heapq.merge(*runs)):
+            yield [self.describe(key) for array_id in ids if (key := (owner, array_id)) in self._entries]
 
     def find(self, key: Key) -> Entry:
         if key not in self._entries:
@@ -148,15 +162,16 @@ class ArrayRegistry:
             with self._quota.reserving(owner, more_bytes):
                 for key, entry in entries.items():
                     if entry.durable:
-                        changes[key] = entry.storage.type, await self._residency.persist(entry.storage)
+                        changes[key] = await self._persist(entry.storage)
                 saved = []
                 for promise in promises:
                     promise.is_closing = True
                     for save in list(promise.savers):
-                        saved.append(await save(storages[promise.key]))
+                        if delivery := await save(storages[promise.key]):
+                            saved.append(delivery)
                 recording = on_ready([self._describe(key, entry) for key, entry in entries.items()])
                 if changes or saved or recording:
-                    await self._table.change(changes, [*saved, recording] if recording else saved)
+                    await self._commit(changes, [*saved, recording] if recording else saved, storages.values())
             is_replacing = not self._entries.keys().isdisjoint(storages)
             for promise in promises:
                 self._settle(promise, storages[promise.key])
@@ -171,6 +186,8 @@ class ArrayRegistry:
         async with self._locks.hold([key]):
             if (entry := self.find(key)).storage is not storage:
                 return None
+            if entry.durable:  # A failed append may still count, so its rows must not be written over.
+                await self._table.database.require_certainty()
             if key in self._promised:
                 raise Conflict(f"an unfinished job will keep {key[1]!r}; wait for its answer, then append again")
             first_row, *row = storage.type.shape
@@ -190,13 +207,14 @@ class ArrayRegistry:
             entry = self.find(key)
             entry.used_at = time.time()
             if durable is not None and durable != entry.durable:
-                stored = (entry.storage.type, await self._residency.persist(entry.storage)) if durable else None
-                await self._table.change({key: stored})
+                row = await self._persist(entry.storage) if durable else None
+                await self._commit({key: row}, (), [entry.storage])
                 entry.durable = durable
 
     async def delete(self, key: Key) -> None:
         async with self._locks.hold([key]):
-            await self._table.change({key: None} if self.find(key).durable else {})
+            if self.find(key).durable or self._table.database.is_in_doubt:
+                await self._table.change({key: None})
             self._remove(key)
 
     async def expire(self) -> None:
@@ -205,9 +223,26 @@ class ArrayRegistry:
         while True:
             await asyncio.sleep(min(idle_s / 10, 60))
             unused_since = time.time() - idle_s
-            for key, entry in list(self._entries.items()):
-                if not entry.durable and entry.used_at < unused_since and key not in self._locks.held:
-                    self._remove(key)
+            async for keys in _in_slices(list(self._entries)):
+                for key in keys:
+                    entry = self._entries.get(key)
+                    if entry and not entry.durable and entry.used_at < unused_since and key not in self._locks.held:
+                        self._remove(key)
+
+    async def _persist(self, storage: Storage) -> Row:
+        return storage.type, (await self._residency.persist(storage)).path
+
+    async def _commit(
+        self, changes: Mapping[Key, Row | None], along: Sequence[Transaction], named: Iterable[Storage]
+    ) -> None:
+        """Write the changes. If that fails, the arrays that they name stay for as long as the commit is in doubt."""
+        try:
+            await self._table.change(changes, along)
+        except StorageFull:
+            for storage in named:
+                storage.holders += 1
+                self._table.database.when_certain(functools.partial(self._residency.release, storage))
+            raise
 
     def _settle(self, promise: Promise, storage: Storage | None = None) -> None:
         if not promise.is_settled:
@@ -254,3 +289,10 @@ class ArrayRegistry:
             # Jobs that have it keep it stored.
             entry.storage.on_free = functools.partial(self._quota.used.subtract, {key[0]: entry.storage.type.nbytes})
             self._residency.release(entry.storage)
+
+
+async def _in_slices(items: Iterable[T]) -> AsyncIterator[list[T]]:
+    remaining = iter(items)
+    while some := list(itertools.islice(remaining, _AT_ONCE)):
+        yield some
+        await asyncio.sleep(0)

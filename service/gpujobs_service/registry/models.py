@@ -14,6 +14,7 @@ from gpujobs.core.records import ModelRecord, PortRecord
 from gpujobs_service.db.database import Key
 from gpujobs_service.db.models import ModelTable, is_whole
 from gpujobs_service.registry.quota import Quota
+from gpujobs_workers.cancelling import in_thread
 from gpujobs_workers.memory import disk
 from gpujobs_workers.memory.buffers import ResourceScope, Window
 from gpujobs_workers.memory.files import File
@@ -72,7 +73,7 @@ class ModelRegistry:
         file = File(self._table.path(version))
         try:
             with self._quota.reserving(key[0], self._check_room(key, len(content))), file.pinned():
-                await asyncio.to_thread(_write, file.path, content)
+                await in_thread(_write, file.path, content)
                 file.open(len(content))
                 model = Model(version, len(content), await load(Window(file, 0, len(content))), batching)
                 _check_batching(model)
@@ -80,8 +81,8 @@ class ModelRegistry:
                     self._check_room(key, 0)
                     await self._table.put(key, model)
                     return model, self._bind(key, StoredModel(model, file))
-        except Exception:
-            file.close()
+        except BaseException:
+            self._table.database.when_certain(file.close)
             raise
 
     async def delete(self, key: Key) -> None:

@@ -1,12 +1,13 @@
 """Stored programs, and the way from a step's program and name to a built kernel."""
 
 import asyncio
-from collections import defaultdict
+import functools
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from gpujobs.core.check.plan import ProgramRequest
-from gpujobs.core.errors import NotFound, ProgramNotFound, StorageFull, TooLarge, brief
+from gpujobs.core.errors import Conflict, NotFound, ProgramNotFound, StorageFull, TooLarge, brief
 from gpujobs.core.programs import (
     KernelInfo,
     KernelRef,
@@ -42,7 +43,12 @@ class ProgramRegistry:
         self._quota = quota
         self._index = table.load()
         self._changing: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._counts: Counter[str] = Counter()
+        self._holders: dict[Key, dict[str, None]] = {}
+        """The unfinished durable jobs that name each program, oldest first."""
+        self._deleting: set[Key] = set()
         for (owner, _), listed in self._index.items():
+            self._counts[owner] += 1
             quota.used[owner] += listed.nbytes
 
     async def add(self, owner: str, posted: ProgramRequest, device: Device, context: CallContext) -> ProgramRecord:
@@ -58,6 +64,7 @@ class ProgramRegistry:
                     f"the program would have {len(names)} names, but the most is {MOST_NAMES}", field="names"
                 )
             record = await self._inspect(key, program, names, device, context)
+            # A hang-up has to take effect here, and not at some later wait outside the route's handling of it.
             if await asyncio.shield(self._put(key, program, names, record)):
                 return record
 
@@ -69,8 +76,22 @@ class ProgramRegistry:
     async def delete(self, key: Key) -> None:
         async with self._changing[key[0]]:
             await self.describe(key)
-            await self._table.delete(key)
+            if job_id := next(iter(self._holders.get(key, ())), None):
+                raise Conflict(f"the unfinished job {job_id} needs this program; wait for that job, or cancel it")
+            self._deleting.add(key)
+            try:
+                await self._table.delete(key)
+            finally:
+                self._deleting.remove(key)
+            self._counts[key[0]] -= 1
             self._quota.used[key[0]] -= self._index.pop(key).nbytes
+
+    def hold(self, program_id: str, job_id: str, resources: ResourceScope) -> None:
+        """Keep a stored program from being deleted until the job's resources are released."""
+        if (key := (resources.owner, program_id)) in self._deleting:
+            raise _absent(key)
+        self._holders.setdefault(key, {})[job_id] = None
+        resources.defer(functools.partial(self._release, key), job_id)
 
     def language(self, key: Key, sent: Mapping[str, Program]) -> Language:
         if key[1] in sent:
@@ -101,6 +122,11 @@ class ProgramRegistry:
             raise kernel_not_found(name, binary.contents.kernels)
         return FoundKernel(Signature(binary.ref.key, language, found[0], binary.contents.constants), binary)
 
+    def _release(self, key: Key, job_id: str) -> None:
+        del self._holders[key][job_id]
+        if not self._holders[key]:
+            del self._holders[key]
+
     async def _inspect(
         self, key: Key, program: Program, names: tuple[str, ...], device: Device, context: CallContext
     ) -> ProgramRecord:
@@ -119,6 +145,7 @@ class ProgramRegistry:
             with self._quota.reserving(key[0], more_bytes := self._check_room(key, program)):
                 await self._table.put(key, program, names, record)
             self._quota.used[key[0]] += more_bytes
+            self._counts[key[0]] += key not in self._index
             self._index[key] = Listed(program.language, names, stored_bytes(program))
             return True
 
@@ -126,7 +153,7 @@ class ProgramRegistry:
         """The bytes that it would add."""
         if key in self._index:
             return 0
-        if sum(owner == key[0] for owner, _ in self._index) >= self._most:
+        if self._counts[key[0]] >= self._most:
             raise StorageFull(f"there would be more than {self._most:,} programs, the limit max_programs")
         self._quota.check(key[0], nbytes := stored_bytes(program))
         return nbytes

@@ -3,14 +3,14 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 
-from gpujobs.core.errors import Conflict
+from gpujobs.core.errors import Conflict, ShuttingDown
 from gpujobs.core.graph import TensorType
 from gpujobs_service.db.database import Key, Transaction
 from gpujobs_workers.arrays.storage import Storage
 from gpujobs_workers.memory.buffers import ResourceScope
 from gpujobs_workers.scheduling.execution import ArrayValue
 
-Saver = Callable[[Storage], Awaitable[Transaction]]
+Saver = Callable[[Storage], Awaitable[Transaction | None]]
 """Puts a promised value on disk for an async job that reads it, and returns what records that."""
 
 
@@ -26,7 +26,8 @@ class Promise:
     is_closing = False
     """Whether the value is being committed, so that it is too late to add a saver."""
     is_settled = False
-    _settled: asyncio.Event | None = None
+    _is_postponed = False
+    _decided: asyncio.Event | None = None
 
     def __init__(self, key: Key, job_id: str, unsettled: list["Promise"]) -> None:
         self.key = key
@@ -41,11 +42,14 @@ class Promise:
         return self._unsettled[0] is self
 
     async def wait(self) -> None:
-        if not self.is_settled:
+        """Wait until the promise is settled. Raises `ShuttingDown` if its job is left for the next start."""
+        if not self.is_settled and not self._is_postponed:
             if self.resources:
                 self.resources.account.expedite()
-            self._settled = self._settled or asyncio.Event()
-            await self._settled.wait()
+            self._decided = self._decided or asyncio.Event()
+            await self._decided.wait()
+        if not self.is_settled:
+            raise ShuttingDown("the service is stopping")
 
     async def wait_for_earlier(self) -> None:
         """An id ends up with the value of the job that was accepted last, however long the others take."""
@@ -60,8 +64,14 @@ class Promise:
         self.is_settled = True
         self.resources = None
         self._unsettled.remove(self)
-        if self._settled:
-            self._settled.set()
+        if self._decided:
+            self._decided.set()
+
+    def postpone(self) -> None:
+        """Leave the promise open until the next start, so that no job overtakes the one that made it."""
+        self._is_postponed = True
+        if self._decided:
+            self._decided.set()
 
     def broken(self) -> Conflict:
         return Conflict(f"job {self.job_id} was to keep {self.key[1]!r}, which this job reads, but did not succeed")

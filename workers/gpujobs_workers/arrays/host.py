@@ -5,7 +5,9 @@ The methods that write block, and belong in a thread.
 
 import os
 import secrets
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +21,7 @@ from gpujobs_workers.memory.files import File
 
 _HEADER_BYTES = 1024
 """Room for any shape, so that the data never moves, and aligned as any device wants it."""
+_PIECE_BYTES = 4 << 20
 
 
 class Small(Handle):
@@ -51,7 +54,7 @@ class InMemory(Mapped):
         return Window(self, start, end - start)
 
     def write(self, start: int, values: Array, whole: TensorType) -> None:
-        np.copyto(np.frombuffer(self.whole, values.dtype, values.size, start).reshape(values.shape), values)
+        np.copyto(np.frombuffer(self.whole, _native_dtype(values), values.size, start).reshape(values.shape), values)
 
 
 class OnDisk(File):
@@ -78,13 +81,17 @@ class OnDisk(File):
         self.is_synced = False
         with os.fdopen(os.open(self.path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
             file.seek(_HEADER_BYTES + start)
-            file.write(np.ascontiguousarray(values).reshape(-1).view("u1").data)
+            for piece in _pieces(values):
+                file.write(np.ascontiguousarray(piece, _native_dtype(piece)).reshape(-1).view("u1").data)
             file.truncate()
             file.seek(0)
             file.write(_header(whole))
 
     def sync(self) -> None:
-        disk.sync(self.path, self.path.parent)
+        try:
+            disk.sync(self.path, self.path.parent)
+        except FileNotFoundError:
+            raise self._lost("is missing") from None
         self.is_synced = True
 
     def holds(self, whole: TensorType) -> bool:
@@ -94,11 +101,30 @@ class OnDisk(File):
         return self.path.exists() and self.path.stat().st_size > _HEADER_BYTES + whole.nbytes
 
     def cut_back(self, whole: TensorType) -> None:
-        """Undo an append that a crash interrupted."""
-        self.write(whole.nbytes, np.empty(0), whole)
+        """Undo an append that failed or was interrupted. The header goes first, so a crash here is found again."""
+        if self.has_more_than(whole):
+            with self.path.open("r+b") as file:
+                file.write(_header(whole))
+                file.truncate(_HEADER_BYTES + whole.nbytes)
 
 
 HostCopy = Small | InMemory | OnDisk
+
+
+def _native_dtype(values: Array) -> np.dtype[Any]:
+    return values.dtype if values.dtype.isnative else values.dtype.newbyteorder()
+
+
+def _pieces(values: Array) -> Iterator[Array]:
+    """Split the values, in order, into views that are either ready to be written or small enough to be copied."""
+    if values.nbytes <= _PIECE_BYTES or (values.flags.c_contiguous and values.dtype.isnative):
+        yield values
+    elif rows := _PIECE_BYTES // (values.nbytes // len(values)):
+        for start in range(0, len(values), rows):
+            yield values[start : start + rows]
+    else:
+        for row in values:
+            yield from _pieces(row)
 
 
 def _header(whole: TensorType) -> bytes:

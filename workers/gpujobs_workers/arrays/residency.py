@@ -1,6 +1,5 @@
 """Keeps arrays within their limits. The least recently used move from a device to memory, and from there to disk."""
 
-import asyncio
 import contextlib
 from collections import OrderedDict, defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
@@ -15,6 +14,7 @@ from gpujobs.core.graph import TensorType
 from gpujobs_workers.arrays import moves
 from gpujobs_workers.arrays.host import HostCopy, InMemory, OnDisk, Small
 from gpujobs_workers.arrays.storage import DeviceCopy, Storage
+from gpujobs_workers.cancelling import in_thread
 from gpujobs_workers.devices.local import LocalDevice
 from gpujobs_workers.devices.physical import PhysicalDevice
 from gpujobs_workers.memory.buffers import Buffer, BufferPool, most_open_files, view_of
@@ -81,7 +81,7 @@ class Residency:
                 await self._fetch(storage)
         return storage.host
 
-    async def persist(self, storage: Storage) -> Path:
+    async def persist(self, storage: Storage) -> OnDisk:
         """Once this returns, the values would survive a power cut."""
         async with self._moving(storage):
             await self._fetch(storage, on_disk=True)
@@ -90,7 +90,7 @@ class Residency:
             assert isinstance(storage.host, OnDisk)
             if not storage.host.is_synced:
                 await _in_thread(storage.host.sync)
-            return storage.host.path
+            return storage.host
 
     async def extend(
         self, storage: Storage, whole: TensorType, rows: Array, commit: Callable[[], Awaitable[None]] | None
@@ -101,13 +101,14 @@ class Residency:
             is_over = not isinstance(host, OnDisk) and not await self._make_host_room(rows.nbytes)
             if is_over or whole.nbytes > host.capacity:
                 host = await self._rehouse(storage, whole.nbytes, on_disk=is_over)
-            await _in_thread(host.write, storage.type.nbytes, rows, whole)
-            if commit and isinstance(host, OnDisk):
-                await _in_thread(host.sync)
-                await commit()
+            if isinstance(host, OnDisk):
+                await _in_thread(_append_to_file, host, storage.type, rows, whole, commit is not None)
+                if commit:
+                    await commit()
+            else:
+                self._count_in_memory(storage, host, whole.nbytes)  # Other writers must see it while it is filled.
+                await _in_thread(host.write, storage.type.nbytes, rows, whole)
             storage.type = whole
-            if not isinstance(host, OnDisk):
-                self._count_in_memory(storage, host)
 
     async def place(self, storage: Storage, device: LocalDevice) -> None:
         """Bring the device's copy up to date, if there is room. Where there is none, jobs upload what they need."""
@@ -177,10 +178,10 @@ class Residency:
         await self._evict(device.physical, max(before - device.spec.total_bytes // 8, 0))
         return ledger.total < before
 
-    def _count_in_memory(self, storage: Storage, host: HostCopy) -> None:
+    def _count_in_memory(self, storage: Storage, host: HostCopy, nbytes: int) -> None:
         # Descriptors run out too, so each memfd counts for at least its share of the limit.
         least = self._host_bytes // most_open_files() if isinstance(host, InMemory) else 0
-        self._in_memory.enter(storage, max(storage.type.nbytes, least))
+        self._in_memory.enter(storage, max(nbytes, least))
 
     def _limit(self, device: LocalDevice) -> int:
         return int(_DEFAULT_SHARE * device.spec.total_bytes) if self._device_bytes is None else self._device_bytes
@@ -231,11 +232,11 @@ class Residency:
         if values is None:
             assert isinstance(old, Small | InMemory)  # A file stays where it is: the database may name it.
             values = np.frombuffer(view_of(old.block(0, nbytes)), np.uint8)
-        on_disk = on_disk or not await self._make_host_room(0 if old else room)
+        on_disk = on_disk or not await self._make_host_room(room - nbytes if old else room)
         with _storing():
             new = OnDisk.new(self._directory) if on_disk else Small() if room <= Small.capacity else InMemory(room)
         if not on_disk:
-            self._count_in_memory(storage, new)
+            self._count_in_memory(storage, new, room if old else nbytes)
         try:
             if isinstance(new, Small):
                 new.write(0, values, storage.type)
@@ -263,6 +264,16 @@ class Residency:
             self.release(storage)
 
 
+def _append_to_file(file: OnDisk, old: TensorType, rows: Array, whole: TensorType, is_durable: bool) -> None:
+    try:
+        file.write(old.nbytes, rows, whole)
+        if is_durable:
+            file.sync()
+    except OSError:
+        file.cut_back(old)
+        raise
+
+
 @contextlib.contextmanager
 def _storing() -> Iterator[None]:
     try:
@@ -273,4 +284,4 @@ def _storing() -> Iterator[None]:
 
 async def _in_thread(function: Callable[..., None], *arguments: object) -> None:
     with _storing():
-        await asyncio.to_thread(function, *arguments)
+        await in_thread(function, *arguments)

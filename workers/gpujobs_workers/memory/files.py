@@ -32,6 +32,13 @@ class File(Handle):
             raise self._lost(f"is cut short, at {size:,} of {nbytes:,} bytes")
         return self.fd
 
+    def link(self, path: Path) -> None:
+        """Give the file another name, which outlasts this handle. This blocks."""
+        try:
+            path.hardlink_to(self.path)
+        except FileNotFoundError:
+            raise self._lost("is missing") from None
+
     def _lost(self, fault: str) -> DataLost:
         name = self.label or "what was stored"
         place = f"{self.path.parent.name}/{self.path.name}"

@@ -14,6 +14,7 @@ from gpujobs.core.wire.answer import FOR_ARRAYS, Media, check_format, negotiate
 from gpujobs.core.wire.request import read_json
 from gpujobs_service.db.database import Key
 from gpujobs_service.http.body import ChunksResponse, receive_upload
+from gpujobs_service.http.listing import LIST_ERRORS, Cursor, Limit, list_response
 from gpujobs_service.http.responses import write_tensor
 from gpujobs_service.http.route_docs import BAD_BODY, BINARY, described, json_body, tensor_responses
 from gpujobs_service.http.routes import Held, Owner, check_id, refuse_unknown, service_of
@@ -57,10 +58,11 @@ def _tensor_body(example: Any) -> dict[str, Any]:
     return json_body("Tensor", example, **dict.fromkeys((Media.NPY, Media.RAW), BINARY))
 
 
-@router.get("/arrays")
-async def list_arrays(request: Request, owner: Owner) -> ArrayList:
-    array_registry = service_of(request).array_registry
-    return ArrayList(arrays=[array_registry.describe((owner, array_id)) for array_id in array_registry.ids(owner)])
+@router.get("/arrays", response_model=ArrayList, responses=LIST_ERRORS)
+async def list_arrays(request: Request, resources: Held, limit: Limit = None, cursor: Cursor = "") -> Response:
+    """List the stored arrays, in the order of their ids."""
+    records = service_of(request).array_registry.records(resources.owner, cursor)
+    return await list_response("arrays", records, limit, resources)
 
 
 @router.put(
@@ -85,11 +87,11 @@ async def put_array(
     upload = await receive_upload(request.scope, request.receive, service.settings, resources, is_json=False)
     tensor, values = await service.checker.check_array(upload, None, resources)
     target = selector and Placement(await service.discovered(), selector, Needs(dtypes={tensor.dtype})).best()
-    service.array_registry.check_room(key[0], {key[1]: tensor})
-    storage = await service.residency.create(tensor, values, on_disk=durable)
-    resources.defer(service.residency.release, storage)
-    if target:
-        await service.manager.place(target, storage)
+    with service.quota.reserving(key[0], service.array_registry.check_room(key[0], {key[1]: tensor})):
+        storage = await service.residency.create(tensor, values, on_disk=durable)
+        resources.defer(service.residency.release, storage)
+        if target:
+            await service.manager.place(target, storage)
     if await service.array_registry.bind({key: storage}, durable):
         response.status_code = 200
     return service.array_registry.describe(key)
@@ -151,7 +153,7 @@ async def patch_array(request: Request, key: ArrayKey, resources: Held) -> Array
     return service.array_registry.describe(key)
 
 
-@router.delete("/arrays/{id}", status_code=204, responses=_ABSENT)
+@router.delete("/arrays/{id}", status_code=204, responses=_ABSENT | described(status_507="The disk is failing."))
 async def delete_array(request: Request, key: ArrayKey) -> None:
     """Jobs that were accepted before keep its value."""
     await service_of(request).array_registry.delete(key)

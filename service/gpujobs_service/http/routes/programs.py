@@ -1,14 +1,15 @@
 """Stored programs."""
 
-from fastapi import APIRouter, Request
+from fastapi import APIRouter, Request, Response
 
 from gpujobs.core.errors import NotFound, brief, suggest
 from gpujobs.core.programs import records_named
 from gpujobs.core.records import KernelRecord, ProgramList, ProgramRecord
 from gpujobs_service.http.body import receive_upload
 from gpujobs_service.http.exchange import Exchange
+from gpujobs_service.http.listing import LIST_ERRORS, Cursor, Limit, list_response
 from gpujobs_service.http.route_docs import BAD_BODY, described, json_body
-from gpujobs_service.http.routes import Held, Owned, Owner, service_of
+from gpujobs_service.http.routes import Held, Owned, service_of
 from gpujobs_service.jobs.placement import Needs, Placement
 from gpujobs_workers.scheduling.call import CallContext
 
@@ -46,9 +47,11 @@ async def create_program(request: Request, resources: Held) -> ProgramRecord:
         )
 
 
-@router.get("/programs")
-async def list_programs(request: Request, owner: Owner) -> ProgramList:
-    return ProgramList(programs=await service_of(request).store.programs.summaries(owner))
+@router.get("/programs", response_model=ProgramList, responses=LIST_ERRORS)
+async def list_programs(request: Request, resources: Held, limit: Limit = None, cursor: Cursor = "") -> Response:
+    """List the stored programs, in the order of their ids."""
+    summaries = service_of(request).store.programs.summaries(resources.owner, cursor)
+    return await list_response("programs", summaries, limit, resources)
 
 
 @router.get("/programs/{id}", responses=_ABSENT)
@@ -65,6 +68,10 @@ async def get_kernel(request: Request, key: Owned, name: str) -> KernelRecord:
     raise NotFound(f"the program has no kernel {brief(name)}; {suggest(name, (each['name'] for each in kernels))}")
 
 
-@router.delete("/programs/{id}", status_code=204, responses=_ABSENT)
+@router.delete(
+    "/programs/{id}",
+    status_code=204,
+    responses=_ABSENT | described(status_409="An unfinished async job needs it.", status_507="The disk is failing."),
+)
 async def delete_program(request: Request, key: Owned) -> None:
     await service_of(request).programs.delete(key)
