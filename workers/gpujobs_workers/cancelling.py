@@ -1,4 +1,4 @@
-"""Work that has to end before a cancellation goes on, since it is using buffers that the cancelled task will free."""
+"""These helpers let work end before a cancellation goes on, since the cancelled task frees what that work is using."""
 
 import asyncio
 import contextlib
@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 async def to_the_end(work: Awaitable[T]) -> T:
-    """If this is cancelled, however often, it still waits for the work, and only then raises."""
+    """Wait for the work. A cancellation, however often it comes, is raised only once the work has ended."""
     task = asyncio.ensure_future(work)
     try:
         return await asyncio.shield(task)

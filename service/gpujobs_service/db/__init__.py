@@ -1,4 +1,4 @@
-"""The data directory, which one service holds at a time."""
+"""The data directory holds all that survives a restart. One service uses it at a time."""
 
 import contextlib
 import fcntl
@@ -15,6 +15,8 @@ from gpujobs_workers.arrays.host import OnDisk
 
 
 class Store:
+    """Locks and opens the data directory, migrates its database, and gives access to the tables."""
+
     def __init__(self, path: Path) -> None:
         self.builds = path / "builds"
         self.scratch = path / "worker-scratch"

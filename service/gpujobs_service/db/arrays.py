@@ -1,4 +1,4 @@
-"""Durable arrays: a row and a .npy file each."""
+"""The table of durable arrays. Each row names a .npy file."""
 
 import json
 import sqlite3
@@ -23,7 +23,7 @@ class ArrayTable:
         }
 
     async def change(self, changes: Mapping[Key, Row | None], along: Sequence[Transaction] = ()) -> None:
-        """In one transaction, with `along`. None makes an array no longer durable."""
+        """Write the changes and `along` in one transaction. A change of None deletes the array's row."""
 
         def write(connection: sqlite3.Connection) -> None:
             for key, stored in changes.items():

@@ -24,9 +24,9 @@ T = TypeVar("T")
 _RESERVE_BYTES = 1 << 20
 
 Key = tuple[str, str]
-"""An owner, and one of its ids."""
+"""A key is an owner's name and one of that owner's ids."""
 Transaction = Callable[[sqlite3.Connection], object]
-"""Part of a transaction."""
+"""A function that runs some statements inside a transaction."""
 
 # Each entry takes the database one version further. Released entries never change.
 MIGRATIONS = (
@@ -151,7 +151,7 @@ class Database:
         return int(version)
 
     def _commit_waiting(self) -> None:
-        """Everything that arrived during the last sync shares the next one."""
+        """Commit the waiting requests as one group, so that all that arrived during a sync share the next one."""
         group, self._waiting = self._waiting, []
         self._is_committing = bool(group)
         if group:
@@ -185,7 +185,7 @@ class Database:
                 self.is_in_doubt = False
 
     def _commit_group(self, group: list[_Request]) -> list[Any]:
-        """Each request's result or exception. If the group fails, they are tried singly, so only the culprit does."""
+        """Return each request's result or exception. A group that fails is tried singly, so only the culprit fails."""
         try:
             commit = functools.partial(self._commit, [request.work for request in group])
             return self._using_reserve(commit) if all(request.frees_space for request in group) else commit()
@@ -201,7 +201,7 @@ class Database:
             raise
 
     def _using_reserve(self, write: Callable[[], T]) -> T:
-        """Recording a deletion takes space too. On a full disk, that comes from a file kept for the purpose."""
+        """Run a write that frees space. On a full disk, the reserve file is given up to make room for it."""
         try:
             return write()
         except sqlite3.OperationalError:

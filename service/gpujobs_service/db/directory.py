@@ -1,4 +1,4 @@
-"""Which files in the data directory are the service's own, and what becomes of those that the database does not name.
+"""This module tells the service's own files from others, and removes those that the database does not name.
 
 A file is deleted only if its name is one that the service gives out, and the database is known to be complete.
 """
@@ -24,11 +24,11 @@ _OWN_NAMES = {
 }
 _FOLDERS = (*_OWN_NAMES, "builds")
 _MAY_COME_FIRST = re.compile(rf"lock|reserve|node|lost\+found|ray_bootstrap_config\.yaml|\..*|{DATABASE}(-wal|-shm)?")
-"""What a file system, a cluster's node, a home folder or an interrupted first start may have left."""
+"""These names may be in a new data directory: a file system, a node, a home folder or a first start leaves them."""
 
 
 class StoreError(Exception):
-    pass
+    """The data directory cannot be used. The message tells the operator what to do."""
 
 
 class DataDirectory:
@@ -45,7 +45,7 @@ class DataDirectory:
                 f"{self.path / DATABASE} is missing or empty, but {len(found):,} files such as {found[0]} belong to "
                 f"it; restore it together with {DATABASE}-wal, or move the folder away to start afresh"
             )
-        if foreign := sorted(each.name for each in self.path.iterdir() if not _MAY_COME_FIRST.fullmatch(each.name)):
+        if foreign := sorted(file.name for file in self.path.iterdir() if not _MAY_COME_FIRST.fullmatch(file.name)):
             raise StoreError(
                 f"{self.path} holds {foreign[0]!r} but no usable {DATABASE}; give --data-dir a new or empty folder, "
                 "or, if this was the service's, restore that file"
@@ -66,14 +66,14 @@ class DataDirectory:
             for file in strays:
                 with contextlib.suppress(OSError):
                     file.unlink()
-            log.info("deleted files that nothing needs", extra={"fields": {"files": [each.name for each in strays]}})
+            log.info("deleted files that nothing needs", extra={"fields": {"files": [file.name for file in strays]}})
         elif strays:
             for file in strays:
                 file.rename(self._orphan_path(file))
             self._report_orphans(f"{len(strays):,} files that the database does not name were moved")
 
     def preserve(self, file: Path) -> None:
-        """Call this before cutting a file back to the length that the database gives."""
+        """Copy a file that is about to be cut back, unless the database is known to be complete."""
         if not self.is_database_complete:
             shutil.copyfile(file, self._orphan_path(file))
             self._report_orphans(f"{file.name} has more rows than the database says, and was copied")

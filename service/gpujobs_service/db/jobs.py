@@ -1,6 +1,7 @@
-"""Jobs that have to survive a crash. A job's payload is its request's body, and once it has ended, its outputs.
+"""The table of jobs that have to survive a crash.
 
-A small payload is in the job's row. A large one is a file, as is a hard link to each array and model that the job uses.
+A job's payload is its request's body until the job ends, and its outputs afterwards. A small payload is in the job's
+row, and a large one is a file. An unfinished job also has a hard link to each array and model that it uses.
 """
 
 import asyncio
@@ -31,7 +32,7 @@ _EXPIRED_AT_ONCE = 500
 
 
 class SavedRequest(Struct, frozen=True):
-    """What it takes to run a job again, besides the body. It is stored as JSON, so a new field needs a default."""
+    """All that is needed to run a job again, besides its body. This is stored as JSON, so new fields need defaults."""
 
     content_type: str
     query: str
@@ -41,14 +42,14 @@ class SavedRequest(Struct, frozen=True):
     encoding: Encoding
     models: dict[str, Model] = {}
     awaited: dict[str, str] = {}
-    """The ids that it reads which were only promised, each with the job that is to keep it."""
+    """The ids that the job reads which were only promised, each with the job that is to keep it."""
     programs: Sequence[str] = ()
     """The ids of the stored programs that the job names."""
     order: int = 0
-    """Rises with each job that is accepted."""
+    """The job's place in the order of acceptance."""
 
     def position_of(self, array_id: str) -> int:
-        """Where an array comes among the job's links."""
+        """Return an array's position among the job's links."""
         return [*self.arrays, *self.awaited].index(array_id)
 
 
@@ -70,7 +71,7 @@ class JobTable:
         self.folder = folder
 
     def unfinished(self) -> list[Unfinished]:
-        """The jobs that have not ended, in the order in which they were accepted."""
+        """Return the jobs that have not ended, in the order in which they were accepted."""
         query = "SELECT owner, id, request, nbytes, starts FROM jobs WHERE ended_at IS NULL ORDER BY id"
         jobs = [
             Unfinished((owner, job_id), msgspec.json.decode(request, type=SavedRequest), nbytes, starts)
@@ -79,7 +80,7 @@ class JobTable:
         return sorted(jobs, key=lambda job: job.request.order)
 
     def delivered_inputs(self) -> dict[tuple[str, int], TensorType]:
-        """The types of the awaited arrays that have been kept and linked, by their reader and position."""
+        """Return the types of the awaited arrays that have been kept and linked, by their reader and position."""
         rows = self._database.execute_now("SELECT job, position, dtype, shape FROM job_inputs")
         return {(job, position): TensorType(dtype, tuple(json.loads(shape))) for job, position, dtype, shape in rows}
 
@@ -106,7 +107,7 @@ class JobTable:
     async def add(
         self, key: Key, request: SavedRequest, body: Block, used: Sequence[File], once: Idempotency | None, nbytes: int
     ) -> None:
-        """Store a job. `used` are the files of its arrays, and then those of its models."""
+        """Store a job. `used` has the files of its arrays, and then those of its models."""
         job_id = key[1]
         links = [self.array_file(job_id, position) for position in range(len(request.arrays))]
         links += [self.model_file(job_id, position) for position in range(len(request.models))]
@@ -149,7 +150,7 @@ class JobTable:
         return noting
 
     async def save_outputs(self, key: Key, outputs: Block) -> None:
-        """Ahead of its end, so that a job with no room for them keeps nothing either."""
+        """Write large outputs to a file. This precedes the job's end, so a job with no room for them keeps nothing."""
         if _inline(outputs) is None:
             with _undoing(lambda: _unlink([self._outputs(key[1])])):
                 await in_thread(self._write, self._outputs(key[1]), outputs)
@@ -157,7 +158,7 @@ class JobTable:
     def ending(
         self, key: Key, request: SavedRequest, record: JobRecord, outputs: Block, nbytes: int, *, is_released: bool
     ) -> Transaction:
-        """For `commit`, or for the transaction of what the job keeps. `is_released` frees its idempotency key."""
+        """Return the transaction that records a job's end. `is_released` frees the job's idempotency key."""
         row = record["status"], time.time(), nbytes, msgspec.json.encode(record).decode(), _inline(outputs), is_released
         statement = (
             "UPDATE jobs SET status = ?, ended_at = ?, nbytes = ?, record = ?, payload = ?, "
@@ -179,7 +180,7 @@ class JobTable:
             await asyncio.to_thread(_unlink, self._inputs(job_id, request) + [self._outputs(job_id)] * has_failed)
 
     async def payload(self, key: Key, nbytes: int, resources: ResourceScope) -> Block | None:
-        """The job's payload, which should have `nbytes`; or None if the job is gone."""
+        """Return the job's payload, which should have `nbytes`, or None if the job is gone."""
         for payload, ended_at in await self._database.query(f"SELECT payload, ended_at FROM jobs {_WHERE}", key):
             if payload is not None:
                 return bytes(payload)
@@ -190,7 +191,7 @@ class JobTable:
         return None
 
     async def record(self, key: Key) -> tuple[JobRecord, Encoding] | None:
-        """Of a job that has ended."""
+        """Return the record and the encoding of a job that has ended."""
         query = f"SELECT record, request FROM jobs {_WHERE} AND ended_at IS NOT NULL"
         for record, request in await self._database.query(query, key):
             return msgspec.json.decode(record), msgspec.json.decode(request, type=SavedRequest).encoding
@@ -205,16 +206,16 @@ class JobTable:
         return [msgspec.json.decode(record) for [record] in rows]
 
     async def find(self, owner: str, idempotency_key: str) -> tuple[str, str] | None:
-        """The id and the fingerprint of the job that has it."""
+        """Return the id and the fingerprint of the job that has this idempotency key."""
         query = "SELECT id, fingerprint FROM jobs WHERE (owner, idempotency_key) = (?, ?)"
         return next(iter(await self._database.query(query, (owner, idempotency_key))), None)
 
     async def delete(self, key: Key) -> list[tuple[str, int]]:
-        """The owner and the bytes of what was deleted. It has to have ended."""
+        """Delete a job that has ended. Returns its owner and its size, or nothing if there is no such job."""
         return await self._delete("(owner, id) = (?, ?) AND ended_at IS NOT NULL", key)
 
     async def expire(self, ended_before: float) -> list[tuple[str, int]]:
-        """Some of the jobs, so that others' turns at the database come between."""
+        """Delete some of the expired jobs, as `delete` does. Deleting all at once would hold up other requests."""
         return await self._delete(f"ended_at < ? LIMIT {_EXPIRED_AT_ONCE}", (ended_before,))
 
     async def _delete(self, condition: str, values: Sequence[object]) -> list[tuple[str, int]]:
@@ -240,7 +241,8 @@ class JobTable:
 
     def _inputs(self, job_id: str, request: SavedRequest) -> list[Path]:
         arrays = [self.array_file(job_id, position) for position in range(len(request.arrays) + len(request.awaited))]
-        return [self._body(job_id), *arrays, *(self.model_file(job_id, each) for each in range(len(request.models)))]
+        models = [self.model_file(job_id, position) for position in range(len(request.models))]
+        return [self._body(job_id), *arrays, *models]
 
 
 def _inline(payload: Block) -> bytes | None:

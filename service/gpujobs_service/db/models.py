@@ -1,4 +1,4 @@
-"""Stored models: a row and an .onnx file each."""
+"""The table of stored models. Each row names an .onnx file."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Stored programs: a row each, with the code and what building it told."""
+"""The table of stored programs. Each row has the code, and what the compiler reported of it."""
 
 import json
 from collections.abc import AsyncIterator
@@ -15,9 +15,11 @@ _LISTED_AT_ONCE = 200
 
 
 class Listed(NamedTuple):
+    """The part of a program's row that is kept in memory."""
+
     language: Language
     names: tuple[str, ...]
-    """Those that it is built with."""
+    """The names of the template instances that the program is built with."""
     nbytes: int
 
 

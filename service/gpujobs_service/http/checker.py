@@ -1,4 +1,4 @@
-"""Checks the bodies that are not jobs: small ones on the event loop, and large ones in a converter."""
+"""The checker reads the bodies that are not jobs: small ones on the event loop, and large ones in a converter."""
 
 from msgspec.structs import replace
 
@@ -26,7 +26,7 @@ class Checker:
     async def check_inference(
         self, model: str, body: Block, json_bytes: int, resources: ResourceScope
     ) -> tuple[InferenceCall, Block]:
-        """Returns the call, and the block of the tensors that came as JSON."""
+        """Check a `/v2` request. Returns the call, and the block of the tensors that came as JSON."""
         if json_bytes <= INLINE_BYTES:
             return check_inference(model, view_of(body), json_bytes, self._limits)
         call = messages.CheckInference(model, json_bytes, self._limit_values)
@@ -44,7 +44,7 @@ class Checker:
     async def check_array(
         self, upload: RequestBody, extending: TensorType | None, resources: ResourceScope
     ) -> tuple[TensorType, Array]:
-        """The values are a view of the request, in whatever order and byte order they came."""
+        """Check an array or its new rows. Large values are a view of the request, in its layout and byte order."""
         content_type, query, body = upload
         literals: Block
         if len(body) > INLINE_BYTES and is_json(content_type, query, view_of(body), is_extending=extending is not None):

@@ -1,4 +1,4 @@
-"""Lists of stored things, whole or in pages. They are written a little at a time, so the event loop stays free."""
+"""This module writes lists of records, whole or in pages. It works in small steps, so the event loop stays free."""
 
 from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import Annotated, Any

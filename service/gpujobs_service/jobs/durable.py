@@ -1,7 +1,7 @@
-"""Jobs that outlive their requests: async ones, and those with an `Idempotency-Key`.
+"""The queue of jobs that outlive their requests: async ones, and those with an `Idempotency-Key`.
 
-They are on disk before they are acknowledged. They take the same path as any other job, and take it again if their
-worker or the service dies.
+These jobs are on disk before they are acknowledged. They take the same path as any other job, and take it again if
+their worker or the service dies.
 """
 
 import asyncio
@@ -50,14 +50,14 @@ class DurableJob:
     job: Job
     request: SavedRequest
     nbytes: int
-    """What it counts for against its key's quota."""
+    """The bytes that the job counts for against its key's quota."""
     starts: int = 0
     is_async: bool = True
-    """If not, it is neither tried again nor run without a caller."""
+    """A job that is not async is neither tried again nor run without a caller."""
     is_accepted: bool = True
-    """False for a job from before a restart, until it has been checked again."""
+    """This is false for a job from before a restart, until the job has been checked again."""
     has_body: bool = True
-    """False while its body is only on disk."""
+    """This is false while the job's body is only on disk."""
     callers: int = 0
 
     @property
@@ -119,7 +119,7 @@ class DurableQueue:
                 wait.cancel()
 
     async def wait_as_caller(self, job_id: str, hang_up: contextlib.AbstractContextManager[None]) -> None:
-        """A job that is not async is cancelled when the last of its callers hangs up."""
+        """Wait for a job on behalf of a caller. A job that is not async is cancelled when its last caller hangs up."""
         if (entry := self.unfinished.get(job_id)) is None:
             return
         entry.callers += 1
@@ -227,7 +227,7 @@ class DurableQueue:
         self._begin(entry, contextlib.nullcontext())
 
     def _find_promise(self, key: Key, job_id: str) -> Promise:
-        """The promise of a job that has been resumed; or a broken one, if that job has failed or was never on disk."""
+        """Return a resumed job's promise, or a broken one if that job has failed or was never on disk."""
         for promise in self.unfinished[job_id].job.work.promises if job_id in self.unfinished else ():
             if promise.key == key:
                 return promise
@@ -235,7 +235,7 @@ class DurableQueue:
         return promise
 
     def _begin(self, entry: DurableJob, counted: contextlib.AbstractContextManager[None]) -> None:
-        """`counted` keeps the job among its device's waiting ones until it reaches the device's lane."""
+        """Start a job's task. `counted` keeps the job among its device's waiting ones until it reaches the lane."""
         job = entry.job
         job.is_durable = True
         job.context.on_start = functools.partial(self._count_start, entry)
@@ -342,7 +342,7 @@ class DurableQueue:
             await asyncio.sleep(_RETRY_S)
 
     async def _withdraw_start(self, entry: DurableJob) -> None:
-        """The device refused the job, or the service is stopping in good order. Neither counts against the job."""
+        """Take back the last start. A device's refusal and an orderly stop do not count against the job."""
         if entry.job.context.is_running:
             entry.job.context.is_running = False
             entry.starts -= 1

@@ -1,4 +1,4 @@
-"""`Idempotency-Key`: a request that is sent again gets the first one's job."""
+"""A request that is sent again with the same `Idempotency-Key` gets the first request's job."""
 
 import asyncio
 import hashlib
@@ -24,7 +24,7 @@ class Deduplicator:
         self._locks: weakref.WeakValueDictionary[tuple[str, str], asyncio.Lock] = weakref.WeakValueDictionary()
 
     async def submit(self, job: Job, request: RequestBody, media: Media | None, key: str) -> str:
-        """Returns the id of the job that answers the request: this one's, or an earlier one's."""
+        """Submit the job unless it is a repeat, and return the id of the job that answers the request."""
         key = key.strip().removeprefix('"').removesuffix('"')
         if not 0 < len(key) <= _LONGEST_KEY:
             raise MalformedRequest(f"the Idempotency-Key has {len(key)} characters, but needs 1 to {_LONGEST_KEY}")
@@ -47,7 +47,7 @@ class Deduplicator:
 
 
 def _fingerprint(upload: RequestBody) -> str:
-    """Of a form, without its boundary, which libraries draw anew each time."""
+    """Hash a request. A form's boundary is left out, since libraries draw a new one each time."""
     body, digest = view_of(upload.body), hashlib.sha256(repr(upload.query).encode())
     if body_format(upload.content_type) is not Format.FORM:
         digest.update(body)

@@ -1,1 +1,1 @@
-"""What each key has stored, by id: arrays, programs and models."""
+"""The registries map each key's ids to its stored arrays, programs and models."""

@@ -1,4 +1,4 @@
-"""Which id stands for which values, and which of those are durable."""
+"""The array registry maps ids to values, and records the durable ones in the database."""
 
 import asyncio
 import functools
@@ -54,7 +54,7 @@ class ArrayRegistry:
         self._residency = residency
         self._entries: dict[Key, Entry] = {}
         self._lost: TTLCache[Key, str] = TTLCache(settings.max_arrays, settings.array_idle_s)
-        """What to tell those who ask for an array that went with its node."""
+        """The error message for each array that was lost with its node."""
         self._promised: dict[Key, list[Promise]] = {}
         self._locks = KeyLocks()
         for key, (tensor, path) in table.load().items():
@@ -80,7 +80,7 @@ class ArrayRegistry:
         return key in self._entries and self._entries[key].durable
 
     def will_be_durable(self, key: Key, asked: bool | None) -> bool:
-        """Once it is bound anew. Unless something is asked for, an id stays as it is."""
+        """Return whether the id's next value is durable. An id stays as it is unless something else is asked for."""
         return self.is_durable(key) if asked is None else asked
 
     def describe(self, key: Key) -> ArrayRecord:
@@ -99,7 +99,7 @@ class ArrayRegistry:
         )
 
     def hold(self, key: Key, resources: ResourceScope) -> ArrayValue:
-        """The id's value now, which stays readable until the holdings are released."""
+        """Return the id's present value, which stays readable until the resources are released."""
         entry = self.find(key)
         entry.used_at = time.time()
         entry.storage.holders += 1
@@ -107,7 +107,7 @@ class ArrayRegistry:
         return entry.storage, entry.storage.type
 
     def snapshot(self, ids: Iterable[str], resources: ResourceScope) -> Snapshot:
-        """What those of the ids that exist, or are promised, stand for now. It stays readable as with `hold`."""
+        """Return the present value or the last promise of each id that has one. The values are held as by `hold`."""
         found: Snapshot = {}
         for array_id in ids:
             key = resources.owner, array_id
@@ -137,8 +137,9 @@ class ArrayRegistry:
         old = [entry.storage.type for array_id in types if (entry := self._entries.get((owner, array_id)))]
         if len(old) < len(types) and self._counts[owner] + len(types) - len(old) > self._settings.max_arrays:
             raise StorageFull(f"there would be more than {self._settings.max_arrays:,} arrays, the limit max_arrays")
-        self._quota.check(owner, more := sum(each.nbytes for each in types.values()) - sum(each.nbytes for each in old))
-        return more
+        more_bytes = sum(tensor.nbytes for tensor in types.values()) - sum(tensor.nbytes for tensor in old)
+        self._quota.check(owner, more_bytes)
+        return more_bytes
 
     async def bind(
         self,
@@ -149,7 +150,7 @@ class ArrayRegistry:
     ) -> bool:
         """Give all the ids their new values, or none of them. If `durable` is None, each stays as durable as it is.
 
-        `on_ready` is told what they will be, and can add to the transaction. Returns whether any had a value before.
+        `on_ready` gets the new records, and can add to the transaction. Returns whether any id had a value before.
         """
         async with self._locks.hold(storages):
             [owner] = {key[0] for key in storages}
@@ -182,7 +183,7 @@ class ArrayRegistry:
             return is_replacing
 
     async def append(self, key: Key, storage: Storage, rows: Array) -> int | None:
-        """The index of the first new row; or None, with nothing done, if the id no longer stands for `storage`."""
+        """Add rows, and return the index of the first. If the id's value is no longer `storage`, return None."""
         async with self._locks.hold([key]):
             if (entry := self.find(key)).storage is not storage:
                 return None
@@ -218,7 +219,7 @@ class ArrayRegistry:
             self._remove(key)
 
     async def expire(self) -> None:
-        """For as long as the service runs, drop the scratch arrays that nobody uses."""
+        """Drop the scratch arrays that nobody uses. This runs for as long as the service does."""
         idle_s = self._settings.array_idle_s
         while True:
             await asyncio.sleep(min(idle_s / 10, 60))
@@ -286,7 +287,7 @@ class ArrayRegistry:
         if entry := self._entries.pop(key, None):
             self._counts[key[0]] -= 1
             entry.storage.on_lost = None
-            # Jobs that have it keep it stored.
+            # The array counts against the quota until the last job that holds it has ended.
             entry.storage.on_free = functools.partial(self._quota.used.subtract, {key[0]: entry.storage.type.nbytes})
             self._residency.release(entry.storage)
 

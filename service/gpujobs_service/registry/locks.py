@@ -1,4 +1,4 @@
-"""Locks on ids, several of which can be taken at once."""
+"""These locks guard ids. Several can be taken at once, without deadlock."""
 
 import asyncio
 from collections.abc import Collection
@@ -12,7 +12,7 @@ class KeyLocks:
         self.released = asyncio.Event()
 
     def hold(self, keys: Collection[Key]) -> "_Held":
-        """An asynchronous context in which nobody else holds any of these keys."""
+        """Return an asynchronous context in which nobody else holds any of these keys."""
         return _Held(self, keys)
 
 

@@ -1,4 +1,4 @@
-"""Which id stands for which ONNX model. A model never changes: an id is bound to a new one."""
+"""The model registry maps ids to ONNX models. A model never changes, but its id can be given to a new one."""
 
 import asyncio
 import logging
@@ -52,7 +52,7 @@ class ModelRegistry:
         return self._stored[key[0]][key[1]].model
 
     def hold(self, model_id: str, resources: ResourceScope) -> StoredModel:
-        """The id's model now, which stays until the holdings are released."""
+        """Return the id's present model, which stays readable until the resources are released."""
         if (stored := self._stored[resources.owner].get(model_id)) is None:
             reason = f"no model has the id {brief(model_id)}; PUT /models/ID stores one, and GET /models lists them"
             raise ModelNotFound(reason, field="model")
@@ -60,7 +60,7 @@ class ModelRegistry:
         return stored
 
     def resume(self, model_id: str, model: Model, link: Path, resources: ResourceScope) -> StoredModel:
-        """What an async job was accepted with, before a restart."""
+        """Return the model that an async job was accepted with before a restart."""
         if (current := self._stored[resources.owner].get(model_id)) and current.model == model:
             return self.hold(model_id, resources)
         return StoredModel(model, resources.defer(File.close, resources.pin(File(link, is_link=True))))
@@ -68,7 +68,7 @@ class ModelRegistry:
     async def put(
         self, key: Key, content: memoryview, batching: Batching | None, load: Callable[[Window], Awaitable[Interface]]
     ) -> tuple[Model, bool]:
-        """`load` checks it. Returns it, and whether it replaced another."""
+        """Store a model once `load` has checked it. Returns the model, and whether it replaced another."""
         version = secrets.token_hex(12)
         file = File(self._table.path(version))
         try:
@@ -98,12 +98,12 @@ class ModelRegistry:
         self._stored[owner][model_id] = stored
         stored.file.label = f"the model {model_id!r}"
         self._quota.used[owner] += stored.model.nbytes
-        # Jobs that have it keep it stored.
+        # The model counts against the quota until the last job that holds it has ended.
         stored.file.on_close.add(lambda _: self._quota.used.subtract({owner: stored.model.nbytes}))
         return old is not None
 
     def _check_room(self, key: Key, nbytes: int) -> int:
-        """The bytes that it would add."""
+        """Refuse if there would be too many models. Returns the bytes that this one would add."""
         if old := self._stored[key[0]].get(key[1]):
             return nbytes - old.model.nbytes
         if len(self._stored[key[0]]) >= self._most:

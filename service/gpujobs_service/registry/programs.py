@@ -1,4 +1,4 @@
-"""Stored programs, and the way from a step's program and name to a built kernel."""
+"""The program registry stores programs, and builds the kernel that a step names."""
 
 import asyncio
 import functools
@@ -52,7 +52,7 @@ class ProgramRegistry:
             quota.used[owner] += listed.nbytes
 
     async def add(self, owner: str, posted: ProgramRequest, device: Device, context: CallContext) -> ProgramRecord:
-        """Posting a program again adds to its template instances."""
+        """Build a program, and store it if that is asked for. Posting it again adds to its template instances."""
         key, program = (owner, posted.program.identify()), posted.program
         if not posted.is_stored:
             return await self._inspect(key, program, posted.names, device, context)
@@ -108,7 +108,7 @@ class ProgramRegistry:
         context: CallContext,
         resources: ResourceScope,
     ) -> FoundKernel:
-        """All of a program's kernels come from one build. A template's other instances each get their own."""
+        """Find a kernel, and build it if need be. A template instance that the program lacks gets its own build."""
         key, name = (resources.owner, wanted.program_id), wanted.name
         language = self.language(key, sent)
         builds = [() if key[1] in sent else self._names(key)]
@@ -118,7 +118,7 @@ class ProgramRegistry:
             binary = resources.pin(await self._build(key, sent, names, device, context))
             if found := kernels_named(name, binary.contents.kernels):
                 break
-        if len({each.symbol for each in found}) != 1:
+        if len({kernel.symbol for kernel in found}) != 1:
             raise kernel_not_found(name, binary.contents.kernels)
         return FoundKernel(Signature(binary.ref.key, language, found[0], binary.contents.constants), binary)
 
@@ -138,11 +138,12 @@ class ProgramRegistry:
         return ProgramRecord(id=key[1], language=program.language, device=device.id, kernels=kernels, log=contents.log)
 
     async def _put(self, key: Key, program: Program, names: tuple[str, ...], record: ProgramRecord) -> bool:
-        """False if another request has given it other names meanwhile."""
+        """Store the program. Returns False, and stores nothing, if another request has added names meanwhile."""
         async with self._changing[key[0]]:
             if not set(self._names(key)) <= set(names):
                 return False
-            with self._quota.reserving(key[0], more_bytes := self._check_room(key, program)):
+            more_bytes = self._check_room(key, program)
+            with self._quota.reserving(key[0], more_bytes):
                 await self._table.put(key, program, names, record)
             self._quota.used[key[0]] += more_bytes
             self._counts[key[0]] += key not in self._index
@@ -150,7 +151,7 @@ class ProgramRegistry:
             return True
 
     def _check_room(self, key: Key, program: Program) -> int:
-        """The bytes that it would add."""
+        """Refuse if the program does not fit the key's limits. Returns the bytes that it would add."""
         if key in self._index:
             return 0
         if self._counts[key[0]] >= self._most:
@@ -164,7 +165,7 @@ class ProgramRegistry:
     async def _build(
         self, key: Key, sent: Mapping[str, Program], names: tuple[str, ...], device: Device, context: CallContext
     ) -> Binary:
-        """The caller pins the result before it next waits."""
+        """Return a cached build, or else a new one. The caller has to pin the result before it next waits."""
         owner, program_id = key
         built_as = build_key(owner, device.toolchain, program_id, names)
         if binary := await self._builds.find(built_as):

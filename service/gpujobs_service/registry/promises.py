@@ -1,4 +1,4 @@
-"""Ids that unfinished jobs will keep. A job that reads such an id waits for its value."""
+"""A promise stands for an id that an unfinished job will keep. A job that reads such an id waits for its value."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -11,7 +11,7 @@ from gpujobs_workers.memory.buffers import ResourceScope
 from gpujobs_workers.scheduling.execution import ArrayValue
 
 Saver = Callable[[Storage], Awaitable[Transaction | None]]
-"""Puts a promised value on disk for an async job that reads it, and returns what records that."""
+"""A saver puts a promised value on disk for an async job that reads it, and returns the transaction that records so."""
 
 
 class Promise:
@@ -21,7 +21,7 @@ class Promise:
     """The type that the value will have, if that is known."""
     value: ArrayValue | None = None
     resources: ResourceScope | None = None
-    """Those of the job that made the promise."""
+    """The resources of the job that made the promise."""
     readers = 0
     is_closing = False
     """Whether the value is being committed, so that it is too late to add a saver."""
@@ -52,7 +52,7 @@ class Promise:
             raise ShuttingDown("the service is stopping")
 
     async def wait_for_earlier(self) -> None:
-        """An id ends up with the value of the job that was accepted last, however long the others take."""
+        """Wait for the id's earlier promises, so that the id ends up with the value of the job accepted last."""
         while not self.is_next:
             await self._unsettled[self._unsettled.index(self) - 1].wait()
 
@@ -78,4 +78,4 @@ class Promise:
 
 
 Snapshot = dict[str, ArrayValue | Promise]
-"""What ids stood for when a job was accepted."""
+"""A snapshot has the values or promises that ids stood for when a job was accepted."""

@@ -1,4 +1,4 @@
-"""How much each key stores: arrays, programs, models, and async jobs' requests and outputs."""
+"""The quota limits the bytes that each key stores: arrays, programs, models, and async jobs' requests and outputs."""
 
 import contextlib
 from collections import Counter
@@ -21,7 +21,7 @@ class Quota:
 
     @contextlib.contextmanager
     def reserving(self, owner: str, more_bytes: int) -> Iterator[None]:
-        """For as long as it takes to store them, which then adds to `used` for good."""
+        """Count the bytes while they are being stored. The caller adds them to `used` once they are."""
         self.check(owner, more_bytes)
         self.used[owner] += max(more_bytes, 0)
         try:

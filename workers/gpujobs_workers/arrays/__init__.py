@@ -1,1 +1,1 @@
-"""Where stored arrays' bytes are: on devices, in memory or on disk. The front end holds them all, as descriptors."""
+"""This package keeps stored arrays' bytes on devices, in memory or on disk. The front end holds their descriptors."""

@@ -1,6 +1,7 @@
-"""An array's bytes on the host. Bytes once written never change, so rows can be added while workers read the others.
+"""These classes hold an array's bytes on the host.
 
-The methods that write block, and belong in a thread.
+Bytes never change once they are written, so rows can be added while workers read the others. The methods that write
+block, and belong in a thread.
 """
 
 import os
@@ -20,12 +21,12 @@ from gpujobs_workers.memory.buffers import Block, Handle, Mapped, Window, making
 from gpujobs_workers.memory.files import File
 
 _HEADER_BYTES = 1024
-"""Room for any shape, so that the data never moves, and aligned as any device wants it."""
+"""A header of this size has room for any shape, so the data never moves, and it is aligned for any device."""
 _PIECE_BYTES = 4 << 20
 
 
 class Small(Handle):
-    """Too small to be worth a descriptor."""
+    """Holds an array that is too small to be worth a descriptor."""
 
     capacity = INLINE_BYTES
 
@@ -41,7 +42,10 @@ class Small(Handle):
 
 
 class InMemory(Mapped):
-    """Sealed: only the front end's own mapping can write to it. The room for more rows takes no memory until used."""
+    """Holds an array in a sealed memfd, which only the front end's own mapping can write to.
+
+    The room for more rows takes no memory until it is used.
+    """
 
     def __init__(self, nbytes: int) -> None:
         self.capacity = 4 * nbytes + (16 << 20)
@@ -58,7 +62,7 @@ class InMemory(Mapped):
 
 
 class OnDisk(File):
-    """A plain .npy file. Linux keeps what is in use in memory."""
+    """Holds an array in a plain .npy file. Linux keeps the parts that are in use in memory."""
 
     capacity = 2**63
     is_synced = False
@@ -74,7 +78,7 @@ class OnDisk(File):
         return Window(self, _HEADER_BYTES + start, end - start)
 
     def write(self, start: int, values: Array, whole: TensorType) -> None:
-        """The header is only brought up to date once the rows are there."""
+        """Write the values from byte `start` on. The header is brought up to date only once they are there."""
         disk.require_space(self.path.parent, values.nbytes)
         if start and (not self.path.exists() or self.path.stat().st_size < _HEADER_BYTES + start):
             raise self._lost("is missing or cut short")  # Writing past its end would fill the gap with zeros.

@@ -1,4 +1,4 @@
-"""Moving bytes to and from a device. Each move is a small graph, run by the built-in worker like any other job."""
+"""These functions move bytes to and from a device. Each move is a small graph, which the built-in worker runs."""
 
 import msgspec
 
@@ -12,7 +12,7 @@ _SLOWEST_BYTES_PER_S = 100e6
 
 
 async def upload(copy: DeviceCopy, rest: Block, earlier: DeviceCopy | None) -> None:
-    """Make a copy of what an `earlier` one has, which need not cross the bus again, and the `rest`."""
+    """Fill a device's copy from an `earlier` one, whose bytes need not cross the bus again, and from the `rest`."""
     types, inputs = [as_bytes(len(rest))], [_input(0, BODY, len(rest))]
     graph = Graph(types, inputs, [], [], kept=[0])
     if earlier:

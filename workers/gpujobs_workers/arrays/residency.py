@@ -1,4 +1,4 @@
-"""Keeps arrays within their limits. The least recently used move from a device to memory, and from there to disk."""
+"""Residency keeps arrays within their limits. The least recently used move from a device to memory, then to disk."""
 
 import contextlib
 from collections import OrderedDict, defaultdict
@@ -21,13 +21,13 @@ from gpujobs_workers.memory.buffers import Buffer, BufferPool, most_open_files, 
 
 _DEFAULT_SHARE = 0.75
 _LAZY_BYTES = 2 << 20
-_OWNER = " residency"  # Its buffers go to built-in workers only.
+_OWNER = " residency"  # This owner's buffers go only to built-in workers.
 
 K = TypeVar("K")
 
 
 class _Ledger(OrderedDict[K, int]):
-    """Sizes, least recently used first."""
+    """Records the size of each entry, with the least recently used first."""
 
     total = 0
 
@@ -82,7 +82,7 @@ class Residency:
         return storage.host
 
     async def persist(self, storage: Storage) -> OnDisk:
-        """Once this returns, the values would survive a power cut."""
+        """Put the array on disk and sync it, so that its values would survive a power cut."""
         async with self._moving(storage):
             await self._fetch(storage, on_disk=True)
             if not isinstance(storage.host, OnDisk):
@@ -129,7 +129,7 @@ class Residency:
                         self.drop(copy)
                         if not isinstance(error, DeviceBusy | OutOfMemory):
                             raise
-                        if earlier:  # It may be what is in the way.
+                        if earlier:  # The earlier copy may be what is in the way.
                             self.drop(earlier)
                         elif not await self.relieve(device):
                             return
@@ -138,7 +138,7 @@ class Residency:
                         return
 
     def place_lazily(self, storage: Storage, device: LocalDevice) -> bool:
-        """Give the device a copy that its worker makes at the first read. False if that takes `place` instead."""
+        """Give the device a copy that its worker makes at the first read. Returns False if `place` is needed."""
         nbytes = storage.type.nbytes
         is_cheap = device.type == "cpu" or (nbytes <= _LAZY_BYTES and not device.spec.shares(nbytes))
         if is_cheap and storage.host and not storage.moving.locked() and (copy := self.reserve(device, nbytes)):
@@ -147,9 +147,12 @@ class Residency:
         return False
 
     def reserve(self, device: LocalDevice, nbytes: int) -> DeviceCopy | None:
-        """An empty copy, counted against its card's limit, to be adopted or dropped; or None if there is no room."""
+        """Return an empty copy that counts against its card's limit, or None if there is no room.
+
+        The caller has to adopt or drop the copy.
+        """
         copy = DeviceCopy(device, nbytes, shared=device.spec.shares(nbytes))
-        if device.type != "cpu":  # Which reads the host's copy.
+        if device.type != "cpu":  # A CPU device reads the host's copy.
             if self._on_devices[device.physical].total + nbytes > self._limit(device):
                 return None
             self._on_devices[device.physical].enter(copy, nbytes)
@@ -172,7 +175,7 @@ class Residency:
         copy.close()
 
     async def relieve(self, device: LocalDevice) -> bool:
-        """A job has run out of memory: free an eighth of the card. False if no array could be moved off it."""
+        """Free an eighth of the card for a job that ran out of memory. Returns False if no array could be moved."""
         ledger = self._on_devices[device.physical]
         before = ledger.total
         await self._evict(device.physical, max(before - device.spec.total_bytes // 8, 0))
@@ -193,7 +196,7 @@ class Residency:
     async def _evict(self, physical: PhysicalDevice, most_bytes: int) -> None:
         ledger = self._on_devices[physical]
         while ledger.total > most_bytes:
-            idle = (each for each in ledger if each.storage and not each.pins and not each.storage.moving.locked())
+            idle = (copy for copy in ledger if copy.storage and not copy.pins and not copy.storage.moving.locked())
             if (copy := next(idle, None)) is None or (storage := copy.storage) is None:
                 return
             async with self._moving(storage):
@@ -203,7 +206,7 @@ class Residency:
 
     async def _make_host_room(self, nbytes: int) -> bool:
         while self._in_memory.total + nbytes > self._host_bytes:
-            idle = (each for each in self._in_memory if not each.moving.locked())
+            idle = (storage for storage in self._in_memory if not storage.moving.locked())
             if nbytes > self._host_bytes or (storage := next(idle, None)) is None:
                 return False
             async with self._moving(storage):
@@ -212,7 +215,7 @@ class Residency:
         return True
 
     async def _fetch(self, storage: Storage, *, on_disk: bool = False) -> HostCopy:
-        """An array that is not on the host was kept on one device, and has not been appended to."""
+        """Return the host's copy, and download it if need be. An array that has none is on exactly one device."""
         if storage.host:
             return storage.host
         buffer = self._pool.take(_OWNER, storage.type.nbytes)

@@ -1,4 +1,4 @@
-"""One array's values, wherever they are."""
+"""These classes track one array's values, wherever they are."""
 
 import asyncio
 from collections.abc import Callable
@@ -25,7 +25,10 @@ class DeviceCopy(Handle):
 
 
 class Storage:
-    """Appending makes `type` grow. A job reads the rows that there were when it was accepted."""
+    """One array's values, with all their copies.
+
+    Appending makes `type` grow. A job reads the rows that there were when it was accepted.
+    """
 
     def __init__(self, tensor: TensorType, host: HostCopy | None = None) -> None:
         self.type = tensor
@@ -34,7 +37,7 @@ class Storage:
         self.holders = 1
         self.on_free: Callable[[], None] | None = None
         self.moving = asyncio.Lock()
-        """Held while its bytes are moved or added to."""
+        """This lock is held while the array's bytes are moved or added to."""
         self.lost_with: str | None = None
         """The node that had the only copy."""
         self.on_lost: Callable[[], None] | None = None

@@ -1,4 +1,4 @@
-"""Writing to the data directory. These block, and belong in a thread."""
+"""These functions help to write to the data directory. They block, and belong in a thread."""
 
 import errno
 import os
@@ -9,7 +9,7 @@ _RESERVE_BYTES, _RESERVE_SHARE = 128 << 20, 0.05
 
 
 def require_space(folder: Path, nbytes: int) -> None:
-    """Some is always left: recording a deletion takes space too, and so does a compiler."""
+    """Refuse a write that would nearly fill the disk, since deletions and compilers need space too."""
     disk = shutil.disk_usage(folder)
     if nbytes and disk.free - nbytes < min(_RESERVE_BYTES, disk.total * _RESERVE_SHARE):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

@@ -1,4 +1,4 @@
-"""Files in the data directory that workers are handed, read-only."""
+"""Workers are handed files in the data directory through these read-only handles."""
 
 import contextlib
 import os
@@ -9,7 +9,7 @@ from gpujobs_workers.memory.buffers import Handle
 
 
 class File(Handle):
-    """Closing it deletes it, unless it `is_link`: another name for a file, which belongs to an async job."""
+    """A file that is deleted when its handle is closed. One that `is_link` belongs to an async job, and stays."""
 
     def __init__(self, path: Path, *, is_link: bool = False) -> None:
         super().__init__(None)
@@ -19,7 +19,7 @@ class File(Handle):
         self._is_link = is_link
 
     def open(self, nbytes: int) -> int:
-        """Open it to read its first `nbytes`. The caller has it pinned, and it stays open for that long."""
+        """Open the file to read its first `nbytes`. The file stays open for as long as the caller has it pinned."""
         try:
             if self.fd is None:
                 self.fd = os.open(self.path, os.O_RDONLY)

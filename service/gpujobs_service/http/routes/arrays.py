@@ -1,4 +1,4 @@
-"""Stored arrays."""
+"""The routes under `/arrays` store, read, change and delete arrays."""
 
 from collections.abc import AsyncIterator
 from typing import Annotated, Any
@@ -29,7 +29,7 @@ async def _key(
 ) -> AsyncIterator[Key]:
     try:
         yield owner, array_id
-    except ArrayNotFound as lost:  # With its node, during this request.
+    except ArrayNotFound as lost:  # The array was lost with its node during this request.
         raise NotFound(lost.reason) from None
 
 
@@ -40,7 +40,7 @@ async def _description(
     strides: Annotated[list[str] | None, Query(description="In elements.")] = None,
     offset: Annotated[int | None, Query(description="In elements.")] = None,
 ) -> None:
-    """These are read with the body. Declaring them here documents them, and catches a misspelt one."""
+    """Declare the parameters that are read with the body, which documents them and catches a misspelt one."""
     known = {"dtype", "shape", "strides", "offset", *(("durable", "device") if request.method == "PUT" else ())}
     refuse_unknown(request, known)
 
@@ -143,7 +143,7 @@ async def append_rows(request: Request, key: ArrayKey, resources: Held) -> Appen
     openapi_extra=json_body("ArrayPatch", {"durable": True}),
 )
 async def patch_array(request: Request, key: ArrayKey, resources: Held) -> ArrayRecord:
-    """Make it durable, or scratch. Any `PATCH` counts as use."""
+    """Make the array durable or scratch. Any `PATCH` counts as use."""
     service = service_of(request)
     _, _, body = await receive_upload(request.scope, request.receive, service.settings, resources, is_json=True)
     if len(body) > 1024:
@@ -155,5 +155,5 @@ async def patch_array(request: Request, key: ArrayKey, resources: Held) -> Array
 
 @router.delete("/arrays/{id}", status_code=204, responses=_ABSENT | described(status_507="The disk is failing."))
 async def delete_array(request: Request, key: ArrayKey) -> None:
-    """Jobs that were accepted before keep its value."""
+    """Delete the array. Jobs that were accepted earlier keep its value."""
     await service_of(request).array_registry.delete(key)

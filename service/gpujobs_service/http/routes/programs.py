@@ -1,4 +1,4 @@
-"""Stored programs."""
+"""The routes under `/programs` build, list and delete stored programs."""
 
 from fastapi import APIRouter, Request, Response
 
@@ -39,7 +39,8 @@ async def create_program(request: Request, resources: Held) -> ProgramRecord:
     service = service_of(request)
     upload = await receive_upload(request.scope, request.receive, service.settings, resources, is_json=True)
     posted = await service.checker.check_program(upload, resources.owner)
-    owner, needs = resources.owner, Needs(languages={posted.program.language})
+    owner = resources.owner
+    needs = Needs(languages={posted.program.language})
     with Exchange.of(request.scope).cancelled_by_hang_up():
         placement = Placement(await service.discovered(), service.selector(posted.device), needs)
         return await placement.first_to_take(
@@ -61,11 +62,12 @@ async def get_program(request: Request, key: Owned) -> ProgramRecord:
 
 @router.get("/programs/{id}/kernels/{name:path}", responses=described(status_404="There is no such program or kernel."))
 async def get_kernel(request: Request, key: Owned, name: str) -> KernelRecord:
-    """A template's instance is here once it has been among the program's `names`."""
+    """Describe one kernel. A template's instance is here once it has been among the program's `names`."""
     kernels = (await service_of(request).programs.describe(key))["kernels"]
     if found := records_named(name, kernels):
         return found[0]
-    raise NotFound(f"the program has no kernel {brief(name)}; {suggest(name, (each['name'] for each in kernels))}")
+    names = [kernel["name"] for kernel in kernels]
+    raise NotFound(f"the program has no kernel {brief(name)}; {suggest(name, names)}")
 
 
 @router.delete(
