@@ -1,6 +1,6 @@
 """Stops the service at each step of every write, on a slow or failing disk, and checks what a restart finds.
 
-    python -m tests.recovery.crashes [--sample SEED | --commits] [WRITE ...]
+    python -m tests.recovery.crashes [--sample SEED | --commits] [--fault FAULT] [WRITE ...]
 
 Without an option it runs every case. It prints a line for each, and exits with 1 if any went wrong.
 """
@@ -160,7 +160,9 @@ def _choose_cases(name, steps, options):
         last_commit = max(index for index, step in enumerate(steps) if step == COMMIT)
         return [Case(last_commit, "failing", "SIGKILL"), Case(last_commit, "slow", "SIGINT twice")]
     kinds = [(fault, stop) for fault in ("slow", "failing") for stop in STOPS] + [("failing once", "SIGKILL")]
-    cases = [Case(step, fault, stop) for step in range(len(steps)) for fault, stop in kinds]
+    cases = [
+        Case(step, fault, stop) for step in range(len(steps)) for fault, stop in kinds if options.fault in (None, fault)
+    ]
     return cases if options.sample is None else [random.Random(f"{options.sample} {name}").choice(cases)]
 
 
@@ -185,6 +187,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--sample", metavar="SEED", help="run one random case of each write")
     parser.add_argument("--commits", action="store_true", help="run two cases at each write's last commit")
+    parser.add_argument("--fault", choices=FAULTS, help="run only the cases that have this fault")
     parser.add_argument("writes", nargs="*", metavar="WRITE", help=", ".join(WRITES))
     options = parser.parse_args()
     if "FAULTY_DISK" in os.environ:

@@ -63,7 +63,8 @@ static int fails(const char *call, const char *path) {
     if (control->target < 0 || control->count <= control->target) return 0;
     int is_target = is_new && index == control->target;
     while (is_target && control->fault == SLOW && control->target >= 0) usleep(1000);
-    if (control->fault == FAILING || (control->fault == FAILING_ONCE && is_target)) {
+    // A failing disk still lets later files be deleted, since deleting the wrong one is how data would be lost.
+    if (is_target ? control->fault != SLOW : control->fault == FAILING && strcmp(call, "unlink")) {
         errno = EIO;
         return 1;
     }

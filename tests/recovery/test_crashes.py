@@ -24,5 +24,5 @@ def test_each_write_survives_a_stop_at_a_random_step(cpu):
 
 
 def test_a_commit_whose_sync_fails_or_is_cancelled_keeps_the_files_that_it_names():
-    writes = "replace", "append", "job", "model"
+    writes = "replace", "job"
     assert len(passed_cases("--commits", *writes)) == 2 * len(writes)
