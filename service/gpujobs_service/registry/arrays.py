@@ -34,8 +34,11 @@ log = logging.getLogger("gpujobs")
 
 T = TypeVar("T")
 
-_AT_ONCE = 500
-"""How many arrays a listing or a sweep handles before it lets other work use the event loop."""
+_AT_ONCE = 100
+"""How many arrays a listing or a sweep handles before it lets other work use the event loop.
+
+So few records are also freed before the garbage collector sees them, which would lead to a full collection.
+"""
 
 
 @dataclass
