@@ -1,4 +1,4 @@
-"""The data directory, which one service holds at a time."""
+"""The data directory holds all that survives a restart. One service uses it at a time."""
 
 import contextlib
 import fcntl
@@ -12,9 +12,12 @@ from gpujobs_service.db.directory import DATABASE, DataDirectory, StoreError
 from gpujobs_service.db.jobs import JobTable
 from gpujobs_service.db.models import ModelTable
 from gpujobs_service.db.programs import ProgramTable
+from gpujobs_workers.arrays.host import OnDisk
 
 
 class Store:
+    """Locks and opens the data directory, migrates its database, and gives access to the tables."""
+
     def __init__(self, path: Path) -> None:
         self.builds = path / "builds"
         self.scratch = path / "worker-scratch"
@@ -33,7 +36,8 @@ class Store:
     def close(self) -> None:
         """Leave everything in the database's one file, and no stray file beside it."""
         with self._opened:
-            self._directory.sweep(self._needed_files())
+            if self._database.end_doubt_now():
+                self._tidy()
 
     def _open(self, path: Path, undo: contextlib.ExitStack) -> None:
         path.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -53,12 +57,19 @@ class Store:
         self.programs = ProgramTable(database)
         self.models = ModelTable(database, path / "models")
         self.jobs = JobTable(database, path / "jobs")
-        directory.sweep(self._needed_files())
-        self.arrays.undo_interrupted_appends(directory.preserve)
+        self._tidy()
+        self.jobs.drop_stray_inputs()
         directory.is_database_complete = True
 
-    def _needed_files(self) -> set[Path]:
-        return self.arrays.files() | self.models.files() | self.jobs.files()
+    def _tidy(self) -> None:
+        """Make the files agree with the database."""
+        arrays = self.arrays.load().values()
+        self._directory.sweep({path for _, path in arrays} | self.models.files() | self.jobs.files())
+        for tensor, path in arrays:
+            if (file := OnDisk(path)).has_more_than(tensor):
+                self._directory.preserve(path)
+                with contextlib.suppress(OSError):  # Nothing reads the extra rows, and the next append replaces them.
+                    file.cut_back(tensor)
 
     def device_numbers(self, node: str, devices: Sequence[tuple[str, str]]) -> list[int]:
         """Give each of a node's devices, as a backend and an identity, the index in its id.

@@ -1,6 +1,7 @@
-"""Jobs that have to survive a crash. A job's payload is its request's body, and once it has ended, its outputs.
+"""The table of jobs that have to survive a crash.
 
-A small payload is in the job's row. A large one is a file, as is a hard link to each array and model that the job uses.
+A job's payload is its request's body until the job ends, and its outputs afterwards. A small payload is in the job's
+row, and a large one is a file. An unfinished job also has a hard link to each array and model that it uses.
 """
 
 import asyncio
@@ -20,7 +21,7 @@ from gpujobs.core.graph import TensorType
 from gpujobs.core.models import Model
 from gpujobs.core.records import Encoding, JobRecord, Status
 from gpujobs_service.db.database import Database, Key, Transaction
-from gpujobs_workers.cancelling import to_the_end
+from gpujobs_workers.cancelling import in_thread
 from gpujobs_workers.ipc.framing import INLINE_BYTES
 from gpujobs_workers.memory import disk
 from gpujobs_workers.memory.buffers import Block, ResourceScope, Window, view_of
@@ -31,7 +32,7 @@ _EXPIRED_AT_ONCE = 500
 
 
 class SavedRequest(Struct, frozen=True):
-    """What it takes to run a job again, besides the body. It is stored as JSON, so a new field needs a default."""
+    """All that is needed to run a job again, besides its body. This is stored as JSON, so new fields need defaults."""
 
     content_type: str
     query: str
@@ -41,12 +42,14 @@ class SavedRequest(Struct, frozen=True):
     encoding: Encoding
     models: dict[str, Model] = {}
     awaited: dict[str, str] = {}
-    """The ids that it reads which were only promised, each with the job that is to keep it."""
+    """The ids that the job reads which were only promised, each with the job that is to keep it."""
+    programs: Sequence[str] = ()
+    """The ids of the stored programs that the job names."""
     order: int = 0
-    """Rises with each job that is accepted."""
+    """The job's place in the order of acceptance."""
 
     def position_of(self, array_id: str) -> int:
-        """Where an array comes among the job's links."""
+        """Return an array's position among the job's links."""
         return [*self.arrays, *self.awaited].index(array_id)
 
 
@@ -68,7 +71,7 @@ class JobTable:
         self.folder = folder
 
     def unfinished(self) -> list[Unfinished]:
-        """The jobs that have not ended, in the order in which they were accepted."""
+        """Return the jobs that have not ended, in the order in which they were accepted."""
         query = "SELECT owner, id, request, nbytes, starts FROM jobs WHERE ended_at IS NULL ORDER BY id"
         jobs = [
             Unfinished((owner, job_id), msgspec.json.decode(request, type=SavedRequest), nbytes, starts)
@@ -77,9 +80,15 @@ class JobTable:
         return sorted(jobs, key=lambda job: job.request.order)
 
     def delivered_inputs(self) -> dict[tuple[str, int], TensorType]:
-        """The types of the awaited arrays that have been kept and linked, by their reader and position."""
+        """Return the types of the awaited arrays that have been kept and linked, by their reader and position."""
         rows = self._database.execute_now("SELECT job, position, dtype, shape FROM job_inputs")
         return {(job, position): TensorType(dtype, tuple(json.loads(shape))) for job, position, dtype, shape in rows}
+
+    def drop_stray_inputs(self) -> None:
+        """Delete the inputs that were delivered to a job just as it ended, or to one that was never stored."""
+        statement = "DELETE FROM job_inputs WHERE job NOT IN (SELECT id FROM jobs WHERE ended_at IS NULL)"
+        with contextlib.suppress(sqlite3.OperationalError):  # The service has to start on a full disk too.
+            self._database.execute_now(statement)
 
     def bytes_by_owner(self) -> dict[str, int]:
         return dict(self._database.execute_now("SELECT owner, SUM(nbytes) FROM jobs GROUP BY owner"))
@@ -96,39 +105,43 @@ class JobTable:
         return self.folder / f"{job_id}.{position}.onnx"
 
     async def add(
-        self, key: Key, request: SavedRequest, body: Block, used: Sequence[Path], once: Idempotency | None, nbytes: int
+        self, key: Key, request: SavedRequest, body: Block, used: Sequence[File], once: Idempotency | None, nbytes: int
     ) -> None:
-        """Store a job. `used` are the files of its arrays, and then those of its models."""
+        """Store a job. `used` has the files of its arrays, and then those of its models."""
         job_id = key[1]
         links = [self.array_file(job_id, position) for position in range(len(request.arrays))]
         links += [self.model_file(job_id, position) for position in range(len(request.models))]
 
         def write() -> None:
-            for target, link in zip(used, links, strict=True):
-                link.hardlink_to(target)
+            for file, link in zip(used, links, strict=True):
+                file.link(link)
             if not self._write(self._body(job_id), body):
                 disk.sync(self.folder)
 
-        with _undoing(lambda: _unlink(self._inputs(job_id, request))):
+        with _undoing(lambda: self._database.when_certain(lambda: _unlink(self._inputs(job_id, request)))):
             disk.require_space(self.folder, nbytes)
             if links or len(body) > INLINE_BYTES:
-                await to_the_end(asyncio.to_thread(write))
+                await in_thread(write)
             row = (*key, nbytes, *(once or (None, None)), msgspec.json.encode(request).decode(), _inline(body))
             await self._database.execute("INSERT INTO jobs VALUES (?, ?, 'queued', NULL, 0, ?, ?, ?, ?, NULL, ?)", row)
 
-    async def deliver_input(self, job_id: str, position: int, tensor: TensorType, file: Path) -> Transaction:
+    async def deliver_input(self, job_id: str, position: int, tensor: TensorType, file: File) -> Transaction:
         """Link an awaited array for its reader. The result belongs in the transaction that keeps the array."""
         link = self.array_file(job_id, position)
 
         def write() -> None:
             link.unlink(missing_ok=True)
-            link.hardlink_to(file)
+            file.link(link)
             disk.sync(self.folder)
 
         with _undoing(lambda: _unlink([link])):
-            await asyncio.to_thread(write)
+            await in_thread(write)
         row = job_id, position, tensor.dtype, json.dumps(tensor.shape)
         return lambda connection: connection.execute("REPLACE INTO job_inputs VALUES (?, ?, ?, ?)", row).rowcount
+
+    async def withdraw_input(self, job_id: str, position: int) -> None:
+        """Delete the link that `deliver_input` made."""
+        await in_thread(_unlink, [self.array_file(job_id, position)])
 
     def note_starts(self, key: Key, starts: int) -> asyncio.Future[Any]:
         statement = f"UPDATE jobs SET starts = ? {_WHERE}"
@@ -137,15 +150,15 @@ class JobTable:
         return noting
 
     async def save_outputs(self, key: Key, outputs: Block) -> None:
-        """Ahead of its end, so that a job with no room for them keeps nothing either."""
+        """Write large outputs to a file. This precedes the job's end, so a job with no room for them keeps nothing."""
         if _inline(outputs) is None:
             with _undoing(lambda: _unlink([self._outputs(key[1])])):
-                await asyncio.to_thread(self._write, self._outputs(key[1]), outputs)
+                await in_thread(self._write, self._outputs(key[1]), outputs)
 
     def ending(
         self, key: Key, request: SavedRequest, record: JobRecord, outputs: Block, nbytes: int, *, is_released: bool
     ) -> Transaction:
-        """For `commit`, or for the transaction of what the job keeps. `is_released` frees its idempotency key."""
+        """Return the transaction that records a job's end. `is_released` frees the job's idempotency key."""
         row = record["status"], time.time(), nbytes, msgspec.json.encode(record).decode(), _inline(outputs), is_released
         statement = (
             "UPDATE jobs SET status = ?, ended_at = ?, nbytes = ?, record = ?, payload = ?, "
@@ -167,8 +180,8 @@ class JobTable:
             await asyncio.to_thread(_unlink, self._inputs(job_id, request) + [self._outputs(job_id)] * has_failed)
 
     async def payload(self, key: Key, nbytes: int, resources: ResourceScope) -> Block | None:
-        """The job's payload, which should have `nbytes`; or None if the job is gone."""
-        for payload, ended_at in await self._database.execute(f"SELECT payload, ended_at FROM jobs {_WHERE}", key):
+        """Return the job's payload, which should have `nbytes`, or None if the job is gone."""
+        for payload, ended_at in await self._database.query(f"SELECT payload, ended_at FROM jobs {_WHERE}", key):
             if payload is not None:
                 return bytes(payload)
             file = resources.pin(File(self._body(key[1]) if ended_at is None else self._outputs(key[1]), is_link=True))
@@ -178,9 +191,9 @@ class JobTable:
         return None
 
     async def record(self, key: Key) -> tuple[JobRecord, Encoding] | None:
-        """Of a job that has ended."""
+        """Return the record and the encoding of a job that has ended."""
         query = f"SELECT record, request FROM jobs {_WHERE} AND ended_at IS NOT NULL"
-        for record, request in await self._database.execute(query, key):
+        for record, request in await self._database.query(query, key):
             return msgspec.json.decode(record), msgspec.json.decode(request, type=SavedRequest).encoding
         return None
 
@@ -189,21 +202,20 @@ class JobTable:
             f"SELECT record FROM jobs WHERE owner = ? AND id < ? AND {'status = ?' if status else '? IS NULL'} "
             "AND ended_at IS NOT NULL ORDER BY id DESC LIMIT ?"
         )
-        return [
-            msgspec.json.decode(each) for [each] in await self._database.execute(query, (owner, before, status, limit))
-        ]
+        rows = await self._database.query(query, (owner, before, status, limit))
+        return [msgspec.json.decode(record) for [record] in rows]
 
     async def find(self, owner: str, idempotency_key: str) -> tuple[str, str] | None:
-        """The id and the fingerprint of the job that has it."""
+        """Return the id and the fingerprint of the job that has this idempotency key."""
         query = "SELECT id, fingerprint FROM jobs WHERE (owner, idempotency_key) = (?, ?)"
-        return next(iter(await self._database.execute(query, (owner, idempotency_key))), None)
+        return next(iter(await self._database.query(query, (owner, idempotency_key))), None)
 
     async def delete(self, key: Key) -> list[tuple[str, int]]:
-        """The owner and the bytes of what was deleted. It has to have ended."""
+        """Delete a job that has ended. Returns its owner and its size, or nothing if there is no such job."""
         return await self._delete("(owner, id) = (?, ?) AND ended_at IS NOT NULL", key)
 
     async def expire(self, ended_before: float) -> list[tuple[str, int]]:
-        """Some of the jobs, so that others' turns at the database come between."""
+        """Delete some of the expired jobs, as `delete` does. Deleting all at once would hold up other requests."""
         return await self._delete(f"ended_at < ? LIMIT {_EXPIRED_AT_ONCE}", (ended_before,))
 
     async def _delete(self, condition: str, values: Sequence[object]) -> list[tuple[str, int]]:
@@ -229,14 +241,15 @@ class JobTable:
 
     def _inputs(self, job_id: str, request: SavedRequest) -> list[Path]:
         arrays = [self.array_file(job_id, position) for position in range(len(request.arrays) + len(request.awaited))]
-        return [self._body(job_id), *arrays, *(self.model_file(job_id, each) for each in range(len(request.models)))]
+        models = [self.model_file(job_id, position) for position in range(len(request.models))]
+        return [self._body(job_id), *arrays, *models]
 
 
 def _inline(payload: Block) -> bytes | None:
     return bytes(view_of(payload)) if len(payload) <= INLINE_BYTES else None
 
 
-def _unlink(files: Sequence[Path] | set[Path]) -> None:
+def _unlink(files: Sequence[Path]) -> None:
     for file in files:
         with contextlib.suppress(OSError):  # What is left over goes at the next start.
             file.unlink()
@@ -249,6 +262,6 @@ def _undoing(undo: Callable[[], None]) -> Iterator[None]:
     except OSError as error:
         undo()
         raise StorageFull(f"the job could not be stored: {error.strerror}; delete what is not needed") from None
-    except StorageFull:
+    except BaseException:
         undo()
         raise

@@ -1,6 +1,6 @@
-"""Checks the bodies that are not jobs: small ones on the event loop, and large ones in a converter."""
+"""The checker reads the bodies that are not jobs: small ones on the event loop, and large ones in a converter."""
 
-import asyncio
+from msgspec.structs import replace
 
 from gpujobs.core.check.array import check_array, is_json
 from gpujobs.core.check.inference import check_inference
@@ -26,7 +26,7 @@ class Checker:
     async def check_inference(
         self, model: str, body: Block, json_bytes: int, resources: ResourceScope
     ) -> tuple[InferenceCall, Block]:
-        """Returns the call, and the block of the tensors that came as JSON."""
+        """Check a `/v2` request. Returns the call, and the block of the tensors that came as JSON."""
         if json_bytes <= INLINE_BYTES:
             return check_inference(model, view_of(body), json_bytes, self._limits)
         call = messages.CheckInference(model, json_bytes, self._limit_values)
@@ -44,7 +44,7 @@ class Checker:
     async def check_array(
         self, upload: RequestBody, extending: TensorType | None, resources: ResourceScope
     ) -> tuple[TensorType, Array]:
-        """The values are a view of the request, in whatever order and byte order they came."""
+        """Check an array or its new rows. Large values are a view of the request, in its layout and byte order."""
         content_type, query, body = upload
         literals: Block
         if len(body) > INLINE_BYTES and is_json(content_type, query, view_of(body), is_extending=extending is not None):
@@ -55,6 +55,8 @@ class Checker:
         else:
             tensor, sent, source, literals = check_array(content_type, query, view_of(body), self._limits, extending)
         block = view_of((body, literals)[source.block])
-        if source.big_endian or sent != tensor:  # Either may take a copy.
-            return tensor, await asyncio.to_thread(lambda: source.array(block, sent).reshape(tensor.shape))
-        return tensor, source.array(block, sent)
+        # Reshaping only adds an axis or splits the only one, and neither takes a copy.
+        values = replace(source, big_endian=False).array(block, sent).reshape(tensor.shape)
+        if not source.big_endian:
+            return tensor, values
+        return tensor, values.byteswap() if values.nbytes <= INLINE_BYTES else values.view(values.dtype.newbyteorder())

@@ -1,13 +1,16 @@
-"""Which id stands for which values, and which of those are durable."""
+"""The array registry maps ids to values, and records the durable ones in the database."""
 
 import asyncio
 import functools
+import heapq
+import itertools
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from typing import TypeVar
 
 from cachetools import TTLCache
 
@@ -29,6 +32,14 @@ from gpujobs_workers.scheduling.execution import ArrayValue
 
 log = logging.getLogger("gpujobs")
 
+T = TypeVar("T")
+
+_AT_ONCE = 100
+"""How many arrays a listing or a sweep handles before it lets other work use the event loop.
+
+So few records are also freed before the garbage collector sees them, which would lead to a full collection.
+"""
+
 
 @dataclass
 class Entry:
@@ -46,7 +57,7 @@ class ArrayRegistry:
         self._residency = residency
         self._entries: dict[Key, Entry] = {}
         self._lost: TTLCache[Key, str] = TTLCache(settings.max_arrays, settings.array_idle_s)
-        """What to tell those who ask for an array that went with its node."""
+        """The error message for each array that was lost with its node."""
         self._promised: dict[Key, list[Promise]] = {}
         self._locks = KeyLocks()
         for key, (tensor, path) in table.load().items():
@@ -54,8 +65,14 @@ class ArrayRegistry:
             if not file.holds(tensor):
                 log.error("the array %r cannot be read, because %s is missing or cut short", key[1], path)
 
-    def ids(self, owner: str) -> list[str]:
-        return sorted(array_id for whose, array_id in self._entries if whose == owner)
+    async def records(self, owner: str, after: str) -> AsyncIterator[list[ArrayRecord]]:
+        """Yield the records of the arrays whose ids come after `after`, in order and a few at a time."""
+        runs = [
+            sorted([array_id for whose, array_id in keys if whose == owner and array_id > after])
+            async for keys in _in_slices(list(self._entries))
+        ]
+        async for ids in _in_slices(heapq.merge(*runs)):
+            yield [self.describe(key) for array_id in ids if (key := (owner, array_id)) in self._entries]
 
     def find(self, key: Key) -> Entry:
         if key not in self._entries:
@@ -66,7 +83,7 @@ class ArrayRegistry:
         return key in self._entries and self._entries[key].durable
 
     def will_be_durable(self, key: Key, asked: bool | None) -> bool:
-        """Once it is bound anew. Unless something is asked for, an id stays as it is."""
+        """Return whether the id's next value is durable. An id stays as it is unless something else is asked for."""
         return self.is_durable(key) if asked is None else asked
 
     def describe(self, key: Key) -> ArrayRecord:
@@ -85,7 +102,7 @@ class ArrayRegistry:
         )
 
     def hold(self, key: Key, resources: ResourceScope) -> ArrayValue:
-        """The id's value now, which stays readable until the holdings are released."""
+        """Return the id's present value, which stays readable until the resources are released."""
         entry = self.find(key)
         entry.used_at = time.time()
         entry.storage.holders += 1
@@ -93,7 +110,7 @@ class ArrayRegistry:
         return entry.storage, entry.storage.type
 
     def snapshot(self, ids: Iterable[str], resources: ResourceScope) -> Snapshot:
-        """What those of the ids that exist, or are promised, stand for now. It stays readable as with `hold`."""
+        """Return the present value or the last promise of each id that has one. The values are held as by `hold`."""
         found: Snapshot = {}
         for array_id in ids:
             key = resources.owner, array_id
@@ -123,8 +140,9 @@ class ArrayRegistry:
         old = [entry.storage.type for array_id in types if (entry := self._entries.get((owner, array_id)))]
         if len(old) < len(types) and self._counts[owner] + len(types) - len(old) > self._settings.max_arrays:
             raise StorageFull(f"there would be more than {self._settings.max_arrays:,} arrays, the limit max_arrays")
-        self._quota.check(owner, more := sum(each.nbytes for each in types.values()) - sum(each.nbytes for each in old))
-        return more
+        more_bytes = sum(tensor.nbytes for tensor in types.values()) - sum(tensor.nbytes for tensor in old)
+        self._quota.check(owner, more_bytes)
+        return more_bytes
 
     async def bind(
         self,
@@ -135,7 +153,7 @@ class ArrayRegistry:
     ) -> bool:
         """Give all the ids their new values, or none of them. If `durable` is None, each stays as durable as it is.
 
-        `on_ready` is told what they will be, and can add to the transaction. Returns whether any had a value before.
+        `on_ready` gets the new records, and can add to the transaction. Returns whether any id had a value before.
         """
         async with self._locks.hold(storages):
             [owner] = {key[0] for key in storages}
@@ -148,15 +166,16 @@ class ArrayRegistry:
             with self._quota.reserving(owner, more_bytes):
                 for key, entry in entries.items():
                     if entry.durable:
-                        changes[key] = entry.storage.type, await self._residency.persist(entry.storage)
+                        changes[key] = await self._persist(entry.storage)
                 saved = []
                 for promise in promises:
                     promise.is_closing = True
                     for save in list(promise.savers):
-                        saved.append(await save(storages[promise.key]))
+                        if delivery := await save(storages[promise.key]):
+                            saved.append(delivery)
                 recording = on_ready([self._describe(key, entry) for key, entry in entries.items()])
                 if changes or saved or recording:
-                    await self._table.change(changes, [*saved, recording] if recording else saved)
+                    await self._commit(changes, [*saved, recording] if recording else saved, storages.values())
             is_replacing = not self._entries.keys().isdisjoint(storages)
             for promise in promises:
                 self._settle(promise, storages[promise.key])
@@ -167,10 +186,12 @@ class ArrayRegistry:
             return is_replacing
 
     async def append(self, key: Key, storage: Storage, rows: Array) -> int | None:
-        """The index of the first new row; or None, with nothing done, if the id no longer stands for `storage`."""
+        """Add rows, and return the index of the first. If the id's value is no longer `storage`, return None."""
         async with self._locks.hold([key]):
             if (entry := self.find(key)).storage is not storage:
                 return None
+            if entry.durable:  # A failed append may still count, so its rows must not be written over.
+                await self._table.database.require_certainty()
             if key in self._promised:
                 raise Conflict(f"an unfinished job will keep {key[1]!r}; wait for its answer, then append again")
             first_row, *row = storage.type.shape
@@ -190,24 +211,42 @@ class ArrayRegistry:
             entry = self.find(key)
             entry.used_at = time.time()
             if durable is not None and durable != entry.durable:
-                stored = (entry.storage.type, await self._residency.persist(entry.storage)) if durable else None
-                await self._table.change({key: stored})
+                row = await self._persist(entry.storage) if durable else None
+                await self._commit({key: row}, (), [entry.storage])
                 entry.durable = durable
 
     async def delete(self, key: Key) -> None:
         async with self._locks.hold([key]):
-            await self._table.change({key: None} if self.find(key).durable else {})
+            if self.find(key).durable or self._table.database.is_in_doubt:
+                await self._table.change({key: None})
             self._remove(key)
 
     async def expire(self) -> None:
-        """For as long as the service runs, drop the scratch arrays that nobody uses."""
+        """Drop the scratch arrays that nobody uses. This runs for as long as the service does."""
         idle_s = self._settings.array_idle_s
         while True:
             await asyncio.sleep(min(idle_s / 10, 60))
             unused_since = time.time() - idle_s
-            for key, entry in list(self._entries.items()):
-                if not entry.durable and entry.used_at < unused_since and key not in self._locks.held:
-                    self._remove(key)
+            async for keys in _in_slices(list(self._entries)):
+                for key in keys:
+                    entry = self._entries.get(key)
+                    if entry and not entry.durable and entry.used_at < unused_since and key not in self._locks.held:
+                        self._remove(key)
+
+    async def _persist(self, storage: Storage) -> Row:
+        return storage.type, (await self._residency.persist(storage)).path
+
+    async def _commit(
+        self, changes: Mapping[Key, Row | None], along: Sequence[Transaction], named: Iterable[Storage]
+    ) -> None:
+        """Write the changes. If that fails, the arrays that they name stay for as long as the commit is in doubt."""
+        try:
+            await self._table.change(changes, along)
+        except StorageFull:
+            for storage in named:
+                storage.holders += 1
+                self._table.database.when_certain(functools.partial(self._residency.release, storage))
+            raise
 
     def _settle(self, promise: Promise, storage: Storage | None = None) -> None:
         if not promise.is_settled:
@@ -251,6 +290,13 @@ class ArrayRegistry:
         if entry := self._entries.pop(key, None):
             self._counts[key[0]] -= 1
             entry.storage.on_lost = None
-            # Jobs that have it keep it stored.
+            # The array counts against the quota until the last job that holds it has ended.
             entry.storage.on_free = functools.partial(self._quota.used.subtract, {key[0]: entry.storage.type.nbytes})
             self._residency.release(entry.storage)
+
+
+async def _in_slices(items: Iterable[T]) -> AsyncIterator[list[T]]:
+    remaining = iter(items)
+    while some := list(itertools.islice(remaining, _AT_ONCE)):
+        yield some
+        await asyncio.sleep(0)

@@ -1,4 +1,4 @@
-"""Which id stands for which ONNX model. A model never changes: an id is bound to a new one."""
+"""The model registry maps ids to ONNX models. A model never changes, but its id can be given to a new one."""
 
 import asyncio
 import logging
@@ -14,6 +14,7 @@ from gpujobs.core.records import ModelRecord, PortRecord
 from gpujobs_service.db.database import Key
 from gpujobs_service.db.models import ModelTable, is_whole
 from gpujobs_service.registry.quota import Quota
+from gpujobs_workers.cancelling import in_thread
 from gpujobs_workers.memory import disk
 from gpujobs_workers.memory.buffers import ResourceScope, Window
 from gpujobs_workers.memory.files import File
@@ -51,7 +52,7 @@ class ModelRegistry:
         return self._stored[key[0]][key[1]].model
 
     def hold(self, model_id: str, resources: ResourceScope) -> StoredModel:
-        """The id's model now, which stays until the holdings are released."""
+        """Return the id's present model, which stays readable until the resources are released."""
         if (stored := self._stored[resources.owner].get(model_id)) is None:
             reason = f"no model has the id {brief(model_id)}; PUT /models/ID stores one, and GET /models lists them"
             raise ModelNotFound(reason, field="model")
@@ -59,7 +60,7 @@ class ModelRegistry:
         return stored
 
     def resume(self, model_id: str, model: Model, link: Path, resources: ResourceScope) -> StoredModel:
-        """What an async job was accepted with, before a restart."""
+        """Return the model that an async job was accepted with before a restart."""
         if (current := self._stored[resources.owner].get(model_id)) and current.model == model:
             return self.hold(model_id, resources)
         return StoredModel(model, resources.defer(File.close, resources.pin(File(link, is_link=True))))
@@ -67,12 +68,12 @@ class ModelRegistry:
     async def put(
         self, key: Key, content: memoryview, batching: Batching | None, load: Callable[[Window], Awaitable[Interface]]
     ) -> tuple[Model, bool]:
-        """`load` checks it. Returns it, and whether it replaced another."""
+        """Store a model once `load` has checked it. Returns the model, and whether it replaced another."""
         version = secrets.token_hex(12)
         file = File(self._table.path(version))
         try:
             with self._quota.reserving(key[0], self._check_room(key, len(content))), file.pinned():
-                await asyncio.to_thread(_write, file.path, content)
+                await in_thread(_write, file.path, content)
                 file.open(len(content))
                 model = Model(version, len(content), await load(Window(file, 0, len(content))), batching)
                 _check_batching(model)
@@ -80,8 +81,8 @@ class ModelRegistry:
                     self._check_room(key, 0)
                     await self._table.put(key, model)
                     return model, self._bind(key, StoredModel(model, file))
-        except Exception:
-            file.close()
+        except BaseException:
+            self._table.database.when_certain(file.close)
             raise
 
     async def delete(self, key: Key) -> None:
@@ -97,12 +98,12 @@ class ModelRegistry:
         self._stored[owner][model_id] = stored
         stored.file.label = f"the model {model_id!r}"
         self._quota.used[owner] += stored.model.nbytes
-        # Jobs that have it keep it stored.
+        # The model counts against the quota until the last job that holds it has ended.
         stored.file.on_close.add(lambda _: self._quota.used.subtract({owner: stored.model.nbytes}))
         return old is not None
 
     def _check_room(self, key: Key, nbytes: int) -> int:
-        """The bytes that it would add."""
+        """Refuse if there would be too many models. Returns the bytes that this one would add."""
         if old := self._stored[key[0]].get(key[1]):
             return nbytes - old.model.nbytes
         if len(self._stored[key[0]]) >= self._most:

@@ -1,12 +1,13 @@
-"""Stored programs, and the way from a step's program and name to a built kernel."""
+"""The program registry stores programs, and builds the kernel that a step names."""
 
 import asyncio
-from collections import defaultdict
+import functools
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from gpujobs.core.check.plan import ProgramRequest
-from gpujobs.core.errors import NotFound, ProgramNotFound, StorageFull, TooLarge, brief
+from gpujobs.core.errors import Conflict, NotFound, ProgramNotFound, StorageFull, TooLarge, brief
 from gpujobs.core.programs import (
     KernelInfo,
     KernelRef,
@@ -42,11 +43,16 @@ class ProgramRegistry:
         self._quota = quota
         self._index = table.load()
         self._changing: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._counts: Counter[str] = Counter()
+        self._holders: dict[Key, dict[str, None]] = {}
+        """The unfinished durable jobs that name each program, oldest first."""
+        self._deleting: set[Key] = set()
         for (owner, _), listed in self._index.items():
+            self._counts[owner] += 1
             quota.used[owner] += listed.nbytes
 
     async def add(self, owner: str, posted: ProgramRequest, device: Device, context: CallContext) -> ProgramRecord:
-        """Posting a program again adds to its template instances."""
+        """Build a program, and store it if that is asked for. Posting it again adds to its template instances."""
         key, program = (owner, posted.program.identify()), posted.program
         if not posted.is_stored:
             return await self._inspect(key, program, posted.names, device, context)
@@ -58,6 +64,7 @@ class ProgramRegistry:
                     f"the program would have {len(names)} names, but the most is {MOST_NAMES}", field="names"
                 )
             record = await self._inspect(key, program, names, device, context)
+            # A hang-up has to take effect here, and not at some later wait outside the route's handling of it.
             if await asyncio.shield(self._put(key, program, names, record)):
                 return record
 
@@ -69,8 +76,22 @@ class ProgramRegistry:
     async def delete(self, key: Key) -> None:
         async with self._changing[key[0]]:
             await self.describe(key)
-            await self._table.delete(key)
+            if job_id := next(iter(self._holders.get(key, ())), None):
+                raise Conflict(f"the unfinished job {job_id} needs this program; wait for that job, or cancel it")
+            self._deleting.add(key)
+            try:
+                await self._table.delete(key)
+            finally:
+                self._deleting.remove(key)
+            self._counts[key[0]] -= 1
             self._quota.used[key[0]] -= self._index.pop(key).nbytes
+
+    def hold(self, program_id: str, job_id: str, resources: ResourceScope) -> None:
+        """Keep a stored program from being deleted until the job's resources are released."""
+        if (key := (resources.owner, program_id)) in self._deleting:
+            raise _absent(key)
+        self._holders.setdefault(key, {})[job_id] = None
+        resources.defer(functools.partial(self._release, key), job_id)
 
     def language(self, key: Key, sent: Mapping[str, Program]) -> Language:
         if key[1] in sent:
@@ -87,7 +108,7 @@ class ProgramRegistry:
         context: CallContext,
         resources: ResourceScope,
     ) -> FoundKernel:
-        """All of a program's kernels come from one build. A template's other instances each get their own."""
+        """Find a kernel, and build it if need be. A template instance that the program lacks gets its own build."""
         key, name = (resources.owner, wanted.program_id), wanted.name
         language = self.language(key, sent)
         builds = [() if key[1] in sent else self._names(key)]
@@ -97,9 +118,14 @@ class ProgramRegistry:
             binary = resources.pin(await self._build(key, sent, names, device, context))
             if found := kernels_named(name, binary.contents.kernels):
                 break
-        if len({each.symbol for each in found}) != 1:
+        if len({kernel.symbol for kernel in found}) != 1:
             raise kernel_not_found(name, binary.contents.kernels)
         return FoundKernel(Signature(binary.ref.key, language, found[0], binary.contents.constants), binary)
+
+    def _release(self, key: Key, job_id: str) -> None:
+        del self._holders[key][job_id]
+        if not self._holders[key]:
+            del self._holders[key]
 
     async def _inspect(
         self, key: Key, program: Program, names: tuple[str, ...], device: Device, context: CallContext
@@ -112,21 +138,23 @@ class ProgramRegistry:
         return ProgramRecord(id=key[1], language=program.language, device=device.id, kernels=kernels, log=contents.log)
 
     async def _put(self, key: Key, program: Program, names: tuple[str, ...], record: ProgramRecord) -> bool:
-        """False if another request has given it other names meanwhile."""
+        """Store the program. Returns False, and stores nothing, if another request has added names meanwhile."""
         async with self._changing[key[0]]:
             if not set(self._names(key)) <= set(names):
                 return False
-            with self._quota.reserving(key[0], more_bytes := self._check_room(key, program)):
+            more_bytes = self._check_room(key, program)
+            with self._quota.reserving(key[0], more_bytes):
                 await self._table.put(key, program, names, record)
             self._quota.used[key[0]] += more_bytes
+            self._counts[key[0]] += key not in self._index
             self._index[key] = Listed(program.language, names, stored_bytes(program))
             return True
 
     def _check_room(self, key: Key, program: Program) -> int:
-        """The bytes that it would add."""
+        """Refuse if the program does not fit the key's limits. Returns the bytes that it would add."""
         if key in self._index:
             return 0
-        if sum(owner == key[0] for owner, _ in self._index) >= self._most:
+        if self._counts[key[0]] >= self._most:
             raise StorageFull(f"there would be more than {self._most:,} programs, the limit max_programs")
         self._quota.check(key[0], nbytes := stored_bytes(program))
         return nbytes
@@ -137,7 +165,7 @@ class ProgramRegistry:
     async def _build(
         self, key: Key, sent: Mapping[str, Program], names: tuple[str, ...], device: Device, context: CallContext
     ) -> Binary:
-        """The caller pins the result before it next waits."""
+        """Return a cached build, or else a new one. The caller has to pin the result before it next waits."""
         owner, program_id = key
         built_as = build_key(owner, device.toolchain, program_id, names)
         if binary := await self._builds.find(built_as):

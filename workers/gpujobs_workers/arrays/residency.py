@@ -1,6 +1,5 @@
-"""Keeps arrays within their limits. The least recently used move from a device to memory, and from there to disk."""
+"""Residency keeps arrays within their limits. The least recently used move from a device to memory, then to disk."""
 
-import asyncio
 import contextlib
 from collections import OrderedDict, defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
@@ -15,19 +14,20 @@ from gpujobs.core.graph import TensorType
 from gpujobs_workers.arrays import moves
 from gpujobs_workers.arrays.host import HostCopy, InMemory, OnDisk, Small
 from gpujobs_workers.arrays.storage import DeviceCopy, Storage
+from gpujobs_workers.cancelling import in_thread
 from gpujobs_workers.devices.local import LocalDevice
 from gpujobs_workers.devices.physical import PhysicalDevice
 from gpujobs_workers.memory.buffers import Buffer, BufferPool, most_open_files, view_of
 from gpujobs_workers.memory.limit import device_share
 
 _LAZY_BYTES = 2 << 20
-_OWNER = " residency"  # Its buffers go to built-in workers only.
+_OWNER = " residency"  # This owner's buffers go only to built-in workers.
 
 K = TypeVar("K")
 
 
 class _Ledger(OrderedDict[K, int]):
-    """Sizes, least recently used first."""
+    """Records the size of each entry, with the least recently used first."""
 
     total = 0
 
@@ -81,8 +81,8 @@ class Residency:
                 await self._fetch(storage)
         return storage.host
 
-    async def persist(self, storage: Storage) -> Path:
-        """Once this returns, the values would survive a power cut."""
+    async def persist(self, storage: Storage) -> OnDisk:
+        """Put the array on disk and sync it, so that its values would survive a power cut."""
         async with self._moving(storage):
             await self._fetch(storage, on_disk=True)
             if not isinstance(storage.host, OnDisk):
@@ -90,7 +90,7 @@ class Residency:
             assert isinstance(storage.host, OnDisk)
             if not storage.host.is_synced:
                 await _in_thread(storage.host.sync)
-            return storage.host.path
+            return storage.host
 
     async def extend(
         self, storage: Storage, whole: TensorType, rows: Array, commit: Callable[[], Awaitable[None]] | None
@@ -101,13 +101,14 @@ class Residency:
             is_over = not isinstance(host, OnDisk) and not await self._make_host_room(rows.nbytes)
             if is_over or whole.nbytes > host.capacity:
                 host = await self._rehouse(storage, whole.nbytes, on_disk=is_over)
-            await _in_thread(host.write, storage.type.nbytes, rows, whole)
-            if commit and isinstance(host, OnDisk):
-                await _in_thread(host.sync)
-                await commit()
+            if isinstance(host, OnDisk):
+                await _in_thread(_append_to_file, host, storage.type, rows, whole, commit is not None)
+                if commit:
+                    await commit()
+            else:
+                self._count_in_memory(storage, host, whole.nbytes)  # Other writers must see it while it is filled.
+                await _in_thread(host.write, storage.type.nbytes, rows, whole)
             storage.type = whole
-            if not isinstance(host, OnDisk):
-                self._count_in_memory(storage, host)
 
     async def place(self, storage: Storage, device: LocalDevice) -> None:
         """Bring the device's copy up to date, if there is room. Where there is none, jobs upload what they need."""
@@ -128,7 +129,7 @@ class Residency:
                         self.drop(copy)
                         if not isinstance(error, DeviceBusy | OutOfMemory):
                             raise
-                        if earlier:  # It may be what is in the way.
+                        if earlier:  # The earlier copy may be what is in the way.
                             self.drop(earlier)
                         elif not await self.relieve(device):
                             return
@@ -137,7 +138,7 @@ class Residency:
                         return
 
     def place_lazily(self, storage: Storage, device: LocalDevice) -> bool:
-        """Give the device a copy that its worker makes at the first read. False if that takes `place` instead."""
+        """Give the device a copy that its worker makes at the first read. Returns False if `place` is needed."""
         nbytes = storage.type.nbytes
         is_cheap = device.type == "cpu" or (nbytes <= _LAZY_BYTES and not device.spec.shares(nbytes))
         if is_cheap and storage.host and not storage.moving.locked() and (copy := self.reserve(device, nbytes)):
@@ -146,9 +147,12 @@ class Residency:
         return False
 
     def reserve(self, device: LocalDevice, nbytes: int) -> DeviceCopy | None:
-        """An empty copy, counted against its card's limit, to be adopted or dropped; or None if there is no room."""
+        """Return an empty copy that counts against its card's limit, or None if there is no room.
+
+        The caller has to adopt or drop the copy.
+        """
         copy = DeviceCopy(device, nbytes, shared=device.spec.shares(nbytes))
-        if device.type != "cpu":  # Which reads the host's copy.
+        if device.type != "cpu":  # A CPU device reads the host's copy.
             if self._on_devices[device.physical].total + nbytes > self._limit(device):
                 return None
             self._on_devices[device.physical].enter(copy, nbytes)
@@ -171,16 +175,16 @@ class Residency:
         copy.close()
 
     async def relieve(self, device: LocalDevice) -> bool:
-        """A job has run out of memory: free an eighth of the card. False if no array could be moved off it."""
+        """Free an eighth of the card for a job that ran out of memory. Returns False if no array could be moved."""
         ledger = self._on_devices[device.physical]
         before = ledger.total
         await self._evict(device.physical, max(before - device.spec.total_bytes // 8, 0))
         return ledger.total < before
 
-    def _count_in_memory(self, storage: Storage, host: HostCopy) -> None:
+    def _count_in_memory(self, storage: Storage, host: HostCopy, nbytes: int) -> None:
         # Descriptors run out too, so each memfd counts for at least its share of the limit.
         least = self._host_bytes // most_open_files() if isinstance(host, InMemory) else 0
-        self._in_memory.enter(storage, max(storage.type.nbytes, least))
+        self._in_memory.enter(storage, max(nbytes, least))
 
     def _limit(self, device: LocalDevice) -> int:
         return device_share(device.spec) if self._device_bytes is None else self._device_bytes
@@ -192,7 +196,7 @@ class Residency:
     async def _evict(self, physical: PhysicalDevice, most_bytes: int) -> None:
         ledger = self._on_devices[physical]
         while ledger.total > most_bytes:
-            idle = (each for each in ledger if each.storage and not each.pins and not each.storage.moving.locked())
+            idle = (copy for copy in ledger if copy.storage and not copy.pins and not copy.storage.moving.locked())
             if (copy := next(idle, None)) is None or (storage := copy.storage) is None:
                 return
             async with self._moving(storage):
@@ -202,7 +206,7 @@ class Residency:
 
     async def _make_host_room(self, nbytes: int) -> bool:
         while self._in_memory.total + nbytes > self._host_bytes:
-            idle = (each for each in self._in_memory if not each.moving.locked())
+            idle = (storage for storage in self._in_memory if not storage.moving.locked())
             if nbytes > self._host_bytes or (storage := next(idle, None)) is None:
                 return False
             async with self._moving(storage):
@@ -211,7 +215,7 @@ class Residency:
         return True
 
     async def _fetch(self, storage: Storage, *, on_disk: bool = False) -> HostCopy:
-        """An array that is not on the host was kept on one device, and has not been appended to."""
+        """Return the host's copy, and download it if need be. An array that has none is on exactly one device."""
         if storage.host:
             return storage.host
         buffer = self._pool.take(_OWNER, storage.type.nbytes)
@@ -231,11 +235,11 @@ class Residency:
         if values is None:
             assert isinstance(old, Small | InMemory)  # A file stays where it is: the database may name it.
             values = np.frombuffer(view_of(old.block(0, nbytes)), np.uint8)
-        on_disk = on_disk or not await self._make_host_room(0 if old else room)
+        on_disk = on_disk or not await self._make_host_room(room - nbytes if old else room)
         with _storing():
             new = OnDisk.new(self._directory) if on_disk else Small() if room <= Small.capacity else InMemory(room)
         if not on_disk:
-            self._count_in_memory(storage, new)
+            self._count_in_memory(storage, new, room if old else nbytes)
         try:
             if isinstance(new, Small):
                 new.write(0, values, storage.type)
@@ -263,6 +267,16 @@ class Residency:
             self.release(storage)
 
 
+def _append_to_file(file: OnDisk, old: TensorType, rows: Array, whole: TensorType, is_durable: bool) -> None:
+    try:
+        file.write(old.nbytes, rows, whole)
+        if is_durable:
+            file.sync()
+    except OSError:
+        file.cut_back(old)
+        raise
+
+
 @contextlib.contextmanager
 def _storing() -> Iterator[None]:
     try:
@@ -273,4 +287,4 @@ def _storing() -> Iterator[None]:
 
 async def _in_thread(function: Callable[..., None], *arguments: object) -> None:
     with _storing():
-        await asyncio.to_thread(function, *arguments)
+        await in_thread(function, *arguments)

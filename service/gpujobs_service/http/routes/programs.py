@@ -1,14 +1,15 @@
-"""Stored programs."""
+"""The routes under `/programs` build, list and delete stored programs."""
 
-from fastapi import APIRouter, Request
+from fastapi import APIRouter, Request, Response
 
 from gpujobs.core.errors import NotFound, brief, suggest
 from gpujobs.core.programs import records_named
 from gpujobs.core.records import KernelRecord, ProgramList, ProgramRecord
 from gpujobs_service.http.body import receive_upload
 from gpujobs_service.http.exchange import Exchange
+from gpujobs_service.http.listing import LIST_ERRORS, Cursor, Limit, list_response
 from gpujobs_service.http.route_docs import BAD_BODY, described, json_body
-from gpujobs_service.http.routes import Held, Owned, Owner, service_of
+from gpujobs_service.http.routes import Held, Owned, service_of
 from gpujobs_service.jobs.placement import Needs, Placement
 from gpujobs_workers.scheduling.call import CallContext
 
@@ -38,7 +39,8 @@ async def create_program(request: Request, resources: Held) -> ProgramRecord:
     service = service_of(request)
     upload = await receive_upload(request.scope, request.receive, service.settings, resources, is_json=True)
     posted = await service.checker.check_program(upload, resources.owner)
-    owner, needs = resources.owner, Needs(languages={posted.program.language})
+    owner = resources.owner
+    needs = Needs(languages={posted.program.language})
     with Exchange.of(request.scope).cancelled_by_hang_up():
         placement = Placement(await service.discovered(), service.selector(posted.device), needs)
         return await placement.first_to_take(
@@ -46,9 +48,11 @@ async def create_program(request: Request, resources: Held) -> ProgramRecord:
         )
 
 
-@router.get("/programs")
-async def list_programs(request: Request, owner: Owner) -> ProgramList:
-    return ProgramList(programs=await service_of(request).store.programs.summaries(owner))
+@router.get("/programs", response_model=ProgramList, responses=LIST_ERRORS)
+async def list_programs(request: Request, resources: Held, limit: Limit = None, cursor: Cursor = "") -> Response:
+    """List the stored programs, in the order of their ids."""
+    summaries = service_of(request).store.programs.summaries(resources.owner, cursor)
+    return await list_response("programs", summaries, limit, resources)
 
 
 @router.get("/programs/{id}", responses=_ABSENT)
@@ -58,13 +62,18 @@ async def get_program(request: Request, key: Owned) -> ProgramRecord:
 
 @router.get("/programs/{id}/kernels/{name:path}", responses=described(status_404="There is no such program or kernel."))
 async def get_kernel(request: Request, key: Owned, name: str) -> KernelRecord:
-    """A template's instance is here once it has been among the program's `names`."""
+    """Describe one kernel. A template's instance is here once it has been among the program's `names`."""
     kernels = (await service_of(request).programs.describe(key))["kernels"]
     if found := records_named(name, kernels):
         return found[0]
-    raise NotFound(f"the program has no kernel {brief(name)}; {suggest(name, (each['name'] for each in kernels))}")
+    names = [kernel["name"] for kernel in kernels]
+    raise NotFound(f"the program has no kernel {brief(name)}; {suggest(name, names)}")
 
 
-@router.delete("/programs/{id}", status_code=204, responses=_ABSENT)
+@router.delete(
+    "/programs/{id}",
+    status_code=204,
+    responses=_ABSENT | described(status_409="An unfinished async job needs it.", status_507="The disk is failing."),
+)
 async def delete_program(request: Request, key: Owned) -> None:
     await service_of(request).programs.delete(key)
