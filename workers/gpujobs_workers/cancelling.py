@@ -32,9 +32,10 @@ async def uninterrupted(future: asyncio.Future[T]) -> T:
     is_cancelled = False
     while not future.done():
         try:
-            await asyncio.wait([future])
+            with contextlib.suppress(Exception):  # It is raised below.
+                await asyncio.shield(future)
         except asyncio.CancelledError:
-            is_cancelled = True
+            is_cancelled |= not future.cancelled()
     if is_cancelled:
         task.uncancel()
         task.cancel()

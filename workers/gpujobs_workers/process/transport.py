@@ -121,7 +121,7 @@ class ProcessTransport(Transport):
     def send(self, calls: Sequence[Call]) -> None:
         assert self.worker
         self.worker.send(calls)
-        if self._polls:
+        if self._polls and not calls[0].context.is_background:  # Polling would hold up the database's thread.
             keep_polling(self._loop)
 
     def watch(self, call: Call) -> None:
