@@ -1,10 +1,8 @@
-"""How long things take when they go wrong, or when somebody else is in the way."""
+"""How long things take when they go wrong."""
 
 import argparse
 import contextlib
 import json
-import statistics
-import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -18,7 +16,6 @@ LAUNCHES = {
     "cuda": {"grid": 1, "block": 1, "defines": {"KERNEL": "__global__ void", "GLOBAL": ""}},
     "opencl": {"global_size": 1, "defines": {"KERNEL": "kernel void", "GLOBAL": "global"}},
 }
-FLOODERS = 16
 
 
 def send(port: int, job: dict[str, Any] | bytes, key: str = "one") -> tuple[dict[str, Any], float]:
@@ -58,49 +55,16 @@ def health_during_json(port: int, pool: ThreadPoolExecutor) -> Iterator[tuple[st
     yield "`/health` during a 32 MiB JSON job", f"at most {max(times):.0f} ms, of {len(times)} checks"
 
 
-def fairness(port: int, pool: ThreadPoolExecutor) -> Iterator[tuple[str, str]]:
-    def loop(count: int) -> dict[str, Any]:
-        steps = [{"op": "cos", "inputs": ["x"], "outputs": ["x"]}]
-        return {"op": "repeat", "count": count, "tensors": {"x": 1.0}, "steps": steps}
-
-    job = loop(int(5000 * 10 / min(send(port, loop(5000))[0]["timing"]["run_ms"] for _ in range(3))))
-    is_over, runs = threading.Event(), []
-
-    def flood() -> None:
-        while not is_over.is_set():
-            runs.append(send(port, job)[0]["timing"])
-
-    flooders = [pool.submit(flood) for _ in range(FLOODERS)]
-    try:
-        time.sleep(0.5)
-        waits = [
-            (time.sleep(0.003 * (turn % 7)), send(port, loop(2), "two")[0]["timing"]["queue_ms"])[1]
-            for turn in range(300)
-        ]
-    finally:
-        is_over.set()
-    for each in flooders:
-        each.result()
-    run_ms, own_ms = (statistics.median(each[name] for each in runs) for name in ("run_ms", "queue_ms"))
-    flooding = f"{FLOODERS} connections of one key send {run_ms:.1f} ms jobs, which wait {own_ms:.0f} ms"
-    flooding += f" (the longest ran {max(each['run_ms'] for each in runs):.1f} ms)"
-    yield flooding, f"another key's job waits {statistics.median(waits):.1f} ms, and at most {max(waits):.1f} ms"
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--language", choices=LAUNCHES, default="cuda")
     language = parser.parse_args().language
     with (
         servers.gpujobs("--devices", language, "--api-keys", "one:one,two:two", key="one") as server,
-        ThreadPoolExecutor(FLOODERS) as pool,
+        ThreadPoolExecutor(2) as pool,
     ):
         print("| event | result |\n|---|---|")
-        for part in (
-            timeouts(server.port, pool, language),
-            health_during_json(server.port, pool),
-            fairness(server.port, pool),
-        ):
+        for part in timeouts(server.port, pool, language), health_during_json(server.port, pool):
             for event, result in part:
                 print(f"| {event} | {result} |")
 

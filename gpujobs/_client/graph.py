@@ -71,13 +71,20 @@ class Stage(NamedTuple):
     """The job's sources. Holding them keeps its inputs stored, whatever other threads compute meanwhile."""
 
 
+class _Integer(NamedTuple):
+    value: int
+
+    def outside(self, least: float, most: float) -> int | None:
+        return None if least <= self.value <= most else self.value
+
+
 class _OperandType(NamedTuple):
     """All that an op's typing rule may know about an input."""
 
     dtype: str
     shape: Shape
     weak: bool = False
-    extremes: tuple[int, int] | None = None
+    extremes: _Integer | None = None
 
 
 class _Signature(NamedTuple):
@@ -180,7 +187,7 @@ def _operand_type(operand: Operand) -> _OperandType | None:
     if isinstance(operand, bool):
         return _OperandType("bool", (), weak=True)
     if isinstance(operand, int):
-        return _OperandType("int64", (), weak=True, extremes=(operand, operand))
+        return _OperandType("int64", (), weak=True, extremes=_Integer(operand))
     return _OperandType("float64", (), weak=True)
 
 

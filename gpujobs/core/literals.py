@@ -13,8 +13,10 @@ from msgspec import Struct
 
 from gpujobs.core.dtypes import KIND, NUMPY, Array, Shape, integer_range
 from gpujobs.core.errors import InvalidTensor, brief
+from gpujobs.core.graph import TensorType
 
 NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+_FEW_BYTES = 2048
 _NUMBERS = frozenset({bool, int, float})
 _STRUCT_CODES = {
     "int8": "b", "int16": "h", "int32": "i", "int64": "q", "uint8": "B", "uint16": "H", "uint32": "I", "uint64": "Q",
@@ -108,6 +110,14 @@ def _number(value: object) -> float:
         return NON_FINITE[value]
     found = "null" if value is None else brief(value)
     raise InvalidTensor(f'{found} is not a number; the only strings that are, are "NaN", "Infinity" and "-Infinity"')
+
+
+def read_lists(tensor: TensorType, data: memoryview) -> Any:
+    """`to_lists` of a tensor's bytes. For plain finite values, a memoryview gives them several times as fast."""
+    code: Any = _STRUCT_CODES.get(tensor.dtype)
+    if code and code != "e" and 0 < len(data) <= _FEW_BYTES and math.isfinite(sum(data.cast(code))):
+        return data.cast(code, tensor.shape).tolist()
+    return to_lists(tensor.array_at(data, 0))
 
 
 def to_lists(array: Array) -> Any:

@@ -72,7 +72,7 @@ class Parameter(Struct, frozen=True, array_like=True):
         return f"{self.type} {self.name}" if self.name else self.type
 
 
-class KernelInfo(Struct, frozen=True, array_like=True):
+class KernelInfo(Struct, frozen=True, array_like=True, cache_hash=True):
     name: str
     symbol: str
     parameters: Annotated[tuple[Parameter, ...], Meta(max_length=MOST_PARAMETERS)]

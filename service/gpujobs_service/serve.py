@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import signal
 import sys
 from importlib.util import find_spec
 from typing import Any
@@ -75,6 +76,8 @@ def _serve(options: dict[str, Any]) -> None:
             _connect_to_ray(settings.ray)
         uvloop.run(serve(settings, store, listener))
     finally:
+        for stop in (signal.SIGINT, signal.SIGTERM):  # Another signal must not cut short the closing of the store.
+            signal.signal(stop, signal.SIG_IGN)
         store.close()
         flush_log()
 

@@ -189,3 +189,10 @@ def test_the_quick_conversion_of_a_literal_equals_the_general_one(dtype):
         for as_operand in (False, True):
             quick = outcome(lambda: literal.to_bytes(dtype, as_operand))  # noqa: B023
             assert quick == outcome(lambda: literal.to_array(dtype, as_operand=as_operand).tobytes())  # noqa: B023
+
+
+def test_a_bound_that_one_plan_left_out_is_applied_to_the_next_job(gpu):
+    pixels = np.uint8([1, 50, 200])
+    for bound in 255, 100, 300, 7:
+        answer = gpu.http.post(f"/jobs?op=clip&max={bound}", content=npy(pixels), headers=NPY)
+        assert_same(read_npy(answer)[0], np.minimum(pixels, min(bound, 255)))

@@ -154,3 +154,12 @@ def test_neither_a_cancelled_neighbour_nor_a_stop_strands_a_job(tmp_path, backgr
         eventually(lambda: gpu.device("numpy")["queued"])
         gpu.process.terminate()
         assert values(waiting.result()) == [2]
+
+
+def test_a_batch_does_not_wait_for_the_memory_that_its_members_hold(tmp_path):
+    with Server(tmp_path, "--devices", "numpy", "--request-memory-bytes", "1000000", "--request-wait-s", "2") as gpu:
+        model = store(gpu, "(float[n, w] x) => (float[n, w] y) { y = Neg(x) }", max_batch=8)
+        x = sample((1, 400_000), "f4")
+        record, (y,) = read_multipart(gpu.send(step(model, "x"), x=x))
+        assert_same(y, -x)
+        assert record["reports"] == [{"step": 0, "batch": {"jobs": 1, "rows": 1}}]

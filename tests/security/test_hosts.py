@@ -109,8 +109,8 @@ allow = landlock.Ruleset.allow
 landlock.Ruleset.allow = lambda self, path, rules: str(path).endswith("/gpujobs") or allow(self, path, rules=rules)"""
     with serve(tmp_path, like_a_windows_drive) as gpu:
         refused(gpu.post(CPU.good()), "unsupported", "holds gpujobs", "/mnt/c")
-        [entry] = gpu.http.get("/devices").json()["unavailable"]
-        assert "Linux file system" in entry["hint"]
+        hints = [entry["hint"] for entry in gpu.http.get("/devices").json()["unavailable"]]
+        assert {"Linux file system" in hint for hint in hints} == {True}
 
 
 def test_search_paths_that_cannot_be_read_or_that_hold_the_data_directory(tmp_path):

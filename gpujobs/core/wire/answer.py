@@ -14,7 +14,7 @@ import msgspec
 from gpujobs.core.errors import NotAcceptable
 from gpujobs.core.graph import ALIGNMENT, TensorType, pack
 from gpujobs.core.limits import Limits
-from gpujobs.core.literals import to_lists
+from gpujobs.core.literals import read_lists
 from gpujobs.core.records import Encoding, JobRecord, Output
 from gpujobs.core.wire.npy import npy_header
 
@@ -87,7 +87,7 @@ def write_json(record: JobRecord | Output, encoding: Encoding, block: memoryview
     filled = [
         {**output, "base64": block[start : start + each.nbytes]}
         if encoding == "base64"
-        else {**output, "data": to_lists(each.array_at(block, start))}
+        else {**output, "data": read_lists(each, block[start : start + each.nbytes])}
         for output, each, start in zip(outputs, types, pack(types)[0], strict=True)
     ]
     return msgspec.json.encode({**record, "outputs": filled} if "outputs" in record else filled[0])

@@ -164,7 +164,8 @@ class Batcher:
             inputs = members[0].batchable.inputs
             types = [_with_rows(tensor, rows) for _, tensor, _ in inputs]
             starts, nbytes = pack(types)
-            resources.account.charge(nbytes)  # Its members hold what it would wait for.
+            resources.account.expedite()  # Its members hold what it would wait for.
+            resources.account.charge(nbytes)
             body = resources.take(nbytes) if nbytes > INLINE_BYTES else bytearray(nbytes)
             laid = [TensorAt(tensor, BODY, start) for tensor, start in zip(types, starts, strict=True)]
             await _in_bulk(nbytes, lambda: _join(members, laid, view_of(body)))

@@ -86,7 +86,8 @@ class DurableQueue:
         work = self._give_work(job, request)
         nbytes = len(request.body) + _ROW_BYTES
         try:
-            device = await self._runner.accept(job)
+            await self._runner.accept(job)
+            device = self._runner.best_device(job)
             order = next(self._order)
             arrays = work.arrays or {}
             for array_id in work.array_ids:  # A job with kernels or models has not been checked in full.

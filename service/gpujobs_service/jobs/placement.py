@@ -46,10 +46,13 @@ class Placement:
         self._rivals: list[Device] = []
         """The devices of the most preferred type."""
 
-    def best(self, arrays: Sequence[Storage] = (), *, is_accepted: bool = False) -> Device:
-        """For a job that `is_accepted`, the lack of a device is temporary if another node may still come."""
+    def check(self, *, is_accepted: bool) -> None:
+        """Refuse if no device is able. For a job that `is_accepted`, that is temporary if another node may come."""
         if self._among is not self._manager.devices:
             self._update(is_accepted)
+
+    def best(self, arrays: Sequence[Storage] = (), *, is_accepted: bool = False) -> Device:
+        self.check(is_accepted=is_accepted)
         first = self.able[0]
         if first not in self._twins and first.state != "failed":
             if not arrays or len(self._rivals) == 1:

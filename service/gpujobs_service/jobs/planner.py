@@ -62,11 +62,11 @@ class Planner:
         key = template.structure, submission.files, work.resolved, *map(stored.get, work.array_ids), len(stored)
         cache = self._caches[job.owner]
         prepared = cache.plans.get(key)
-        if prepared and prepared.binder and prepared.binder.nbytes:
-            if (literals := prepared.binder.bind(template.values)) is None:
+        if prepared and (binder := prepared.binder) and (binder.nbytes or binder.guards):
+            if (literals := binder.bind(template.values)) is None:
                 prepared = None
             else:
-                work.literals = literals
+                work.literals = literals or work.literals
         if prepared is None:
             self.misses += 1
             checked = check_job(submission, self._limits, work.resolved or _NOTHING, stored)

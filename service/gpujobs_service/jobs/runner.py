@@ -62,15 +62,15 @@ class Runner:
             job.settle(error := as_error(exception))
             work.resources.release()
             raise error from None
+        except BaseException:
+            job.settle(ShuttingDown("the service is stopping"))
+            raise
         finally:
             self._history.close(job)
         return outputs, rendering_bytes
 
-    async def accept(self, job: Job) -> Device:
-        """Refuse what can be refused, take hold of what the job reads, and promise the ids that it will keep.
-
-        Returns the device that it would go to now.
-        """
+    async def accept(self, job: Job) -> None:
+        """Refuse what can be refused, take hold of what the job reads, and promise the ids that it will keep."""
         service, work = self._service, job.work
         if service.is_discovering:
             await service.discovered()
@@ -82,7 +82,7 @@ class Runner:
             self._hold_models(work, spec)
             if not spec.kernels:
                 prepared = await self._planner.plan(job)
-        device = self._placement(job).best(_storages(work), is_accepted=work.saved_arrays is not None)
+        self._placement(job).check(is_accepted=work.saved_arrays is not None)
         if work.options.kept_ids and not work.promises:
             work.promises = service.array_registry.promise(
                 job.id, work.options.kept_ids, work.arrays or {}, work.claims
@@ -94,9 +94,12 @@ class Runner:
                 promise.type = types[position] if types else None
                 promise.resources = work.resources
                 work.has_dependencies |= not promise.is_next
-        if work.array_ids:
-            work.has_dependencies |= any(isinstance(value, Promise) for value in (work.arrays or {}).values())
-        return device
+        if work.arrays:
+            work.has_dependencies |= Promise in map(type, work.arrays.values())
+
+    def best_device(self, job: Job) -> Device:
+        """The device that an accepted job would go to now."""
+        return self._placement(job).best(_storages(job.work), is_accepted=job.is_durable)
 
     async def execute(self, job: Job, media: Media) -> Block:
         """Run an accepted job, and return a block that begins with its outputs. This changes nothing."""
@@ -159,7 +162,7 @@ class Runner:
     async def _wait_for_dependencies(self, job: Job) -> None:
         """Wait for the jobs that will keep what this one reads, and for earlier ones that keep the same ids."""
         work, arrays = job.work, job.work.arrays or {}
-        device = self._placement(job).best(is_accepted=job.is_durable)
+        device = self.best_device(job)
         if not job.is_durable:
             device.check_queue(job.owner)
         with device.expecting(job.owner):

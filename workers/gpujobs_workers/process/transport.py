@@ -150,6 +150,9 @@ class ProcessTransport(Transport):
         if not self.in_flight:
             return
         call = self.in_flight[0]
+        if self._role != "user" and len(self.in_flight) > 1 and not call.outcome.done():
+            # These reply together, and a new worker may be compiling for any of them.
+            self._due_at = max(self._due_at, self.started_at + max(each.context.timeout_s for each in self.in_flight))
         if time.monotonic() < self._due_at:
             self._set_timer()
         elif call.outcome.done():

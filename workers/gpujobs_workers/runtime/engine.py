@@ -64,7 +64,8 @@ class Engine(abc.ABC):
     def run_together(self, calls: Sequence[tuple[Request, list[memoryview]]]) -> list[tuple[RunResult, bytearray]]:
         """Run as many of the first calls as can share their transfers, and return their results.
 
-        If there are none, or anything goes wrong, the list is empty, and the first call is then run by itself.
+        If there are none, or one is refused, the list is empty, and the first call is then run by itself.
+        An exception means that the worker cannot go on.
         """
         return []
 

@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import os
 import signal
 import socket
 from collections.abc import Callable
@@ -12,10 +13,10 @@ from gpujobs_workers.backends import open_engine
 from gpujobs_workers.devices.spec import DeviceSpec
 from gpujobs_workers.ipc import messages, selftest
 from gpujobs_workers.ipc.busy_polling import should_poll
-from gpujobs_workers.ipc.messages import Failed, Request
+from gpujobs_workers.ipc.messages import Failed, Request, RunResult
 from gpujobs_workers.ipc.transcript import note_call
 from gpujobs_workers.paths import without_paths
-from gpujobs_workers.runtime.channel import Channel
+from gpujobs_workers.runtime.channel import Channel, ReceivedCall
 from gpujobs_workers.runtime.confinement import Confinement
 from gpujobs_workers.runtime.discovery import discover_devices
 from gpujobs_workers.runtime.engine import Engine
@@ -53,7 +54,7 @@ def serve(connection: socket.socket, role: str, confinement: Confinement | None,
     channel.reply(messages.Opened(confinement.protections if confinement else []))
     while calls := channel.receive():
         while calls:
-            if engine and len(calls) > 1 and (results := engine.run_together([call[1:] for call in calls])):
+            if engine and len(calls) > 1 and (results := _run_together(channel, engine, calls)):
                 for result in results:
                     channel.add_reply(*result)
                 del calls[: len(results)]
@@ -62,6 +63,14 @@ def serve(connection: socket.socket, role: str, confinement: Confinement | None,
                 if confinement:  # The next kernel may never end.
                     channel.flush()
         channel.flush()
+
+
+def _run_together(channel: Channel, engine: Engine, calls: list[ReceivedCall]) -> list[tuple[RunResult, bytearray]]:
+    try:
+        return engine.run_together([call[1:] for call in calls])
+    except Exception:  # Any of them could be to blame, so none is: the lane sends each again by itself.
+        channel.flush()
+        os._exit(1)
 
 
 def _next_request(channel: Channel) -> Request | None:

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from gpujobs.core.errors import KernelFault, OutOfMemory, WorkerLost
+from gpujobs.core.errors import Error, KernelFault, OutOfMemory, WorkerLost
 from gpujobs.core.graph import Graph
 from gpujobs.core.programs import Program
 from gpujobs_kernels.lowering import lower
@@ -68,7 +68,9 @@ class ScheduledEngine(Primitives[Memory, Kernel]):
                 work.append((routine.staged, RunContext(run, blocks[1:], layout, None)))
             if work:
                 self.carry_out(work)
-        except Exception:  # They have changed nothing, and the one that failed will do so again by itself.
+        except (KernelFault, WorkerLost):
+            raise
+        except Error:  # They have changed nothing, and the one that failed will do so again by itself.
             return []
         return [(job.ran, job.inline) for _, job in work]
 

@@ -161,10 +161,13 @@ class Lane:
         self._land(transport, flow, call)
         flow.replied_at = now
         call.context.worked_s += spent_s
-        is_measured = transport is self.primary or call.expected_s == UNKNOWN_S
-        self._queue.charge(flow, spent_s if is_measured else call.expected_s)
-        if is_measured:
+        if transport is self.primary or call.expected_s == UNKNOWN_S:
             call.measured_s = spent_s
+            self._queue.charge(flow, spent_s)
+        else:  # The long call beside it was held up for as long as this one takes alone.
+            self._queue.charge(flow, call.expected_s)
+            if self.primary.in_flight:
+                self._queue.charge(self._queue.flows[self.primary.in_flight[0].context.owner], -call.expected_s)
         self._end(call, outcome)
 
     def advance(self, transport: Transport, now: float) -> None:
