@@ -26,16 +26,19 @@ NUMPY: dict[str, np.dtype[Any]] = {
 }
 ITEMSIZE = {name: dtype.itemsize for name, dtype in NUMPY.items()}
 KIND = {name: "f" if name == "bfloat16" else dtype.kind for name, dtype in NUMPY.items()}
-"""NumPy's letter: `b`ool, `i`nteger, `u`nsigned, `f`loat or `c`omplex."""
+"""Each dtype's kind, as NumPy's letter: `b`ool, `i`nteger, `u`nsigned, `f`loat or `c`omplex."""
 
 _PYTHON_SCALAR = {"bool": False, "int64": 0, "float64": 0.0}
 
 
 class Extremes(Protocol):
-    """The range of bare integers. A rule can only ask about it, so that its plan serves all that answer alike."""
+    """The range of an integer literal's values.
+
+    A typing rule can only ask whether they lie within bounds, so its plan serves every job that gets the same answer.
+    """
 
     def outside(self, least: float, most: float) -> int | None:
-        """One of the integers that is not within these bounds, if there is any. Use its value only in an error."""
+        """Return an integer that is outside these bounds, or None. Use its value only in an error message."""
 
 
 class Operand(Protocol):
@@ -57,12 +60,12 @@ class Operand(Protocol):
 
 
 def component(dtype: str) -> str:
-    """The dtype of a complex value's parts. A real dtype is its own."""
+    """Return the dtype of a complex value's parts. A real dtype is returned unchanged."""
     return {"complex64": "float32", "complex128": "float64"}.get(dtype, dtype)
 
 
 def widened(dtype: str) -> str:
-    """The dtype that intermediate results are kept in."""
+    """Return the dtype that intermediate results are kept in."""
     return "float32" if dtype in ("float16", "bfloat16") else dtype
 
 
@@ -72,7 +75,7 @@ def integer_range(dtype: str) -> tuple[int, int]:
 
 
 def promote(operands: Sequence[Operand]) -> str:
-    """NumPy's common dtype, with bare numbers and lists counting as Python scalars."""
+    """Return NumPy's common dtype, with bare numbers and lists counting as Python scalars."""
     firm = {operand.dtype for operand in operands if not operand.weak}
     bare = [_PYTHON_SCALAR[operand.dtype] for operand in operands if operand.weak]
     if len(firm) == 1 and not bare:

@@ -13,12 +13,15 @@ from gpujobs.core.dtypes import Array
 class Elementwise:
     summary: str
     numpy: Callable[..., Any]
-    """The definition, which the `numpy` backend calls."""
+    """The reference implementation, which the `numpy` backend calls."""
     formulas: Mapping[str, str | None]
-    """The same in C, of `a` and `b`, by the kinds of dtype that the op takes. `T` is their type, and `U` an unsigned
-    type at least as wide, in which overflow wraps around as NumPy's does. None leaves it to a library."""
+    """The op as a C expression of `a` and `b`, keyed by the kinds of dtype that it takes.
+
+    `T` is their type, and `U` an unsigned type at least as wide, in which overflow wraps around as NumPy's does. None
+    leaves the op to a library.
+    """
     like: np.ufunc | None = None
-    """The ufunc whose dtypes it has, if `numpy` is not one."""
+    """The ufunc whose dtype rules the op follows, if `numpy` is not itself a ufunc."""
 
     @property
     def ufunc(self) -> np.ufunc:
@@ -34,7 +37,10 @@ class Elementwise:
 
 
 def _function(summary: str, ufunc: np.ufunc) -> Elementwise:
-    """One that C has under the same name. On complex numbers its special cases fill pages, so a library has those."""
+    """Declare an op that C has under the same name.
+
+    Complex numbers have many special cases, so a library does those.
+    """
     return Elementwise(summary, ufunc, {"f": f"{ufunc.__name__}(a)", "c": None})
 
 

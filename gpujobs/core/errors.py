@@ -17,10 +17,10 @@ class Error(Exception):
     code: ClassVar[str]
     status: ClassVar[int]
     job: str | None = None
-    """The id of the job that it ended, if there was one."""
+    """The id of the job that this error ended, if there was one."""
 
     def __init_subclass__(cls, status: int = 0) -> None:
-        """One without a status never comes from the service."""
+        """A subclass without a status is never sent by the service."""
         cls.status = status
         cls.code = re.sub(r"(?<!^)(?=[A-Z])", "_", cls.__name__).lower()
         if status:
@@ -46,7 +46,7 @@ class Error(Exception):
         return f"{self.field}: {self.reason}" if self.field else self.reason
 
     def within(self, field: str) -> Self:
-        """Put this error under `field`, as it travels outwards through the job."""
+        """Prefix this error's location with `field`, as the error propagates outwards through the job."""
         self.field = ".".join(filter(None, (field, self.field))) or None
         return self
 
@@ -213,7 +213,7 @@ def brief(value: object) -> str:
 
 
 def suggest(name: object, known: Iterable[str]) -> str:
-    """The second half of an "unknown name" message: the nearest known name, or else all of them."""
+    """Return the hint for an "unknown name" message: the nearest known name, or else all of them."""
     names = sorted(set(known))
     lowered = {each.lower(): each for each in names}
     if nearest := difflib.get_close_matches(str(name)[:128].lower(), lowered, n=1):

@@ -46,7 +46,7 @@ class Input(Struct, frozen=True, array_like=True, gc=False):
     big_endian: bool
 
     def elements(self, block: memoryview, dtype: str) -> Array:
-        """All that its strides reach, flat and in this machine's byte order."""
+        """Return all the elements that the view spans, flat and in this machine's byte order."""
         flat = np.frombuffer(block, NUMPY[dtype], self.count, self.start)
         return flat.byteswap() if self.big_endian else flat
 
@@ -60,7 +60,7 @@ class OpStep(Struct, frozen=True, array_like=True, tag=0):
     op: str
     inputs: tuple[int, ...]
     dtypes: tuple[str, ...]
-    """What each input is converted to before the op sees it."""
+    """The dtype that each input is converted to before the op sees it."""
     outputs: tuple[int, ...]
     params: dict[str, Any]
 
@@ -72,7 +72,7 @@ class Argument(Struct, frozen=True, array_like=True):
     source: int | None = None
     result: int | None = None
     by_value: tuple[int, int] | None = None
-    """Where its bytes start and end in the literals."""
+    """The start and end of a by-value argument's bytes in the block of literals."""
     local_bytes: int | None = None
 
 
@@ -92,7 +92,7 @@ class Filling(Struct, frozen=True, array_like=True):
     symbol: str
     source: int
     nbytes: int
-    """Of the value, which may be shorter than the variable."""
+    """The size of the value, which may be smaller than the variable."""
 
 
 class KernelStep(Struct, frozen=True, array_like=True, tag=1):
@@ -115,25 +115,26 @@ class KernelStep(Struct, frozen=True, array_like=True, tag=1):
 
 
 class ModelStep(Struct, frozen=True, array_like=True, tag=4):
-    """If the outputs turn out to have other shapes, the run ends there and says which, and the job is planned anew.
+    """One run of an ONNX model.
 
-    Without `outputs`, finding that out is all that it is for.
+    If the outputs have other shapes than planned, the run stops and reports them, and the job is planned again. A step
+    without `outputs` runs only to discover those shapes.
     """
 
     index: int
     path: str
-    """Tells it from the job's other steps, in every plan."""
+    """The step's location in the job, which identifies it in every plan of that job."""
     model: int
-    """Its position among the job's models."""
+    """The model's position among the job's models."""
     names: tuple[str, ...]
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     is_repeatable: bool
-    """Whether the steps before it would give it the same inputs again."""
+    """Whether running the earlier steps again would give the model the same inputs."""
 
 
 class Carried(Struct, frozen=True, array_like=True):
-    """`state` is `initial` in the first pass, and the pass before's `following` in the others."""
+    """A loop-carried value. `state` is `initial` in the first pass, and then the previous pass's `following`."""
 
     initial: int
     state: int
@@ -141,7 +142,7 @@ class Carried(Struct, frozen=True, array_like=True):
 
 
 class RepeatStep(Struct, frozen=True, array_like=True, tag=2):
-    """After it, the values of its body are those of the last pass."""
+    """A loop. After it ends, the values of its body are those of the last pass."""
 
     index: int
     body: list["Step"]
@@ -150,7 +151,7 @@ class RepeatStep(Struct, frozen=True, array_like=True, tag=2):
 
     @property
     def results(self) -> tuple[int, ...]:
-        """What one pass leaves for the next."""
+        """The values that one pass leaves for the next."""
         return tuple(each.following for each in self.carried)
 
 
@@ -166,7 +167,7 @@ Step = OpStep | KernelStep | ModelStep | RepeatStep | TimedStep
 
 
 def reads(step: Step) -> set[int]:
-    """The values from before a step that it uses."""
+    """Return the values that a step uses and that were defined before it."""
     if isinstance(step, OpStep | KernelStep | ModelStep):
         return set(step.inputs)
     initial = [each.initial for each in step.carried] if isinstance(step, RepeatStep) else []
@@ -182,7 +183,7 @@ def writes(step: Step) -> set[int]:
 
 class Graph(Struct, frozen=True, array_like=True):
     types: list[TensorType]
-    """Indexed by value."""
+    """The type of each value, indexed by the value's number."""
     inputs: list[Input]
     steps: list[Step]
     outputs: list[int]
@@ -194,7 +195,7 @@ def aligned(nbytes: int, alignment: int = ALIGNMENT) -> int:
 
 
 def pack(types: Sequence[TensorType]) -> tuple[list[int], int]:
-    """Where each tensor starts when all are laid out in one block, and that block's size."""
+    """Lay the tensors out in one block. Return the offset of each, and the block's size."""
     starts, end = [], 0
     for each in types:
         starts.append(aligned(end))
@@ -203,7 +204,7 @@ def pack(types: Sequence[TensorType]) -> tuple[list[int], int]:
 
 
 def c_strides(shape: Shape) -> Shape:
-    """The strides, in elements, of a C-contiguous tensor."""
+    """Return the strides, in elements, of a C-contiguous tensor."""
     strides, stride = [], 1
     for size in reversed(shape):
         strides.append(stride)

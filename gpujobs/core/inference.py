@@ -1,4 +1,4 @@
-"""A request to `/v2`, or a batch, once it has been checked; and its answer."""
+"""The checked form of a `/v2` request or a batch, and the description of its answer."""
 
 from msgspec import Struct
 
@@ -31,12 +31,12 @@ class InferenceCall(Struct, frozen=True, array_like=True):
     timeout_s: float | None
     id: str | None
     outputs: dict[str, bool]
-    """Those that are wanted, and whether in binary. With none, all are."""
+    """The requested outputs, and whether each is to be binary. If this is empty, all outputs are sent."""
     is_binary: bool
 
 
 class InferenceResult(Struct, frozen=True, array_like=True):
-    """Its answer: each output's name, type and start in the job's outputs, and whether it goes in binary."""
+    """The answer to a `/v2` request. Each output has its name, type and offset, and whether it is sent in binary."""
 
     model: str
     id: str | None

@@ -22,7 +22,7 @@ class Limits(BaseModel):
     max_timeout_s: PositiveFloat = Field(3600, description="The largest `timeout_s`.")
 
     def values(self) -> dict[str, Any]:
-        """The limits alone, as they are sent to a converter."""
+        """Return only the limits, without a subclass's other settings, for sending to a converter."""
         return self.model_dump(include=set(Limits.model_fields))
 
     def timeout(self, asked_s: float | None) -> float:

@@ -1,7 +1,7 @@
-"""What an ONNX model takes and gives.
+"""The inputs and outputs of an ONNX model.
 
-A confined worker finds that out, so these types carry the bounds that its replies are held to. They are stored as
-JSON, so a new field needs a default.
+A confined worker reports them, so these types carry the bounds that its replies are validated against. They are stored
+as JSON, so a new field needs a default.
 """
 
 from typing import Annotated
@@ -13,7 +13,7 @@ from gpujobs.core.dtypes import DType
 MOST_PORTS = 1024
 MOST_AXES = 64
 LARGEST_MODEL_BYTES = 2**31 - 1
-"""Protocol Buffers' limit."""
+"""Protocol Buffers cannot encode a larger message."""
 
 Text = Annotated[str, Meta(max_length=1024)]
 Size = Annotated[int, Meta(ge=0, le=2**63 - 1)]
@@ -54,10 +54,10 @@ class Batching(Struct, frozen=True):
 
 
 class Model(Struct, frozen=True):
-    """All that is known of a stored model, but for where its bytes are."""
+    """A stored model's metadata, which is everything except the location of its file."""
 
     version: str
-    """Tells it from others that have had the same id."""
+    """A token that distinguishes this model from others that have had the same id."""
     nbytes: int
     interface: Interface
     batching: Batching | None

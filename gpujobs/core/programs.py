@@ -45,8 +45,11 @@ class Program(Struct, frozen=True, array_like=True):
 
     @property
     def macros(self) -> str:
-        """The lines that define the macros, which go in front of the source. As options they would need each driver's
-        own quoting, and would apply to NVRTC's built-in header, which a macro called `T` breaks."""
+        """The lines that define the macros, which go in front of the source.
+
+        As compiler options they would need each driver's own quoting. They would also apply to NVRTC's built-in header,
+        which a macro called `T` breaks.
+        """
         return "".join(f"#define {name} {value}\n" for name, value in self.defines)
 
 
@@ -64,7 +67,7 @@ class Parameter(Struct, frozen=True, array_like=True):
     has_sign: bool = True
     """This is False in PTX and SPIR-V, whose integers have only a width."""
     is_const: bool = False
-    """Whether it points to what the kernel promises only to read."""
+    """Whether the parameter is a pointer to const."""
     element_bytes: Count | None = None
     """The size of what a pointer points to, where that is known. It includes any padding."""
 
@@ -96,7 +99,7 @@ class Contents(Struct, frozen=True, array_like=True):
     log: Log
     constants: tuple[Constant, ...] = ()
     has_variables: bool = False
-    """Whether the program may have variables in which one job could leave something for the next."""
+    """Whether the program may have global variables, which could carry state from one job to the next."""
 
 
 class KernelRef(Struct, frozen=True, array_like=True):

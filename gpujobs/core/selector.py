@@ -59,7 +59,7 @@ class Selector:
         return self.text
 
     def select(self, devices: Sequence[D]) -> list[D]:
-        """The devices that any filter matches, in the order given."""
+        """Return the devices that any filter matches, in the order given."""
         ids = {device.id for each in self.filters for device in each.select(devices)}
         return [device for device in devices if device.id in ids]
 
@@ -74,7 +74,7 @@ class Selector:
 
 @functools.lru_cache(maxsize=256)
 def parse_selector(text: str, field: str | None = None) -> Selector:
-    """`field` is where in a request the text came from, for an error to name."""
+    """Parse a selector. `field` is the request field that the text came from, for error messages."""
     if len(text) > _LONGEST:
         raise InvalidSelector(
             f"a selector has at most {_LONGEST} characters, and this one has {len(text)}", field=field

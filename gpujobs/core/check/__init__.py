@@ -1,1 +1,1 @@
-"""From a submission to a plan: every name resolved, every shape and dtype inferred, whatever is wrong refused."""
+"""The checker turns a submission into a plan. It resolves names, infers shapes and dtypes, and refuses bad jobs."""

@@ -1,4 +1,4 @@
-"""The body of a request that stores an array, or appends to one."""
+"""Checks the body of a request that stores an array, or appends to one."""
 
 import math
 import re
@@ -30,9 +30,9 @@ def is_json(content_type: str, query: str, body: memoryview, *, is_extending: bo
 def check_array(
     content_type: str, query: str, body: memoryview, limits: Limits, extending: TensorType | None
 ) -> tuple[TensorType, TensorType, Input, bytearray]:
-    """The type to store, the type as sent, where the values lie, and the literals.
+    """Return the type to store, the type as sent, the location of the values, and the block of literals.
 
-    Rows for the array `extending` take its dtype if they have none.
+    Rows that are appended to the array `extending` take its dtype if they state none.
     """
     described = {name: value for name, value in read_fields(query).items() if name in _DESCRIPTORS}
     raw: Any
@@ -64,7 +64,11 @@ def check_array(
 
 
 def _as_rows(found: TensorType, array: TensorType, *, any_flat: bool) -> TensorType:
-    """Several rows, or one without its leading axis. Bytes that came with no shape are as many rows as they fill."""
+    """Return the type of the rows to append.
+
+    The caller may send several rows, or one row without its leading axis. Raw bytes with no shape count as however many
+    rows they fill.
+    """
     if not array.shape:
         raise InvalidTensor("the array has no dimensions, so it has no rows to add to")
     if found.dtype != array.dtype:

@@ -1,4 +1,4 @@
-"""A request to `/v2`, checked."""
+"""Checks a request to `/v2`."""
 
 from gpujobs.core.check.values import Values
 from gpujobs.core.errors import Error, InvalidJob, InvalidTensor, MalformedRequest, Unsupported, brief, suggest
@@ -14,7 +14,10 @@ _NONE = TensorParameters.model_construct()
 
 
 def check_inference(model: str, body: memoryview, json_bytes: int, limits: Limits) -> tuple[InferenceCall, bytearray]:
-    """Binary tensors stay where they are. The others are in the literals, which come second."""
+    """Return the checked request and its block of literals.
+
+    Binary tensors stay in the body, and the others are decoded into the literals.
+    """
     raw = read_json(body[:json_bytes], limits, advice="send large tensors in binary")
     request = validate(InferenceRequest, raw, InvalidJob)
     values, inputs, end = Values(limits), dict[str, TensorAt](), json_bytes
@@ -58,7 +61,7 @@ def _read_input(sent: InferenceInput, start: int, values: Values) -> TensorAt:
 
 
 def _offered(parameters: TensorParameters | None) -> TensorParameters:
-    """Ignoring either of these would give the caller something other than what it asked for."""
+    """Refuse unsupported parameters, since ignoring them would give the caller something that it did not ask for."""
     if parameters and parameters.shared_memory_region:
         raise Unsupported("shared memory is not offered; send the tensors in the body")
     if parameters and parameters.classification:

@@ -1,4 +1,4 @@
-"""A whole job, from its submission to its plan."""
+"""Checks a whole job, and builds its plan."""
 
 from typing import NamedTuple
 
@@ -20,7 +20,7 @@ from gpujobs.core.wire.request import Submission
 class Checked(NamedTuple):
     spec: JobSpec
     plan: Plan | None
-    """None until the job's kernels, models and arrays are known, since its types depend on them."""
+    """The plan. It is None until the job's kernels, models and arrays are known, since its types depend on them."""
     literals: bytes | bytearray = b""
     binder: Binder | None = None
 
@@ -98,7 +98,7 @@ def _name_results(last: ParsedStep, results: list[AnyTensor], checker: StepCheck
 
 
 def _choose(job: schema.JobSchema, last_names: list[str]) -> tuple[list[str], list[str]]:
-    """The names to send back, and those to keep."""
+    """Return the names of the values to send back, and of those to keep."""
     if isinstance(job.keep, str) and not last_names:
         raise InvalidJob("the last step has no result to keep", field="keep")
     kept = last_names[:1] if isinstance(job.keep, str) else list(job.keep)

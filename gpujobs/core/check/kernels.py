@@ -1,4 +1,4 @@
-"""A `kernel` step, checked against the signature that the compiler found."""
+"""Checks a `kernel` step against the signature that the compiler found."""
 
 import functools
 import math
@@ -101,7 +101,7 @@ def _parse_form(raw: Any) -> schema.Schema | None:
 
 def _argument(form: schema.Schema | None, parameter: Parameter, scope: Scope, check_types: bool) -> Argument:
     values, declaration = scope.values, str(parameter)
-    # What 64 bits of PTX point to is anybody's guess.
+    # PTX does not say what a 64-bit parameter points to.
     pointer = replace(parameter, dtype=None) if parameter.kind == "either" else parameter
     match parameter.kind, form:
         case "pointer" | "either", None:
@@ -168,7 +168,7 @@ def _check_records(record_bytes: int, pointer: Parameter) -> None:
 
 
 def _check_vectors(dtype: str, shape: Shape, pointer: Parameter) -> None:
-    """A vector of three takes the room of four in OpenCL, but not in CUDA. The wrong layout would give garbage."""
+    """Refuse a wrong layout for three-lane vectors, which take the room of four in OpenCL but not in CUDA."""
     if pointer.lanes != 3 or not pointer.element_bytes or KIND[dtype] == "c":
         return
     width = pointer.element_bytes // ITEMSIZE[dtype]

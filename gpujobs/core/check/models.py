@@ -1,4 +1,4 @@
-"""An `onnx` step's inputs, against what its model takes; and the shapes that the model promises for them."""
+"""Checks an `onnx` step's inputs against its model, and works out the output shapes that the model declares."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,7 +11,7 @@ from gpujobs.core.wire.npy import FilePart
 
 
 def read_inputs(written: list[Any] | dict[str, Any], interface: Interface, scope: Scope) -> dict[str, int]:
-    """The graph's values, by the model's names and in its order."""
+    """Return the graph's value for each input, keyed by the model's names and in the model's order."""
     given, inputs = _by_name(written, interface), {}
     for port in interface.inputs:
         field, raw = given.get(port.name, ("inputs", None))
@@ -26,7 +26,7 @@ def read_inputs(written: list[Any] | dict[str, Any], interface: Interface, scope
 
 
 def declared_shapes(interface: Interface, inputs: Mapping[str, Shape]) -> Shapes | None:
-    """None unless every size of every output is a number, or has the name of one in the inputs."""
+    """Return the outputs' shapes, or None unless each size is a number or is named after a size of an input."""
     sizes: dict[str, int | None] = {}
     for port in interface.inputs:
         for name, size in zip(port.shape or (), inputs.get(port.name, ()), strict=False):
@@ -42,11 +42,11 @@ def declared_shapes(interface: Interface, inputs: Mapping[str, Shape]) -> Shapes
 
 
 def _by_name(written: list[Any] | dict[str, Any], interface: Interface) -> dict[str, tuple[str, Any]]:
-    """Each input as written, with the field that it is in."""
+    """Map each of the model's input names to the field that it was given in, and to the input as written."""
     names = [port.name for port in interface.inputs]
     parts = [each.name for each in written if isinstance(each, FilePart) and each.is_named]
     if set(parts) & set(names):
-        written = {name: name for name in parts}  # The parts of a form, which is in no special order.
+        written = {name: name for name in parts}  # A form's parts are in no special order, so they go by name.
     if isinstance(written, dict):
         for name in written.keys() - set(names):
             raise InvalidJob(f"the model has no input {brief(name)}; {suggest(name, names)}", field="inputs")

@@ -1,4 +1,4 @@
-"""What checking a request yields."""
+"""The types that checking a request produces."""
 
 from msgspec import Struct
 
@@ -15,11 +15,11 @@ class JobSpec(Struct, frozen=True, array_like=True):
     encoding: Encoding
     ops: frozenset[str]
     kernels: dict[KernelRef, int]
-    """With the first step that launches each."""
+    """The kernels that the job launches, each with the first step that launches it."""
     programs: dict[str, Program]
-    """By id, those that came with the job. Any other has to be a stored one."""
+    """The programs whose source came with the job, by id. Any other program has to be a stored one."""
     models: dict[str, int]
-    """By id, with the first step that runs each."""
+    """The ids of the models that the job runs, each with the first step that runs it."""
     model_steps: int
     durable: bool | None
     is_timed: bool
@@ -31,9 +31,9 @@ class Resolved(Struct, frozen=True, array_like=True):
 
     signatures: tuple[tuple[KernelRef, Signature], ...] = ()
     interfaces: tuple[Interface, ...] = ()
-    """Of the outline's models."""
+    """The interfaces of the models, in the order of `JobSpec.models`."""
     shapes: tuple[tuple[str, Shapes], ...] = ()
-    """Those that models' outputs have been seen to have, by the step's path."""
+    """The observed shapes of models' outputs, by the step's path."""
 
 
 class Batchable(Struct, frozen=True, array_like=True):
@@ -45,7 +45,7 @@ class Batchable(Struct, frozen=True, array_like=True):
 
 class Plan(Struct, frozen=True, array_like=True):
     graph: bytes
-    """A `Graph`, encoded: only the worker looks inside."""
+    """The encoded `Graph`. Only the worker decodes it."""
     arrays: list[int]
     """The stored arrays that it reads, in the order of their blocks, as positions among the job's array ids."""
     output_names: list[str]
@@ -56,7 +56,7 @@ class Plan(Struct, frozen=True, array_like=True):
     dtypes: frozenset[str]
     batchable: Batchable | None = None
     is_partial: bool = False
-    """Whether it only goes as far as a model whose outputs' shapes have to be seen."""
+    """Whether the plan stops at a model that has to run before the shapes of its outputs are known."""
 
 
 class ProgramRequest(Struct, frozen=True, array_like=True):

@@ -1,4 +1,4 @@
-"""Steps, checked in order against the names in scope."""
+"""Checks steps in order, against the names in scope."""
 
 import contextlib
 from collections.abc import Mapping, Sequence
@@ -16,7 +16,7 @@ from gpujobs.core.ops import OPS
 
 
 class Unshaped(Exception):
-    """Nothing after a model can be checked until it has run. These are the steps that lead up to it, and itself."""
+    """Raised when a model has to run before the later steps can be checked. `steps` ends with that model's step."""
 
     def __init__(self, step: ModelStep) -> None:
         self.steps: list[Step] = [step]
@@ -35,7 +35,7 @@ class StepChecker:
         self._is_repeatable = True
 
     def check(self, steps: Sequence[ParsedStep]) -> tuple[list[Step], list[AnyTensor]]:
-        """The checked steps, and the last one's results."""
+        """Return the checked steps, and the last step's results."""
         checked: list[Step] = []
         results: Sequence[AnyTensor] = []
         for step in steps:
@@ -122,7 +122,7 @@ class StepChecker:
         rebound = dict.fromkeys(name for inner in step.body for each in inner.walk() for name in each.fields.outputs)
         initial = {name: scope.look_up(name) for name in rebound if scope.has(name)}
         dtypes = {name: tensor.dtype for name, tensor in initial.items()}
-        never_run = () if step.fields.count else (Unshaped,)  # Not even a model, to find out its shapes.
+        never_run = () if step.fields.count else (Unshaped,)  # With no passes, no model runs to discover its shapes.
         if any(tensor.weak for tensor in initial.values()):
             # A bare initial value takes the dtype that one pass gives it.
             with scope.trial(), contextlib.suppress(*never_run):

@@ -1,4 +1,4 @@
-"""Every way to write a tensor, and the names that a job gives them."""
+"""Reads tensors in each of their notations, and tracks the names that a job gives them."""
 
 import contextlib
 from collections import ChainMap, Counter
@@ -41,7 +41,7 @@ class Scope:
 
     @contextlib.contextmanager
     def trial(self) -> Iterator[None]:
-        """Names bound and values made inside are forgotten."""
+        """Discard the names that are bound, and the values that are made, inside this context."""
         outer, self._names = self._names, ChainMap({}, self._names)
         with self.values.trial():
             yield
@@ -79,13 +79,13 @@ class Scope:
                 return self._bare(raw)
 
     def literal(self, raw: object) -> tuple[Literal, int | None]:
-        """The values that a slot, or raw JSON, stands for, and the slot's position."""
+        """Return the literal that a slot or raw JSON stands for, and the slot's position."""
         if isinstance(raw, tuple):
             return cast(Literal, self._template.values[raw[0]]), raw[0]
         return parse_literal(raw), None
 
     def decoded(self, raw: Any, refusal: type[InvalidTensor] | type[InvalidJob]) -> tuple[bytes, int | None]:
-        """The bytes that a slot, or base64 text, stands for, and the slot's position."""
+        """Return the bytes that a slot or base64 text stands for, and the slot's position."""
         if isinstance(raw, tuple):
             return cast(bytes, self._template.values[raw[0]]), raw[0]
         return decode_base64(raw, refusal), None

@@ -50,12 +50,12 @@ class InputTensor:
     shape: Shape
     strides: Shape
     source: Literal | tuple[int, int]
-    """The values, or the block and the byte in it where they start."""
+    """The literal's values, or else the block that holds the bytes and their offset in it."""
     offset: int = 0
     big_endian: bool = False
     is_records: bool = False
     slot: int | None = None
-    """The position of its bare values among the job's."""
+    """The position of its literal among the template's values."""
     guards: list[RangeGuard] | None = None
 
     @property
@@ -123,7 +123,7 @@ class Values:
 
     @contextlib.contextmanager
     def trial(self) -> Iterator[None]:
-        """Values made inside are forgotten."""
+        """Discard the values that are made inside this context."""
         types, inputs, placed, dtypes = len(self.types), len(self.inputs), dict(self._placed), set(self.dtypes)
         yield
         del self.types[types:], self.inputs[inputs:]
@@ -137,7 +137,7 @@ class Values:
 
     @property
     def binder(self) -> Binder | None:
-        """How to make the literals of another job with this structure. None if some did not come from a slot."""
+        """The binder for other jobs with this structure. It is None if any literal did not come from a slot."""
         return None if self._bindings is None else Binder(len(self.literals), self._bindings, self.guards)
 
     def store(self, value: Literal | bytes, encode: Encoder, slot: int | None = None) -> tuple[int, int]:
@@ -156,7 +156,10 @@ class Values:
         return self.store(literal, functools.partial(Literal.to_bytes, dtype=dtype, as_operand=as_operand), slot)
 
     def place(self, tensor: AnyTensor, dtype: str, *, as_operand: bool = False) -> int:
-        """The graph's value for a tensor. Bare values become `dtype`; any other tensor keeps its own."""
+        """Return the graph's value for a tensor.
+
+        Bare values become `dtype`, and any other tensor keeps its own dtype.
+        """
         if isinstance(tensor, Value):
             return tensor.id
         source = tensor.source

@@ -9,7 +9,7 @@ from gpujobs.core.graph import TensorType
 from gpujobs.core.ops.table import Typing, op
 
 Label = str | int
-"""A letter, or an axis under an ellipsis, counted from its end."""
+"""A label is a letter, or the position of an axis under an ellipsis, counted from the ellipsis's end."""
 
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 _MOST_LABELS = _MOST_OPERANDS = 32

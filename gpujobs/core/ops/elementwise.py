@@ -35,7 +35,7 @@ def _typing(name: str, *operands: Operand) -> Typing:
 
 
 def _exact_comparison(operands: tuple[Operand, ...], common: str) -> tuple[str, ...] | None:
-    """NumPy compares any two integers exactly, even where no dtype holds both."""
+    """Choose dtypes that compare two integers exactly, as NumPy does. Return None if the common dtype will do."""
     if any(KIND[operand.dtype] not in "iu" for operand in operands):
         return None
     if KIND[common] in "iu" and all(fits(operand, common) for operand in operands):

@@ -1,4 +1,4 @@
-"""Reasoning about dtypes that several rules share."""
+"""Dtype helpers that several typing rules share."""
 
 import functools
 
@@ -10,7 +10,7 @@ from gpujobs.core.errors import InvalidJob
 
 @functools.cache
 def ufunc_dtypes(ufunc: np.ufunc, dtype: str) -> tuple[str, str] | None:
-    """What NumPy converts operands of `dtype` to, and its result; or None if it refuses them."""
+    """Return the dtypes that NumPy gives the operands and the result, or None if it refuses operands of `dtype`."""
     stand_in = NUMPY["float16" if dtype == "bfloat16" else dtype]
     try:
         resolved = ufunc.resolve_dtypes((stand_in,) * ufunc.nin + (None,))
@@ -21,7 +21,7 @@ def ufunc_dtypes(ufunc: np.ufunc, dtype: str) -> tuple[str, str] | None:
 
 
 def floating(dtype: str) -> str:
-    """The dtype of `exp` on real values of this one."""
+    """Return the floating dtype that `exp` would give for this real dtype."""
     refuse_complex(dtype)
     return dtype if KIND[dtype] == "f" else np.result_type(dtype, "float16").name
 
@@ -32,7 +32,7 @@ def refuse_complex(dtype: str) -> None:
 
 
 def fits(operand: Operand, dtype: str) -> bool:
-    """False for bare integers outside an integer dtype's range."""
+    """Return False only if the operand is an integer literal outside the range of an integer dtype."""
     if operand.extremes is None or KIND[dtype] not in "iu":
         return True
     return operand.extremes.outside(*integer_range(dtype)) is None

@@ -16,7 +16,7 @@ Epsilon = Annotated[Finite, Field(ge=0)]
 
 
 def _common_dtype(x: Operand, axis: int, **vectors: Operand | None) -> str:
-    """Each of the vectors has one value for each position along the axis."""
+    """Check that each vector has one value for each position along the axis, and return the result's dtype."""
     for name, vector in vectors.items():
         if vector is not None and vector.shape != (x.shape[axis],):
             raise InvalidJob(

@@ -32,7 +32,7 @@ def _sum_dtype(dtype: str) -> str:
 
 def _mean_dtype(stated: str | None, a: Operand, axis: Axes) -> str:
     if isinstance(axis, int):
-        one_axis(axis, a.shape)  # Other reductions let a scalar have an axis 0.
+        one_axis(axis, a.shape)  # This refuses axis 0 of a scalar, which other reductions allow.
     if stated and KIND[stated] not in "fc":
         raise InvalidJob(f"got {stated}, but an average needs a floating dtype", field="dtype")
     return stated or (a.dtype if KIND[a.dtype] in "fc" else "float64")

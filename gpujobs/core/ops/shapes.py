@@ -7,7 +7,7 @@ from gpujobs.core.errors import InvalidJob
 
 
 def broadcast(*shapes: Shape) -> Shape:
-    """NumPy's broadcasting. The shapes are those of a step's inputs, in order."""
+    """Broadcast the shapes as NumPy does. They are those of a step's inputs, in order."""
     result = shapes[0]
     for position, shape in enumerate(shapes):
         if shape == result:
@@ -26,14 +26,14 @@ def broadcast(*shapes: Shape) -> Shape:
 
 
 def one_axis(axis: int, shape: Shape, field: str = "axis") -> int:
-    """An axis counted from the front."""
+    """Check an axis, and return it counted from the front."""
     if not -len(shape) <= axis < len(shape):
         raise InvalidJob(f"got {axis}, but shape {shape} has {len(shape)} dimensions", field=field)
     return axis % len(shape)
 
 
 def some_axes(axes: int | tuple[int, ...] | None, shape: Shape, field: str = "axis") -> tuple[int, ...]:
-    """Distinct axes counted from the front. None means all."""
+    """Check that the axes are distinct, and return them counted from the front. None means all axes."""
     if axes is None or (not shape and axes in (0, -1)):
         return tuple(range(len(shape)))
     found = tuple(one_axis(axis, shape, field) for axis in ((axes,) if isinstance(axes, int) else axes))
@@ -43,7 +43,7 @@ def some_axes(axes: int | tuple[int, ...] | None, shape: Shape, field: str = "ax
 
 
 def flat_or_axis(axis: int | None, shape: Shape) -> tuple[Shape, int]:
-    """The shape to work on, and its axis. None means all the values, flattened."""
+    """Return the shape to work on, and the axis in it. An axis of None flattens the tensor."""
     shape = (math.prod(shape),) if axis is None or not shape else shape
     return shape, one_axis(axis or 0, shape)
 

@@ -16,13 +16,13 @@ OLDER_NAMES = {"a_min": "min", "a_max": "max"}
 
 
 class Typing(NamedTuple):
-    """What a rule concludes."""
+    """The result of a typing rule."""
 
     results: tuple[TensorType, ...]
     dtypes: tuple[str | None, ...]
-    """What each input is converted to, or None for one that is absent or has no effect."""
+    """The dtype that each input is converted to, or None for an input that is absent or has no effect."""
     params: Mapping[str, Any] = {}
-    """What the backend needs to know, normalised."""
+    """The normalised parameters that the backend needs."""
 
 
 Rule = Callable[..., Typing]
@@ -35,7 +35,7 @@ class Op:
     summary: str
     inputs: tuple[str, ...]
     required: int
-    """How many of the inputs."""
+    """The number of inputs that must be given."""
     nameable: tuple[str, ...]
     """The inputs that can also be given as fields."""
     variadic: bool
@@ -44,7 +44,7 @@ class Op:
     rule: Rule
 
     def gather_inputs(self, step: Any) -> list[tuple[str, Any]]:
-        """Each input as written, with the field that it is in. An optional one that is left out is None."""
+        """Return each input as written, with the field that it is in. An omitted optional input is None."""
         inputs = [(f"inputs[{position}]", raw) for position, raw in enumerate(step.inputs)]
         for name in self.nameable:
             position, raw = self.inputs.index(name), getattr(step, name)

@@ -1,4 +1,4 @@
-"""What runs on a node. Ray ends it with the front end, and its workers end with it."""
+"""The actor that runs on each node. Ray ends it with the front end, and its workers end with it."""
 
 import asyncio
 import functools
@@ -83,7 +83,7 @@ class NodeActor:
 
 class _Machine:
     def __init__(self, given: dict[str, Any], *, is_shared: bool) -> None:
-        """A setting that the front end was not given comes from this node's environment, or its size."""
+        """A setting that the front end was not given comes from this node's environment, or from the node's size."""
         node_setup.prepare_process()
         try:
             settings = Settings(**given)
@@ -91,7 +91,7 @@ class _Machine:
             fault = invalid.errors()[0]
             raise DeviceUnavailable(f"GPUJOBS_{str(fault['loc'][0]).upper()} is not valid: {fault['msg']}") from None
         self._doors: defaultdict[object, asyncio.Lock] = defaultdict(asyncio.Lock)
-        """Jobs enter a lane in the order that they came, however long their bodies take."""
+        """These locks make jobs enter a lane in their order of arrival, however long their bodies take to fetch."""
         self._estimate = functools.lru_cache(4096)(lambda plan_id: Estimate())
         self._folder = node_setup.claim_folder(settings.data_dir / "node")
         self.pool = machine.new_pool(settings)
@@ -103,7 +103,7 @@ class _Machine:
     async def work(
         self, request: calls.Request, payloads: Payloads, job: Job, resources: ResourceScope
     ) -> tuple[Result, Payload]:
-        """What changes the shelf is not cancellable, and so is never half done."""
+        """Carry out one request. Changes to the store cannot be cancelled, so they are never left half done."""
         store, context = self.store, job.context
         match request:
             case calls.RunJob():

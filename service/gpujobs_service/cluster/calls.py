@@ -1,4 +1,4 @@
-"""What the front end asks of a node, and what the node answers. Arrays and files go by the front end's numbers."""
+"""The messages between the front end and a node. Arrays and files are named by numbers that the front end assigns."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from gpujobs_workers.ipc.messages import Build, BuildRef, Built, Failed, Loaded,
 from gpujobs_workers.scheduling.call import CallContext
 
 Locations = dict[int, list[str]]
-"""The ids of the devices that have each of some arrays."""
+"""The ids of the devices that hold each array, by the array's number."""
 
 
 class Hello(Message):
@@ -30,7 +30,7 @@ class Found(Message):
 
 
 class Start(Message):
-    """The reply is a `Status`, once each device's first worker has started or been given up on."""
+    """Start the devices' workers. The reply is a `Status`, sent once each first worker has started or failed."""
 
     devices: dict[str, DeviceSpec]
 
@@ -46,7 +46,7 @@ class Status(Message):
     conditions: dict[str, Condition]
     moved: Locations
     log: list[tuple[int, str, dict[str, Any]]]
-    """Since the last time: each line's level, message and fields."""
+    """The level, message and fields of each line that was logged since the last status."""
 
 
 class Stop(Message):
@@ -69,18 +69,18 @@ class LoadModel(Message):
 
 
 class RunJob(Message):
-    """Cargo: the body and the literals. The reply's is the outputs."""
+    """Run a job. The payloads are the body and the literals, and the reply's payload is the outputs."""
 
     device: str
     plan: Plan
     arrays: list[tuple[int, int]]
-    """Each with the bytes of it that the job reads."""
+    """The number of each array that the job reads, and how many of its bytes it reads."""
     kept: list[int]
     job: str
     builds: list[tuple[BuildRef, int]]
     models: list[int]
     plan_id: int | None
-    """The same for all jobs that take equally long. None if the job has to run alone."""
+    """An id that jobs with the same run-time estimate share. It is None if the job has to run alone."""
 
 
 class JobDone(Message):
@@ -88,7 +88,11 @@ class JobDone(Message):
 
 
 class Write(Message):
-    """Cargo: these bytes of the array; or, if it `pulls`, the node whose array of that number has them."""
+    """Write a byte range of an array.
+
+    The payload is the bytes. If `pulls` is set, the payload is instead another node's actor, and the bytes are read
+    from the array that has that number there.
+    """
 
     array: int
     start: int
@@ -98,7 +102,7 @@ class Write(Message):
 
 
 class Read(Message):
-    """The reply's cargo is these bytes."""
+    """Read a byte range of an array. The reply's payload is the bytes."""
 
     array: int
     start: int
@@ -115,7 +119,7 @@ class Placed(Message):
 
 
 class PutFile(Message):
-    """Cargo: a model, or a built program."""
+    """Store a file on the node. The payload is a model or a built program."""
 
     file: int
 
@@ -125,7 +129,10 @@ class Done(Message):
 
 
 class RunBatch(Message):
-    """Small jobs, each with its body and literals. They share one call, since Ray takes longer than they do."""
+    """Run small jobs, each with its body and literals.
+
+    They share one call, since a Ray call takes longer than a job.
+    """
 
     jobs: list[tuple["NodeCall", list[bytes]]]
 
@@ -165,4 +172,4 @@ class NodeCall(Struct, array_like=True):
 class NodeReply(Struct, array_like=True):
     result: Result
     context: CallContext | None
-    """The call's, with the time that the node has added."""
+    """The call's context, with the time that the node has added."""

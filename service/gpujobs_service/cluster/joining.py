@@ -1,4 +1,4 @@
-"""From one of Ray's nodes to devices that are ready for jobs."""
+"""Starts an actor on one of Ray's nodes, and gets its devices ready for jobs."""
 
 import asyncio
 import sys

@@ -29,7 +29,7 @@ log = logging.getLogger("gpujobs")
 _POLL_S = 1.0
 _RETRY_S = 10.0
 _REMEMBERED_S = 600
-"""For this long, a lost node's devices are `failed`, and so worth a retry, rather than unknown."""
+"""A lost node's devices are listed as `failed` for this long, so that callers retry rather than find them unknown."""
 _JOINING_HINT = "each node needs the front end's versions of Python, Ray and gpujobs; it is tried again"
 
 
@@ -42,14 +42,14 @@ class Cluster(DeviceManager[RemoteDevice]):
         self._settings = settings
         self._is_shared = is_shared
         self._hosted: dict[str, tuple[Node, asyncio.Task[None]]] = {}
-        """By Ray's id."""
+        """Each node and the task that hosts it, by Ray's node id."""
         self._named: dict[str, Node] = {}
         self._devices: dict[str, list[RemoteDevice]] = {}
         self._unavailable: dict[str, list[Unavailable]] = {}
         self._follower: asyncio.Task[None] | None = None
 
     async def start(self, number: Numbering) -> None:
-        """Once one node is ready, the others are only waited for a little longer."""
+        """Wait for the nodes to join. Once one is ready, the others get only `node_timeout_s` more."""
         await self._take_stock(number)
         self._follower = asyncio.create_task(self._follow(number))
         expected = len(self._hosted)
@@ -61,7 +61,7 @@ class Cluster(DeviceManager[RemoteDevice]):
                         limit.reschedule(asyncio.get_running_loop().time() + self._settings.node_timeout_s)
 
     async def settled(self) -> None:
-        """Nothing to wait for: a node's devices are listed only once their workers have started or failed."""
+        """Return at once, since a node's devices are listed only after their workers have started or failed."""
 
     async def close(self) -> None:
         if self._follower:
@@ -121,7 +121,7 @@ class Cluster(DeviceManager[RemoteDevice]):
                 self._publish()
 
     async def _host(self, node: Node, member: Member, number: Numbering) -> None:
-        """One actor's life."""
+        """Join a node, publish its devices, and clean up when it is lost."""
         await self._claim_name(node)
         try:
             specs, unavailable = await join(node, member, self._settings, number, is_shared=self._is_shared)
@@ -142,7 +142,10 @@ class Cluster(DeviceManager[RemoteDevice]):
             await self._dismiss(node, "a node was lost")
 
     async def _claim_name(self, node: Node) -> None:
-        """Another that has it may turn out to be this one's last life."""
+        """Give the node a unique name.
+
+        A node that holds the name is probed first, since it may be this one, restarted.
+        """
         for name in itertools.chain([node.name], (f"{node.name}-{n}" for n in itertools.count(2))):
             if holder := self._named.get(name):
                 await holder.heartbeat()

@@ -1,4 +1,4 @@
-"""What is asked of Ray itself: a connection, its list of nodes, and an actor on one, with that node's GPUs."""
+"""The calls to Ray itself: connecting, listing nodes, and starting an actor that holds a node's GPUs."""
 
 import asyncio
 import contextlib
@@ -24,7 +24,7 @@ log = logging.getLogger("gpujobs")
 _CONNECT_S = 5
 _RELEASE_POLLS, _POLL_S = 20, 0.25
 _MOST_CALLS = 100_000
-"""The lanes bound them. Ray's own bound would hold up the call that shows the node to be alive."""
+"""The lanes already limit concurrent calls. Ray's own limit would hold up the heartbeat."""
 
 
 class Member(NamedTuple):
@@ -38,7 +38,7 @@ class Member(NamedTuple):
 
 
 def connect(address: str) -> None:
-    """This blocks, and raises `ConnectionError`."""
+    """Connect to Ray. This blocks, and raises `ConnectionError` if it fails."""
     try:
         if address != "auto":  # Ray would go on trying for minutes.
             host, _, port = address.rpartition(":")
@@ -52,7 +52,10 @@ def connect(address: str) -> None:
 
 
 async def list_members(labels: Mapping[str, str]) -> list[Member] | None:
-    """None if Ray's head does not say. By Ray's convention, a node with neither CPUs nor GPUs is to run no work."""
+    """List the usable nodes, or return None if Ray's head does not answer.
+
+    By Ray's convention, a node with neither CPUs nor GPUs is to run no work.
+    """
     try:
         nodes = await asyncio.to_thread(ray.nodes)
     except RayError:
@@ -71,7 +74,7 @@ async def list_members(labels: Mapping[str, str]) -> list[Member] | None:
 
 
 async def start_actor(member: Member, wanted_gpus: int) -> tuple[Actor, int]:
-    """With the number of GPUs that it holds."""
+    """Start the node's actor. Return it, and the number of GPUs that it holds."""
     there = {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(member.id, soft=False)}
     try:
         # This also waits for a frozen node to thaw, before which its GPUs would look taken.
@@ -86,14 +89,14 @@ async def start_actor(member: Member, wanted_gpus: int) -> tuple[Actor, int]:
 
 
 async def end_actor(actor: Actor | None) -> None:
-    """On a frozen node, this takes effect when it thaws."""
+    """Kill the actor. On a frozen node, this takes effect when the node resumes."""
     if actor is not None:
         with contextlib.suppress(RayError):
             await asyncio.to_thread(ray.kill, actor)
 
 
 async def _free_gpus(member: Member, wanted: int) -> int:
-    """Our own last actor may be about to give them back."""
+    """Count the node's free GPUs, waiting a little in case this service's previous actor is about to release them."""
     free = 0
     for _ in range(_RELEASE_POLLS if wanted else 0):
         free = int((await asyncio.to_thread(available_resources_per_node)).get(member.id, {}).get("GPU", 0))

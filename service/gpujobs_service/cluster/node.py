@@ -1,4 +1,4 @@
-"""A node, as the front end holds it. No call outlasts the node, which is lost as soon as it stays silent."""
+"""The front end's proxy for a node. A node that stays silent is declared lost, which ends every call to it."""
 
 import asyncio
 import contextlib
@@ -36,7 +36,7 @@ class Node:
         self.name = name
         self.actor: Actor | None = None
         self.lost: asyncio.Future[Error] = asyncio.Future()
-        """Its result is what calls get from then on."""
+        """This future is resolved when the node is lost, with the error that calls get from then on."""
         self.lost_at: float | None = None
         self.conditions: dict[str, Condition] = {}
         self.locations: calls.Locations = {}
@@ -86,7 +86,7 @@ class Node:
         payloads: Payloads = (),
         source: "Node | None" = None,
     ) -> tuple[R, Payload]:
-        """However this returns, the node is done with the call. The loss of a `source` cancels it."""
+        """Call the node. However this returns, the node has finished with the call. Losing `source` cancels it."""
         self.check()
         call_id = self.new_call_id()
         pending = asyncio.create_task(self._exchange(NodeCall(request, call_id), payloads))
@@ -123,11 +123,14 @@ class Node:
         return bytes(view_of(block)) if len(block) <= INLINE_BYTES else await self.unless_lost(transport.wrap(block))
 
     async def unwrap(self, payload: Payload) -> memoryview:
-        """One that came with a reply."""
+        """Fetch the bytes of a payload that came with a reply."""
         return memoryview(payload) if isinstance(payload, bytes) else await self.unless_lost(transport.unwrap(payload))
 
     def share(self, file: Window) -> asyncio.Task[None]:
-        """Once the returned task is done, the node has it, by its handle's id, until the handle is closed."""
+        """Send a file to the node, once.
+
+        When the returned task is done, the node has the file under its handle's id, until the handle is closed.
+        """
         if (handle := file.handle).id not in self._files:
             handle.pins += 1
             self._files[handle.id] = asyncio.create_task(self._put(file))
@@ -143,7 +146,7 @@ class Node:
         self._watcher = asyncio.create_task(self._send_heartbeats())
 
     async def heartbeat(self) -> None:
-        """Wait until it has been heard from anew, or is lost."""
+        """Wait until the node answers a new heartbeat, or is lost."""
         self._urged.set()
         await self._until(self._next_heartbeat)
 
@@ -205,7 +208,7 @@ class Node:
                 await asyncio.wait_for(self._urged.wait(), _HEARTBEAT_S)
 
     async def _lose_if_silent(self) -> None:
-        # In many short waits, so that a pause of the front end's own is not held against the node.
+        # The wait is made of many short ones, so that a stall in the front end does not count against the node.
         for _ in range(math.ceil(self._silence_s / _TICK_S)):
             await asyncio.sleep(_TICK_S)
         self.lose(f"it did not answer for {self._silence_s:g} s")

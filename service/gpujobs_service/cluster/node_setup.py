@@ -69,7 +69,7 @@ def _lock(folder: Path, how: int) -> int:
 
 
 class LogBuffer(logging.Handler):
-    """Keeps a node's log until the front end comes for it."""
+    """Buffers a node's log lines until the front end fetches them."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -25,11 +25,11 @@ class NodeStore(Residency):
         self._files: dict[int, tuple[File, int]] = {}
 
     def enter(self, number: int, storage: Storage) -> None:
-        """Takes over one of its holds."""
+        """Register an array under its number. The store takes over one of the caller's holds on it."""
         self.arrays[number], self._numbers[storage] = storage, number
 
     async def write(self, number: int, start: int, content: memoryview, whole_bytes: int) -> None:
-        """An array's bytes never change, so any that it has already are passed over."""
+        """Create or extend an array. Its bytes never change, so any that it already has are skipped."""
         values = np.frombuffer(content, np.uint8)
         if (storage := self.arrays.get(number)) is None:
             self.enter(number, await self.create(as_bytes(len(values)), values, on_disk=False, room=whole_bytes))
@@ -52,7 +52,7 @@ class NodeStore(Residency):
         return Window(file, 0, nbytes)
 
     def forget(self, number: int) -> None:
-        """It may never have arrived."""
+        """Drop the array or file that has this number, if it ever arrived."""
         if storage := self.arrays.pop(number, None):
             del self._numbers[storage]
             self._moved.discard(number)

@@ -1,4 +1,4 @@
-"""Which nodes have which arrays. To the front end's own memory and disk, this adds copies on nodes, and moves them."""
+"""Tracks which nodes have which arrays. It extends the front end's memory and disk with replicas on nodes."""
 
 import asyncio
 import contextlib
@@ -75,7 +75,7 @@ class ClusterResidency(Residency):
             return replica
 
     async def abandon(self, node: Node) -> None:
-        """It is lost, and so is each array that it alone had."""
+        """Forget a lost node's replicas, and mark as lost each array that only it had."""
         for storage in self._on_nodes.pop(node, {}):
             if storage.holders and not self._is_safe(storage):
                 async with self._moving(storage):  # Its last piece may have just arrived.
@@ -83,7 +83,7 @@ class ClusterResidency(Residency):
                         storage.lose(node.name)
 
     async def with_room(self, node: Node, attempt: Callable[[], Awaitable[T]]) -> T:
-        """If the node's disk is full, it lets go of the idle arrays that are also elsewhere, for one more attempt."""
+        """Run `attempt`. If the node's disk is full, drop its idle replicas that exist elsewhere, and try once more."""
         with contextlib.suppress(StorageFull):
             return await attempt()
         replicas = self._on_nodes.get(node, {})
@@ -98,7 +98,7 @@ class ClusterResidency(Residency):
             raise StorageFull(f"on the node {node.name}, {error.reason}") from None
 
     async def _extend(self, storage: Storage, replica: Replica) -> None:
-        """By one piece."""
+        """Extend the replica by one piece."""
         start, node, whole_bytes = replica.nbytes, replica.node, storage.type.nbytes
         end = min(start + _PIECE_BYTES, whole_bytes)
         while source := self._source(storage, start):
@@ -136,7 +136,7 @@ class ClusterResidency(Residency):
 
 @contextlib.asynccontextmanager
 async def _unless_lost(source: Replica) -> AsyncIterator[None]:
-    """An error is swallowed if it comes of the source's node being lost, since there may be another source."""
+    """Suppress an error that is due to the loss of the source's node, since there may be another source."""
     with source.pinned():
         try:
             yield

@@ -1,4 +1,4 @@
-"""How calls and their bytes travel. Ray does the carrying."""
+"""Sends calls and their payloads through Ray."""
 
 import asyncio
 import contextlib
@@ -21,15 +21,20 @@ M = TypeVar("M", NodeCall, NodeReply)
 Actor = Any
 """Ray's handle of a node's actor."""
 Payload = Any
-"""A few bytes themselves, or else a reference to many in Ray's object store, from where they go straight to whoever
-opens it."""
+"""A small payload is plain bytes.
+
+A large one is a reference into Ray's object store, so its bytes go straight to the process that fetches it.
+"""
 Payloads = Sequence[Payload | Actor]
 Packet = bytes | tuple[bytes, Payloads]
-"""A message with its cargo. Ray is quickest with plain bytes. References inside a tuple arrive unopened, so a call does
-not wait for its cargo before it can be cancelled."""
+"""A message with its payloads.
+
+Ray is quickest with plain bytes. It does not resolve references inside a tuple, so a call can be cancelled before its
+payloads have arrived.
+"""
 
 _BLOCKING_BYTES = 90_000
-"""From 100 KB, sending a call waits for the object store."""
+"""Sending a call of 100 KB or more blocks on the object store."""
 
 _encode = msgspec.msgpack.Encoder().encode
 _CALLS, _REPLIES = (
@@ -79,7 +84,7 @@ async def unwrap(payload: Payload) -> memoryview:
 
 
 async def as_block(content: memoryview, resources: ResourceScope) -> Block:
-    """Where a worker can read it."""
+    """Copy the content into a block that a worker can read."""
     if len(content) <= INLINE_BYTES:
         return bytes(content)
     await copy(content, buffer := resources.take(len(content)))

@@ -1,6 +1,6 @@
-"""A module or package for each backend, imported only by the workers that use it; and what they share.
+"""Each backend is a module or package that is imported only by the workers that use it.
 
-Each backend has `discover()`, which gives its devices and may then raise `Missing`, and `open_engine(device)`.
+A backend has `discover()`, which yields its devices and may then raise `Missing`, and `open_engine(device)`.
 """
 
 import importlib

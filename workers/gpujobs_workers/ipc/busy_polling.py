@@ -1,4 +1,4 @@
-"""Waking a process takes as long as a small job, so around a GPU's or a model's, both sides poll for a moment."""
+"""Busy polling. Waking a process takes as long as a small job, so both sides poll briefly around GPU and model jobs."""
 
 import asyncio
 import os
@@ -19,7 +19,7 @@ def should_poll(device: DeviceSpec | None, role: str) -> bool:
 
 
 def keep_polling(loop: asyncio.AbstractEventLoop) -> None:
-    """An event loop that has a callback ready does not sleep."""
+    """Keep the event loop from sleeping for `POLL_S`, by always having a callback ready."""
     global _until
     was_awake, _until = _until, time.monotonic() + POLL_S
     if not was_awake:

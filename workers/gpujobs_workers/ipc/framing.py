@@ -20,7 +20,7 @@ INLINE_BYTES = 64 * 1024
 
 
 class Shared(Struct, array_like=True, gc=False):
-    """Bytes of a file that the worker has adopted."""
+    """A byte range of a file whose descriptor the worker has adopted."""
 
     id: int
     start: int
@@ -40,7 +40,7 @@ class SentCall(Struct, array_like=True, gc=False):
 class SentReply(Struct, array_like=True, gc=False):
     result: Result
     data: bytes | None
-    """None if it is large, and in the last descriptor that comes with the frame."""
+    """The reply's data. It is None if the data is large, and is then in the frame's last descriptor."""
 
 
 class Calls(Message):
@@ -54,7 +54,7 @@ class Adopt(Message):
 
 
 class Forget(Message):
-    """The worker can let go of these handles, once it has done the calls before. There is no reply."""
+    """The worker may release these handles once it has finished the earlier calls. There is no reply."""
 
     ids: list[int]
 

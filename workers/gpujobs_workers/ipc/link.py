@@ -1,4 +1,4 @@
-"""The front end's end of a worker's socket: whole messages and descriptors, without ever blocking."""
+"""The front end's side of a worker's socket. It sends and receives whole messages and descriptors without blocking."""
 
 import asyncio
 import os

@@ -31,11 +31,11 @@ class Discovered(Message):
     devices: list[DeviceSpec]
     unavailable: list[Unavailable]
     protections: list[str] = []
-    """Those that this host could put on the worker that asked."""
+    """The protections that this host can apply to a confined worker."""
 
 
 class Open(Message):
-    """The first call to a worker, but for a `Discover`. A converter or a monitor has no device."""
+    """The first call to a worker, apart from `Discover`. A converter or a monitor has no device."""
 
     device: DeviceSpec | None
     model_cache_bytes: int
@@ -64,7 +64,7 @@ class TelemetryReadings(Message):
 class Build(Message):
     program: Program
     names: tuple[str, ...]
-    """Of kernels that it has to have, such as a template's instances."""
+    """The names of the kernels that the build must contain, such as a template's instances."""
 
 
 class Built(Message):
@@ -73,7 +73,7 @@ class Built(Message):
 
 
 class Load(Message):
-    """Block: a model, whose handle this is."""
+    """Load a model. The call's block is the model's file, and `model` is its handle."""
 
     model: int
 
@@ -88,7 +88,7 @@ class BuildRef(Struct, frozen=True, array_like=True):
 
 
 class ArrayRef(Struct, array_like=True):
-    """A stored array. If the worker does not have the `copy` yet, it maps it if it is `shared`, and else makes it."""
+    """A stored array. A worker that lacks the `copy` maps it if it is `shared`, and otherwise makes it."""
 
     nbytes: int
     copy: int | None = None
@@ -96,7 +96,7 @@ class ArrayRef(Struct, array_like=True):
 
 
 class KeepRef(Struct, array_like=True):
-    """What becomes of a kept value: it follows the outputs to the host, or stays on the device as a `copy`, or both."""
+    """Where a kept value goes: to the host after the outputs, into a `copy` on the device, or both."""
 
     to_host: bool
     copy: int | None = None
@@ -105,18 +105,21 @@ class KeepRef(Struct, array_like=True):
 
 
 class Run(Message):
-    """Blocks: the outputs (empty if they are to come inline), the body, the literals, each host array, each build,
-    each model."""
+    """Run a graph.
+
+    The call's blocks are the outputs (empty if they are returned inline), the body, the literals, each host array, each
+    build and each model.
+    """
 
     graph: bytes
-    """Encoded, so that it is also the key to the schedule made for it."""
+    """The encoded graph, which is also the key to the worker's cache of schedules."""
     arrays: list[ArrayRef] = []
     keeping: list[KeepRef] = []
     builds: list[BuildRef] = []
     models: list[int] = []
-    """Their handles."""
+    """The handles of the job's models."""
     job: str = ""
-    """Its id, by which a later plan of the same job finds the results of models that have run."""
+    """The job's id. A later plan of the same job uses it to find the results of models that have already run."""
 
 
 class Printed(Struct, array_like=True):
@@ -138,11 +141,11 @@ class RunResult(Message):
     printed: list[Printed]
     timed: list[StepTiming]
     reshaped: tuple[Text, Shapes] | None = None
-    """The path of the step that the run failed at, if that was for its outputs having these shapes."""
+    """If the run stopped because a model's outputs had unplanned shapes, this is that step's path and the shapes."""
 
 
 class HoldDevice(Message):
-    """In the middle of a run: the worker wants the card to itself, or no longer does. It waits for `Proceed`."""
+    """Sent during a run to request or release exclusive use of the card. The worker then waits for `Proceed`."""
 
     wanted: bool
 
@@ -153,26 +156,26 @@ class Proceed(Message):
 
 
 class Check(Message):
-    """Block: a request's body. The reply's data is the literals."""
+    """Check a job. The call's block is the request's body, and the reply's data is the literals."""
 
     content_type: str
     query: str
     limits: dict[str, Any]
     resolved: Resolved
     stored: dict[str, TensorType | None] | None
-    """None asks which arrays the job mentions, if it mentions any."""
+    """The types of the stored arrays. None asks the converter which arrays the job mentions, if it mentions any."""
 
 
 class CheckedJob(Message):
     array_ids: list[str]
     options: JobOptions
     spec: JobSpec | None = None
-    """None if the types of those arrays are needed first."""
+    """The job's spec, or None if the types of those arrays are needed first."""
     plan: Plan | None = None
 
 
 class CheckArray(Message):
-    """Block: a request's body. The reply's data is the literals."""
+    """Check an array. The call's block is the request's body, and the reply's data is the literals."""
 
     content_type: str
     query: str
@@ -187,7 +190,7 @@ class CheckedArray(Message):
 
 
 class CheckProgram(Message):
-    """Block: a request's body."""
+    """Check a program. The call's block is the request's body."""
 
     content_type: str
     query: str
@@ -199,7 +202,7 @@ class CheckedProgram(Message):
 
 
 class CheckInference(Message):
-    """Block: the body of a request to `/v2`. The reply's data is the literals."""
+    """Check a request to `/v2`. The call's block is the body, and the reply's data is the literals."""
 
     model: str
     json_bytes: int
@@ -211,13 +214,13 @@ class CheckedInference(Message):
 
 
 class RenderInference(Message):
-    """Block: a job's outputs. The reply is `Rendered`."""
+    """Write the JSON answer to a `/v2` request. The call's block is the job's outputs, and the reply is `Rendered`."""
 
     answer: InferenceResult
 
 
 class Render(Message):
-    """Block: a job's outputs, or an array. The reply's data is the JSON answer."""
+    """Write a JSON answer. The call's block is a job's outputs or an array, and the reply's data is the JSON."""
 
     record: Any
     encoding: Encoding
@@ -235,7 +238,7 @@ class Failed(Message):
     phase: Phase | None
     log: str | None
     fatal: bool
-    """The worker can do no more."""
+    """Whether the worker is unusable after this error."""
     ran: RunResult | None = None
 
     @classmethod

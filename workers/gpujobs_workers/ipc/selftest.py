@@ -1,4 +1,4 @@
-"""Real work with a known answer, for a worker that has just started and for health checks."""
+"""A small job with a known answer, for testing a new worker and for health checks."""
 
 import msgspec
 import numpy as np
@@ -19,6 +19,6 @@ SUM = Run(msgspec.msgpack.encode(_GRAPH))
 
 
 def draw_sum() -> tuple[bytes, bytes]:
-    """A body for `SUM` and its exact result. The numbers are new each time, so stale memory cannot pass."""
+    """Return a body for `SUM` and its exact result. The numbers are new each time, so stale memory cannot pass."""
     operands = np.random.default_rng().integers(1 << 20, size=(2, _COUNT)).astype(np.float32)
     return operands.tobytes(), (operands[0] + operands[1]).tobytes()

@@ -32,7 +32,7 @@ def new_transcript() -> int:
 
 
 def take_transcript(fd: int) -> str:
-    """The start of what was printed since the last call."""
+    """Return what was printed since the last call, truncated to `LONGEST` bytes."""
     if not (size := os.lseek(fd, 0, os.SEEK_CUR)):
         return ""
     os.lseek(fd, 0, os.SEEK_SET)
@@ -49,7 +49,7 @@ class Progress(NamedTuple):
     """How far a worker had come. A confined worker can write anything here, but only its owner's jobs depend on it."""
 
     call: int
-    """The number of the last call that it started by itself, or 0."""
+    """The number of the last call that the worker started outside a group, or 0."""
     step: int | None
     is_loading: bool
     """Whether that step was loading its model."""

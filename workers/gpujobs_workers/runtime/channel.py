@@ -27,7 +27,7 @@ from gpujobs_workers.memory.buffers import new_memfd
 from gpujobs_workers.runtime.pages import isolated_file
 
 Pin = Callable[[memoryview], Callable[[], None] | None]
-"""Prepares memory for a device's transfers, and returns what undoes that."""
+"""A function that pins memory for a device's transfers, and returns a function that unpins it."""
 ReceivedCall = tuple[int, Request, list[memoryview]]
 """A call's number, request and blocks."""
 

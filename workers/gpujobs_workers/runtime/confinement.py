@@ -82,7 +82,7 @@ def why_unconfined(protections: Collection[str]) -> str | None:
 
 
 class Confinement:
-    """Creating it closes off the files, and `restrict_calls` does the rest.
+    """The constructor restricts file access, and `restrict_calls` restricts system calls.
 
     A protection that the host lacks is left out of `protections`. Unless `allow_unconfined` is set, that is an error.
     """
@@ -147,8 +147,10 @@ def _call_filter(seccomp: Any) -> Any:
 
 
 def _drop_privileges() -> None:
-    """Be the first to be killed if memory runs out, and make no large file. Root keeps one capability, with which it
-    reads its own installation."""
+    """Become the OOM killer's first choice, limit the size of files, and drop capabilities.
+
+    Root keeps one capability, which it needs to read its own installation.
+    """
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
     with contextlib.suppress(ValueError):  # The limit is lower already.

@@ -21,7 +21,7 @@ class Layout(NamedTuple):
 
 class RunContext:
     def __init__(self, run: Run, blocks: Sequence[memoryview], layout: Layout, outputs: memoryview | None) -> None:
-        """Without a block for the outputs, they go to `inline`."""
+        """If `outputs` is None, the outputs are written to `inline`."""
         self.run = run
         self.blocks = blocks
         """The body, the literals, each stored array's bytes on the host if it has any, each build, and each model."""
@@ -30,13 +30,13 @@ class RunContext:
         self.output_block = self.inline if outputs is None else outputs
         self.ran = RunResult(0, [], [])
         self.exported: list[int] = []
-        """The descriptors of what stays in shared device memory."""
+        """The descriptors of the kept values that stay in shared device memory."""
         self.passes: list[int] = []
         """Which pass each enclosing `repeat` is in."""
 
     @property
     def outputs(self) -> list[Array]:
-        """Views of the block that is to be filled."""
+        """The outputs, as views of the block that the job fills."""
         block = memoryview(self.output_block)
         return [
             tensor.array_at(block, start) for tensor, start in zip(self.layout.types, self.layout.starts, strict=True)
@@ -44,7 +44,7 @@ class RunContext:
 
     @functools.cached_property
     def inferred(self) -> dict[str, Any]:
-        """What each model gave the first time, by its step's path."""
+        """The results of each model's first run in this job, by its step's path."""
         return {}
 
     @property
@@ -58,7 +58,7 @@ class RunContext:
         return self.blocks[position - len(self.run.models)]
 
     def entropy(self, seed_at: int | None) -> list[int]:
-        """What a random step's generator starts from. Its seed, if it has one, is at this byte of the literals."""
+        """Return the entropy for a random step's generator. `seed_at` is the offset of its seed in the literals."""
         if seed_at is None:
             return [secrets.randbits(64), *self.passes]
         return [int.from_bytes(self.blocks[LITERALS][seed_at : seed_at + 8], "little"), *self.passes]

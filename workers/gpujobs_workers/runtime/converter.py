@@ -1,4 +1,4 @@
-"""The converter's calls: the very functions that the front end runs itself on small requests."""
+"""The converter's handlers. They call the same functions that the front end runs itself for small requests."""
 
 from gpujobs.core.check.array import check_array
 from gpujobs.core.check.inference import check_inference

@@ -1,4 +1,4 @@
-"""Lists a backend's devices, and takes kernels and models off those on which a confined worker cannot be had."""
+"""Lists a backend's devices, and disables kernels and models on those that cannot have a confined worker."""
 
 import json
 import os
@@ -79,7 +79,7 @@ def _without_users_code(device: DeviceSpec, obstacle: _Obstacle) -> DeviceSpec:
 
 
 def _try_confinement() -> _Trial:
-    """Confine a fork of this process, and see what comes of it."""
+    """Confine a fork of this process, and report which protections worked."""
     installation = {"gpujobs": gpujobs.__file__, "Python": os.__file__, "Python's packages": msgspec.__file__}
     reading, writing = os.pipe()
     if not (pid := os.fork()):

@@ -1,4 +1,4 @@
-"""What every backend is to its worker."""
+"""The interface that every backend implements for its worker."""
 
 import abc
 import statistics
@@ -32,25 +32,28 @@ class Prepared(NamedTuple):
 
 class Engine(abc.ABC):
     gpu: int | None = None
-    """Its CUDA ordinal, if it has one."""
+    """The device's CUDA ordinal, if it has one."""
 
     def __init__(self, device: DeviceSpec) -> None:
         self.device = device
         self.descriptor: Callable[[int], int]
-        """The one that the front end sent for a handle."""
+        """This returns the descriptor that the front end sent for a handle."""
         self.hold_device: Callable[[bool], Proceed]
         """Ask the front end to keep all other work off the card, or tell it that there is no more need."""
         self.give_up: Callable[[Error], None]
         """Fail the call from a thread that cannot return."""
         self.models: LoadedModels
         self.ran: RunResult | None = None
-        """The reports so far of the job that is under way."""
+        """The reports that the running job has made so far."""
         self._prepared: LRUCache[object, Prepared] = LRUCache(_CACHED_GRAPH_BYTES, lambda entry: entry.weight)
 
     def run(
         self, run: Run, blocks: Sequence[memoryview], outputs: memoryview | None
     ) -> tuple[RunResult, bytearray, list[int]]:
-        """Without a block for the outputs, they are returned. The last are the descriptors of what stays shared."""
+        """Run a job.
+
+        Return its reports, its outputs if `outputs` is None, and the descriptors of shared kept values.
+        """
         prepared = self.prepared(run)
         job = RunContext(run, blocks, prepared.layout, outputs)
         self.ran = job.ran
@@ -97,21 +100,21 @@ class Engine(abc.ABC):
 
     @abc.abstractmethod
     def admit_users_code(self) -> None:
-        """The worker is confined now: get ready for users' code."""
+        """Prepare to run users' code. This is called once the worker is confined."""
 
     def build(self, program: Program, names: Sequence[str]) -> Built:
         raise Unsupported(f"the {self.device.backend} backend runs no kernels")
 
     def pin(self, memory: memoryview) -> Callable[[], None] | None:
-        """Prepare host memory for many transfers, and return what undoes that."""
+        """Pin host memory for many transfers, and return a function that unpins it."""
         return None
 
     def forget(self, handles: Sequence[int]) -> None:
-        """Let go of any of these that are models, or copies of arrays."""
+        """Release the models and the copies of arrays that have these handles."""
         self.models.forget(handles)
 
     def benchmark(self, job: RunContext, step: int, count: int, once_ms: Callable[[], float]) -> None:
-        once_ms()  # The warm-up, which also compiles.
+        once_ms()  # This is the warm-up, which also compiles.
         granted = self.hold_device(True)
         times: list[float] = []
         deadline, longest_s = time.monotonic() + granted.seconds, 0.0

@@ -39,7 +39,7 @@ class Regions(abc.ABC, Generic[Memory]):
 
     @abc.abstractmethod
     def allocate(self, nbytes: int) -> Memory:
-        """With unmapped space on both sides, if the device can do that."""
+        """Allocate a region, with unmapped space on both sides if the device can do that."""
 
     @abc.abstractmethod
     def is_read_only(self, memory: Memory) -> bool:
@@ -51,7 +51,7 @@ class Guarded(Generic[Memory]):
     passed: Passed
     memory: Memory
     operands: tuple[Memory, Memory, Memory] | None
-    """Of the guard's launches, with the region first. None for a stored array that is read in place."""
+    """The operands of the guard's launches, region first. They are None for a stored array that is read in place."""
     inspection: Launch | None = None
 
 
@@ -132,7 +132,7 @@ class Guards(Generic[Memory]):
         return _Layout(*sizes, *guard_launches(target, passed))
 
     def _try_out(self) -> None:
-        """A new worker's check of its device. Some drivers only finish compiling now."""
+        """Test the device when the worker starts. Some drivers only finish compiling at this first launch."""
         engine = self._engine
         sent, received = np.random.default_rng().integers(1 << 30, size=(2, 64))
         with engine.working():
@@ -146,7 +146,7 @@ class Guards(Generic[Memory]):
             raise DeviceUnavailable("the device got a copy wrong")
 
     def _lease(self, slot: int, nbytes: int) -> Memory:
-        self.release(slot)  # From a loop's last pass.
+        self.release(slot)  # The slot may still hold a region from a loop's previous pass.
         if idle := self._idle.get(nbytes):
             region = idle.pop()
             self._idle_bytes -= nbytes
@@ -171,7 +171,7 @@ def _offset(verdict: Verdict, nbytes: int) -> int | None:
 
 
 def trespass(step: KernelStep, passed: Passed, offset: int | None, verb: str = "wrote") -> KernelFault:
-    """`offset` is in bytes from the buffer's start. None is somewhere inside."""
+    """Describe an illegal access. `offset` is in bytes from the buffer's start, or None for an unknown place inside."""
     tensor, declaration = passed.type, step.arguments[passed.position].declaration
     element = "an element" if offset is None else f"element {offset // ITEMSIZE[tensor.dtype]}"
     if offset is None or 0 <= offset < tensor.nbytes:
@@ -182,7 +182,7 @@ def trespass(step: KernelStep, passed: Passed, offset: int | None, verb: str = "
 
 
 def suspects(step: KernelStep, buffers: Sequence[Guarded[Any]]) -> str:
-    """For a bad address that the device will not tell."""
+    """List the likely causes of a fault whose address the device does not report."""
     given = {each.passed.position for each in buffers}
     causes = [
         f"used args[{position}] ({each.declaration}), which is null"

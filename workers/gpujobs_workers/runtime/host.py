@@ -51,7 +51,7 @@ def host_device(
 
 
 def plain(array: Array) -> Array:
-    """As ONNX Runtime needs it: in C order, aligned, and with no bool whose byte is other than 0 or 1."""
+    """Return the array as ONNX Runtime needs it: in C order, aligned, and with every bool's byte 0 or 1."""
     return np.require(array.view(np.uint8) != 0 if array.dtype == bool else array, requirements=("C", "A"))
 
 
@@ -66,10 +66,10 @@ class HostEngine(Engine):
     def compute(
         self, step: OpStep, inputs: list[Array], result: TensorType, out: Array | None, job: RunContext
     ) -> Sequence[Array]:
-        """`out`, if given, is where the first result is wanted. Writing it there and returning it saves a copy."""
+        """Compute one op. Writing the first result to `out`, if that is given, and returning it saves a copy."""
 
     def admit_users_code(self) -> None:
-        importlib.import_module("gpujobs_workers.runtime.models.session")  # A spare does it ahead of its first job.
+        importlib.import_module("gpujobs_workers.runtime.models.session")  # A spare worker imports it early.
 
     def free_bytes(self) -> int:
         return min(psutil.virtual_memory().available, self.device.total_bytes)
@@ -145,7 +145,7 @@ class HostEngine(Engine):
 
 
 def _stage(graph: Graph, steps: Sequence[Step], needed: Set[int]) -> tuple[list[_Stage], int]:
-    """The steps with the values that each is the last to use, other than those needed; and their peak memory."""
+    """Pair each step with the values that can be freed after it, other than `needed`. Also return the peak memory."""
     touched = [reads(step) | writes(step) for step in steps]
     last_use = {value: position for position, values in enumerate(touched) for value in values}
     bases = {step.outputs[0]: step.inputs[0] for step in steps if isinstance(step, OpStep) and step.op in _VIEW_OPS}
@@ -178,7 +178,7 @@ def _stage(graph: Graph, steps: Sequence[Step], needed: Set[int]) -> tuple[list[
 
 
 def _working_bytes(graph: Graph, step: Step) -> int:
-    """The memory that a step takes while it runs, its results included."""
+    """Return the memory that a step takes while it runs, including its results."""
     if not isinstance(step, OpStep):
         return sum(graph.types[value].nbytes for value in reads(step) | writes(step))
     return 0 if step.op in _VIEW_OPS else op_bytes(graph, step)

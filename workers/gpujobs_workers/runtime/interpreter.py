@@ -53,7 +53,10 @@ class Interpreter(Generic[Memory]):
             self._slots.clear()
 
     def hand_over_kept(self) -> None:
-        """Once the job has succeeded, make what it keeps on the device into copies of stored arrays."""
+        """Register the values that the job keeps on the device as copies of stored arrays.
+
+        Call this after it succeeds.
+        """
         for position, kept in enumerate(self._job.staying):
             assert kept.copy is not None
             memory = self._engine.copies[kept.copy] = self._kept[position]

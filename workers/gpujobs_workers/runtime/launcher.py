@@ -1,4 +1,4 @@
-"""Users' kernels: building them, launching them between guards, and reporting what they did."""
+"""Builds users' kernels, launches them between guards, and reports what they did."""
 
 import abc
 import contextlib
@@ -28,7 +28,7 @@ class Launcher(abc.ABC, Generic[Memory, Module]):
         self.guards = Guards(engine, regions)
         self._modules: LRUCache[str, Module] = LRUCache(64)
         self._built: LRUCache[tuple[Program, Sequence[str]], Built] = LRUCache(4)
-        """For the jobs that asked for a build while it was under way."""
+        """The latest builds, for the jobs that asked for one while it was under way."""
 
     @abc.abstractmethod
     def compile(self, program: Program, names: Sequence[str]) -> Built: ...
@@ -38,13 +38,13 @@ class Launcher(abc.ABC, Generic[Memory, Module]):
 
     @abc.abstractmethod
     def watching(self, step: KernelStep, buffers: Sequence[Guarded[Memory]]) -> contextlib.AbstractContextManager[None]:
-        """Surrounds a launch and the wait for it, and raises `KernelFault` if the kernel crashed."""
+        """Return a context for a launch and its wait, which raises `KernelFault` if the kernel crashed."""
 
     @abc.abstractmethod
     def launch(
         self, module: Module, step: KernelStep, arguments: Sequence[Any], constants: Sequence[Memory], clock: Clock
     ) -> None:
-        """Each argument is a buffer, the bytes of a value, or None. The clock is to cover the kernel alone."""
+        """Launch the kernel, with `clock` around it alone. Each argument is a buffer, the bytes of a value, or None."""
 
     def build(self, program: Program, names: Sequence[str]) -> Built:
         if (program, names) not in self._built:
@@ -56,7 +56,7 @@ class Launcher(abc.ABC, Generic[Memory, Module]):
         return self._built[program, names]
 
     def begin(self, job: RunContext) -> None:
-        """A program's variables start every job with their initial values."""
+        """Unload the job's programs that have variables, so that every job starts with their initial values."""
         for build in job.run.builds:
             if build.has_variables:
                 self._modules.pop(build.key, None)
@@ -82,7 +82,7 @@ class Launcher(abc.ABC, Generic[Memory, Module]):
             for buffer in buffers:
                 arguments[buffer.passed.position] = buffer.memory
             constants = [slots[slot] for slot in launch.constants]
-            take_own_transcript()  # Drivers print too.
+            take_own_transcript()  # This discards anything that the driver has printed.
             with self.watching(step, buffers):
                 self.launch(module, step, arguments, constants, clock or contextlib.nullcontext)
                 self.guards.inspect(step, buffers, before_wait)
@@ -113,7 +113,7 @@ def in_three(sizes: Shape) -> Shape:
 
 
 def attributed(error: Error, step: KernelStep) -> Error:
-    """With its step, and with what a kernel printed before its fault."""
+    """Add the step to an error. For a fault, also add what the kernel printed before it."""
     error.step, error.phase = step.index, error.phase or "run"
     if isinstance(error, KernelFault) and (output := take_own_transcript()).strip():
         error.log = output

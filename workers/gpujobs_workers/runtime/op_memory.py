@@ -10,7 +10,7 @@ _NEVER_WIDENED_WHOLE = frozenset(
     {*ELEMENTWISE, "clip", "gelu", "round", "where", "astype", "reshape", "take", "concatenate"}
     | {"zeros", "ones", "full", "arange", "random_uniform", "random_normal"}
 )
-"""These take 16-bit floats as they are, or widen them a small block at a time."""
+"""These ops take 16-bit floats as they are, or widen them a small block at a time."""
 
 
 def op_bytes(graph: Graph, step: OpStep) -> int:

@@ -1,4 +1,4 @@
-"""Memory with nothing around it. A CPU device's kernel that strays from it faults instead of hitting a neighbour."""
+"""Memory between guard pages, so that a CPU kernel's out-of-bounds access faults instead of hitting a neighbour."""
 
 import ctypes
 import mmap
@@ -15,7 +15,7 @@ _libc.mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
 def isolated_memory(nbytes: int) -> memoryview:
-    """It is unmapped with the last view of it."""
+    """Map writable memory between guard pages. It is unmapped when its last view is released."""
     try:
         whole = mmap.mmap(-1, VOID_BYTES + nbytes + VOID_BYTES, mmap.MAP_PRIVATE)
     except OSError:
@@ -27,7 +27,7 @@ def isolated_memory(nbytes: int) -> memoryview:
 
 
 def isolated_file(fd: int) -> memoryview:
-    """The whole file, read-only."""
+    """Map a whole file read-only, between guard pages."""
     view = isolated_memory(os.fstat(fd).st_size)
     start = ctypes.addressof(ctypes.c_char.from_buffer(view))
     if _libc.mmap(start, len(view), mmap.PROT_READ, mmap.MAP_SHARED | _MAP_FIXED, fd, 0) == _MAP_FAILED:

@@ -28,25 +28,25 @@ class Primitives(Engine, Generic[Memory, Kernel]):
         self.target = target
         self._generated: LRUCache[str, Kernel] = LRUCache(1024)
         self.copies: dict[int, Memory] = {}
-        """Of stored arrays. The front end decides which there are."""
+        """The device's copies of stored arrays, by handle. The front end decides which copies exist."""
         self.largest_buffer_bytes = largest_buffer_bytes
         self.most_idle_bytes = device.total_bytes // 32
-        """That a pool keeps between jobs. Other workers on the card may need the rest."""
+        """The most idle memory that a pool keeps between jobs. Other workers on the card may need the rest."""
 
     @abc.abstractmethod
     def working(self) -> contextlib.AbstractContextManager[None]:
-        """Surrounds a job. It waits for the device at the end, and raises `MemoryError` if that ran out."""
+        """Return a context for a job. It waits for the device on exit, and raises `MemoryError` if memory ran out."""
 
     @abc.abstractmethod
     def wait(self) -> None: ...
 
     @abc.abstractmethod
     def allocate(self, nbytes: int) -> Memory:
-        """The memory is free again once nothing refers to it."""
+        """Allocate device memory, which is freed once nothing refers to it."""
 
     @abc.abstractmethod
     def part(self, memory: Memory, start: int, nbytes: int) -> Memory:
-        """Good while `memory` is held. `start` is a multiple of `PART_ALIGNMENT`."""
+        """Return a sub-buffer that is valid while `memory` is held. `start` is a multiple of `PART_ALIGNMENT`."""
 
     @abc.abstractmethod
     def trim(self) -> None:
@@ -69,10 +69,10 @@ class Primitives(Engine, Generic[Memory, Kernel]):
 
     @abc.abstractmethod
     def stop_clock(self) -> Callable[[], float]:
-        """Returns what reads it, in milliseconds, once the device has caught up."""
+        """Return a function that reads the elapsed milliseconds, once the device has caught up."""
 
     def pinned(self, nbytes: int) -> Array:
-        """Host bytes that the device copies without making the caller wait. They last as long as the worker."""
+        """Allocate pinned host memory, which the device copies asynchronously. It lasts as long as the worker."""
         memory = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
         self.pin(memoryview(memory))
         return np.frombuffer(memory, np.uint8)

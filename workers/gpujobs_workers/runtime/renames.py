@@ -1,9 +1,9 @@
-"""Moving files between folders under Landlock's first ABI, that of Linux 5.13 to 5.18.
+"""Emulates renames between folders under Landlock's first ABI, that of Linux 5.13 to 5.18.
 
 That ABI refuses every such rename, even inside the worker's own scratch folder, and PoCL aborts when one fails. So
 seccomp hands the worker's renames to a helper process, which copies the file and deletes the original. The helper is
 under the same Landlock rules, so it can do nothing that the worker could not. A thread would not do, since a driver may
-rename while Python's lock is held.
+rename while it holds the GIL.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 _PATH_ARGUMENTS = {"rename": (0, 1), "renameat": (1, 3)}
 _LONGEST_PATH = 4096
 _LEAVE_TO_LINUX = 1
-"""SECCOMP_USER_NOTIF_FLAG_CONTINUE."""
+"""Linux calls this flag SECCOMP_USER_NOTIF_FLAG_CONTINUE."""
 
 
 def emulate_renames(seccomp: Any, end_with_parent: Callable[[int], None]) -> None:

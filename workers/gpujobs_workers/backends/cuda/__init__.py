@@ -1,4 +1,4 @@
-"""NVIDIA GPUs, through CuPy. It is imported late, so that `compiler` can be used where there is no GPU."""
+"""The backend for NVIDIA GPUs. CuPy is imported lazily, so that `compiler` can be used where there is no GPU."""
 
 import ctypes
 from collections.abc import Iterator

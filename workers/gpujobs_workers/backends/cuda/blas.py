@@ -1,4 +1,4 @@
-"""Matrix products straight through cuBLAS: CuPy's own `matmul` widens batches of 16-bit matrices first."""
+"""Matrix products call cuBLAS directly, because CuPy's `matmul` widens batches of 16-bit matrices first."""
 
 import cupy
 import numpy as np

@@ -21,7 +21,10 @@ _FOR_NVCC = re.compile(r"-O[1-3]|-arch=native")  # NVRTC does these anyway, and 
 
 
 def compile_program(program: Program, names: Sequence[str], architecture: str) -> tuple[Compiled, Contents]:
-    """Each of `names` is a C++ expression for a kernel. Naming a template's instance instantiates it."""
+    """Compile a program.
+
+    Each of `names` is a C++ expression for a kernel, which instantiates it if it is a template.
+    """
     with compiling(program):
         return _Compilation(program, architecture).run(names)
 

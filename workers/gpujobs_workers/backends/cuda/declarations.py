@@ -60,7 +60,8 @@ def parameter(name: str | None, sized: SizedType) -> Parameter:
     c_type = re.sub(r"^([^<>()*]+) const\*$", r"const \1*", sized.name.strip())
     if pointer := re.fullmatch(r"(.*?)(?:\*| \(\*\) (?:\[\d+\])+)", c_type):
         is_const = pointer[1].endswith(" const") or (pointer[1].startswith("const ") and "*" not in pointer[1])
-        stated_bytes = sized.pointee_bytes if c_type.endswith("*") else None  # Otherwise it is a whole row's.
+        # For a pointer to an array, the stated size is that of a whole row, so it is not used.
+        stated_bytes = sized.pointee_bytes if c_type.endswith("*") else None
         dtype, lanes = _element_type(pointer[1], stated_bytes)
         element_bytes = ITEMSIZE[dtype] * lanes if dtype else stated_bytes
         return Parameter(name, c_type, "pointer", dtype, lanes, is_const=is_const, element_bytes=element_bytes)

@@ -24,7 +24,7 @@ from gpujobs_workers.runtime.scheduled import ScheduledEngine
 
 driver, runtime = cupy.cuda.driver, cupy.cuda.runtime
 
-_OUT_OF_MEMORY = 2  # To the driver and the runtime alike.
+_OUT_OF_MEMORY = 2  # The driver and the runtime use the same code.
 _MOST_WORDS = 2048
 
 
@@ -38,7 +38,7 @@ class CudaEngine(ScheduledEngine[Any, Any]):
         self._properties = runtime.getDeviceProperties(ordinal)
         self._architecture = f"sm_{self._properties['major']}{self._properties['minor']}"
         self._pool = cupy.get_default_memory_pool()
-        runtime.free(0)  # Creates the context.
+        runtime.free(0)  # This creates the context.
         self._started, self._stopped = cupy.cuda.Event(), cupy.cuda.Event()
         # A launch takes an array of pointers to its arguments. For generated kernels, each is one word.
         self._words = np.zeros(_MOST_WORDS, np.int64)
@@ -64,7 +64,7 @@ class CudaEngine(ScheduledEngine[Any, Any]):
             except KernelFault:
                 raise
             except BaseException:
-                self.wait()  # The job's buffers are about to be handed on.
+                self.wait()  # The job's buffers are about to be reused.
                 self.trim()
                 raise
             self.wait()
@@ -118,7 +118,7 @@ class CudaEngine(ScheduledEngine[Any, Any]):
         results = self.models.run(job, infer.step, list(zip(infer.inputs, addresses, strict=False)), infer.outputs)
         for target, result in zip(addresses[len(infer.inputs) :], results, strict=True):
             runtime.memcpyAsync(target, result.address, result.type.nbytes, runtime.memcpyDeviceToDevice, STREAM)
-        self.wait()  # Before their memory goes back to ONNX Runtime.
+        self.wait()  # The copies must finish before ONNX Runtime frees the results.
 
     def upload(self, memory: Any, host: Array) -> None:
         runtime.memcpyAsync(memory.ptr, host.ctypes.data, host.nbytes, runtime.memcpyHostToDevice, STREAM)
@@ -130,7 +130,7 @@ class CudaEngine(ScheduledEngine[Any, Any]):
         module = cupy.cuda.function.Module()
         compiled = compile_generated(source, self._architecture)
         module.load(compiled.cubin or compiled.ptx.encode())  # A card that is newer than NVRTC gets PTX.
-        return module.get_function("run")  # Which keeps its module loaded.
+        return module.get_function("run")  # The function keeps its module loaded.
 
     def launch(self, kernel: Any, launch: Launch, buffers: Sequence[Any]) -> None:
         words = [buffer.ptr for buffer in buffers]

@@ -18,7 +18,7 @@ FROM_LIBCUDACXX = {
     **dict.fromkeys(("functional", "tuple", "type_traits", "utility"), "namespace ::cuda::std"),
 }
 
-# CUB's umbrella header also has its host interface.
+# CUB's umbrella header includes its host interface, so the stand-in includes only these device headers.
 _CUB = {
     "block": "adjacent_difference discontinuity exchange histogram load merge_sort radix_rank radix_sort reduce scan "
     "shuffle store",
@@ -45,6 +45,6 @@ def stand_ins() -> dict[str, str]:
 
 
 def misses_basics(log: str) -> bool:
-    """Whether the source counts on what nvcc declares unasked, such as `uint` and `INFINITY`."""
+    """Say whether the log shows that the source relies on nvcc's implicit declarations, such as `uint`."""
     declared = re.findall(r"(?:#define|typedef[\w ]*) (\w+)", read_source("basics.cu"))
     return any(name in declared or _FROM_CSTDINT.fullmatch(name) for name in _UNDEFINED.findall(log))

@@ -1,4 +1,4 @@
-"""Users' kernels on a CUDA device."""
+"""Launches users' kernels on a CUDA device."""
 
 import contextlib
 import ctypes
@@ -153,7 +153,7 @@ class CudaLauncher(Launcher[Any, _Module]):
 
     @contextlib.contextmanager
     def _filled(self, module: Any, step: KernelStep, constants: Sequence[Any]) -> Iterator[None]:
-        """Afterwards, the variables have their own values again."""
+        """Fill the step's `__constant__` variables, and restore their previous values on exit."""
         with contextlib.ExitStack() as undo:
             for filling, memory in zip(step.constants, constants, strict=True):
                 _, address, nbytes = bindings.cuModuleGetGlobal(module.ptr, filling.symbol.encode())
@@ -170,7 +170,7 @@ def _copy(to: Any, source: Any, nbytes: int) -> None:
 
 
 def _assemble(ptx: str) -> bytes:
-    """With the driver's own assembler."""
+    """Assemble PTX with the driver's own assembler."""
     log, option, text = bytearray(_LOG_BYTES), bindings.CUjit_option, ptx.encode() + b"\0"
     options = [option.CU_JIT_ERROR_LOG_BUFFER, option.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES]
     status, state = bindings.cuLinkCreate(len(options), options, [log, len(log)])

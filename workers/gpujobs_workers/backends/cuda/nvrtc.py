@@ -1,4 +1,4 @@
-"""CUDA C++ to machine code with NVRTC, which needs no GPU."""
+"""Compiles CUDA C++ to machine code with NVRTC, which needs no GPU."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -13,7 +13,7 @@ from gpujobs_workers.runtime.programs import build_failed, tidy
 
 class Compiled(NamedTuple):
     cubin: bytes
-    """Empty for a virtual architecture."""
+    """The machine code, which is empty for a virtual architecture."""
     ptx: str
     log: str
     lowered: list[str]
@@ -70,7 +70,7 @@ def _text(content: bytes) -> str:
 def _fetch(program: Any, get_size: Any, get: Any) -> bytes:
     [size] = _checked(get_size(program))
     content = bytes(size)
-    if size > 1:  # A single byte is a NUL, and an object that all of Python shares.
+    if size > 1:  # A single byte is only the NUL, and Python shares that bytes object, so it must not be written.
         _checked(get(program, content))
     return content
 

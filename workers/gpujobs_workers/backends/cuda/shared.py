@@ -12,7 +12,7 @@ _DESCRIPTOR = driver.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DES
 _READ = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READ
 _READ_WRITE = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
 _VOID_BYTES = 256 << 20
-"""Left unmapped on each side, so that a kernel that strays faults instead of hitting a neighbour."""
+"""This much stays unmapped on each side, so that an out-of-bounds access faults instead of hitting a neighbour."""
 
 
 def is_supported(ordinal: int) -> bool:
@@ -21,7 +21,7 @@ def is_supported(ordinal: int) -> bool:
 
 
 class SharedMemory:
-    """New and writable until it is exported; or, given a descriptor, read-only from the start."""
+    """A shareable allocation. A new one is writable until it is exported, and an imported one is always read-only."""
 
     def __init__(self, ordinal: int, nbytes: int, fd: int | None = None) -> None:
         self._ordinal = ordinal

@@ -1,4 +1,4 @@
-"""NumPy itself: the backend that is always there."""
+"""The NumPy backend, which is always available."""
 
 import functools
 from collections.abc import Sequence
@@ -54,7 +54,7 @@ class NumpyEngine(HostEngine):
 
 
 def _elementwise(step: OpStep, inputs: list[Array], result: TensorType, out: Array | None) -> Any:
-    """A ufunc needs no temporaries, unless it has 16-bit floats to widen. Anything else is done in blocks."""
+    """Call a ufunc directly, unless it has 16-bit floats to widen. Do anything else in blocks, to bound temporaries."""
     if step.op in ops.BLOCKWISE:
         function: Any = functools.partial(ops.BLOCKWISE[step.op], **step.params)
     else:

@@ -1,4 +1,4 @@
-"""Working through arrays a block at a time, so that an op's temporaries stay small however large its inputs are."""
+"""Helpers that process arrays a block at a time, so that an op's temporaries stay small for any size of input."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any

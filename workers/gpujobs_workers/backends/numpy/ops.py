@@ -66,7 +66,7 @@ def _gelu(x: Array, approximate: str) -> Any:
 
 
 def _sum(x: Array, axes: tuple[int, ...]) -> Array:
-    """Floats add in double precision: across rows NumPy adds them one by one, and a float32 sum would stall."""
+    """Sum floats in double precision. Across rows NumPy adds them one by one, and a float32 sum would stop growing."""
     dtype = np.result_type(x.dtype, np.float64) if x.dtype.kind in "fc" else x.dtype
     return np.asarray(x.sum(axes, dtype, keepdims=True))
 
@@ -78,7 +78,7 @@ def _mean(x: Array, axes: tuple[int, ...], ddof: float = 0) -> Array:
 
 
 def _from_first(x: Array, axes: tuple[int, ...]) -> Array:
-    """Measure the values from the first along the axes, so that equal ones deviate from their mean by nothing."""
+    """Subtract the first value along the axes, so that equal values have a deviation of exactly zero."""
     return np.asarray(x - x[*(slice(1 if axis in axes else None) for axis in range(x.ndim)), ...])
 
 
@@ -94,7 +94,7 @@ def _scaled_deviations(x: Array, axes: tuple[int, ...], eps: float = 0) -> tuple
 
 
 def _mean_square(x: Array, axes: tuple[int, ...], ddof: float) -> Array:
-    """This overwrites `x`."""
+    """Return the mean of the squared magnitudes. This overwrites `x`."""
     squares = np.square(x.real, out=x.real)
     if x.dtype.kind == "c":
         squares += np.square(x.imag, out=x.imag)
@@ -214,7 +214,7 @@ EXACT: dict[str, Function] = {
     "take": _take,
     "concatenate": lambda _, *parts, axis, flatten: np.concatenate(parts, None if flatten else axis),
 }
-"""These take 16-bit floats as they are."""
+"""These ops take 16-bit floats as they are."""
 
 WIDENED: dict[str, Function] = {
     **{name: _reduction(getattr(np, name)) for name in ("max", "min", "any", "all")},
@@ -231,10 +231,10 @@ WIDENED: dict[str, Function] = {
     "einsum": _einsum,
     "compare": _compare,
 }
-"""These get float32 for 16-bit floats, on which NumPy is slow, or rounds at every term, or has nothing."""
+"""These ops get 16-bit floats as float32. Otherwise NumPy would be slow, round at every term, or lack the op."""
 
 BLOCKWISE: dict[str, Function] = {"clip": _clip, "gelu": _gelu, "round": _round}
-"""These are elementwise. They get flat blocks of their inputs, widened likewise, and not their result's type."""
+"""These ops are elementwise. They get flat, widened blocks of their inputs, and are not given the result's type."""
 
 RANDOM: dict[str, Callable[..., Array]] = {
     "random_uniform": _random_uniform,

@@ -74,7 +74,7 @@ class OpenclEngine(ScheduledEngine[Any, _GeneratedKernel]):
         except KernelFault:
             raise
         except BaseException:
-            self._queue.finish()  # The job's buffers are about to be handed on.
+            self._queue.finish()  # The job's buffers are about to be reused.
             raise
         finally:
             self._events.clear()
@@ -130,7 +130,7 @@ class OpenclEngine(ScheduledEngine[Any, _GeneratedKernel]):
         return OpenclLauncher(self, self._context, self._enqueue)
 
     def wait(self) -> None:
-        # On the events themselves: PoCL reports a failure nowhere else.
+        # The wait is on the events themselves, because PoCL reports a failure nowhere else.
         if self._events:
             cl.wait_for_events(self._events)
             self._events.clear()

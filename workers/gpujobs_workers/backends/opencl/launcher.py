@@ -1,4 +1,4 @@
-"""Users' kernels on an OpenCL device."""
+"""Launches users' kernels on an OpenCL device."""
 
 import contextlib
 import functools
@@ -71,7 +71,7 @@ class OpenclLauncher(Launcher[Any, _Module]):
     def compile(self, program: Program, names: Sequence[str]) -> Built:
         built, contents = compiler.build_and_read(self._context, program)
         if self._has_binaries and contents.kernels:
-            options = tuple(each for each in program.options if each.startswith("-cl-"))  # Some apply at the load.
+            options = tuple(each for each in program.options if each.startswith("-cl-"))  # Some apply at load time.
             program = Program(program.language, built.get_info(cl.program_info.BINARIES)[0], options)
         self._latest = msgspec.msgpack.encode(program), built
         return Built(contents, self._latest[0])
@@ -121,10 +121,10 @@ class OpenclLauncher(Launcher[Any, _Module]):
             except cl.Error as error:
                 raise InvalidLaunch(f"the driver refused the launch: {compiler.status_name(error)}") from None
         if self._engine.target.is_cpu:
-            self._engine.wait()  # With the interpreter free, for `_report`.
+            self._engine.wait()  # This wait releases the GIL, so that `_report` can run if the kernel faults.
 
     def _checked_group(self, kernel: Any, step: KernelStep) -> Shape | None:
-        """Drivers report these vaguely, if they do not simply abort."""
+        """Check the launch's sizes, and return the work-group size. Drivers report bad sizes vaguely, or just abort."""
         device, sizes, group = self._device, step.geometry, step.geometry.inner
         required = tuple(kernel.get_work_group_info(cl.kernel_work_group_info.COMPILE_WORK_GROUP_SIZE, device))
         if any(required) and in_three(group := group or required[: len(sizes.outer)]) != required:

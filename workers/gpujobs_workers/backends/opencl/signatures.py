@@ -14,7 +14,7 @@ from gpujobs_workers.backends.opencl.discovery import has_float64
 from gpujobs_workers.runtime.programs import element_type, value_bytes
 
 BuildWith = Callable[[str], Any]
-"""Builds the program again with some code after it, which the program's macros do not reach."""
+"""A function that rebuilds the program with some code appended, which the program's macros do not affect."""
 
 _SCALARS = ("char", "uchar", "short", "ushort", "int", "uint", "long", "ulong", "float")
 _LANES = ("", 2, 3, 4, 8, 16)

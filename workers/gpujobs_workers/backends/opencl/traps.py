@@ -1,4 +1,4 @@
-"""On a CPU device a kernel's bad access is this process's own, and Linux says where it went."""
+"""Traps kernels' memory faults. On a CPU device they happen in this process, and Linux reports the address."""
 
 import contextlib
 import ctypes
@@ -26,7 +26,7 @@ _only_once = threading.Lock()
 
 @contextlib.contextmanager
 def trapping(report: Callable[[int | None], None]) -> Iterator[None]:
-    """Inside, a thread that faults calls `report` with the address, if there is one, and then stands still for good.
+    """Inside this context, a faulting thread calls `report` with the address, if any, and then blocks forever.
 
     Running Python in a signal handler is safe here: the thread was in a kernel, so it holds no lock.
     """

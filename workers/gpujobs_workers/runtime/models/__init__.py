@@ -1,4 +1,4 @@
-"""Users' ONNX models, in a confined worker. ONNX Runtime is imported late: most workers never need it."""
+"""Runs users' ONNX models in a confined worker. ONNX Runtime is imported lazily, since most workers never need it."""
 
 import time
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ class LoadedModels:
         self._most_bytes = most_bytes
         self._sessions: LRUCache[int, ModelSession] = LRUCache(most_bytes, lambda session: self._weight(session.nbytes))
         self._held: TTLCache[str, dict[str, list[ModelOutput]]] = TTLCache(_HELD_BYTES, _HELD_S, getsizeof=_held_bytes)
-        """By job, what its models gave before one's shapes sent it back to be planned anew. So none runs twice."""
+        """The models' results for each job that is being replanned, by the job's id, so that no model runs twice."""
         self._recalled: dict[str, list[ModelOutput]] = {}
 
     def load(self, handle: int, model: memoryview) -> Interface:
@@ -41,7 +41,7 @@ class LoadedModels:
     def run(
         self, job: RunContext, step: ModelStep, inputs: Sequence[tuple[TensorType, int]], planned: Sequence[TensorType]
     ) -> "list[ModelOutput]":
-        """On tensors in C order at these addresses of the device's."""
+        """Run a model step. Each input is a tensor in C order, given by its type and its address on the device."""
         if not job.inferred:
             self._held.expire()
             self._recalled = self._held.pop(job.run.job, {})
@@ -77,7 +77,7 @@ class LoadedModels:
     def _session(self, handle: int, model: memoryview) -> "ModelSession":
         from gpujobs_workers.runtime.models.session import ModelSession
 
-        while self._sessions.currsize + self._weight(len(model)) > self._most_bytes:  # Before it takes its memory.
+        while self._sessions.currsize + self._weight(len(model)) > self._most_bytes:  # Evict before the load.
             self._sessions.popitem()
         session = self._sessions[handle] = ModelSession(bytes(model), self._gpu)
         return session

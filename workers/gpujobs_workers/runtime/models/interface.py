@@ -1,4 +1,4 @@
-"""A model's file, as it is uploaded: whether it is whole, and what it takes and gives."""
+"""Checks that an uploaded model's file is complete, and reads its inputs and outputs."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -17,7 +17,10 @@ _DTYPES = {"float": "float32", "double": "float64"} | {name: name for name in NU
 
 
 def check_file(file: memoryview) -> dict[str, bool]:
-    """For each input and output, whether it declares a shape. ONNX Runtime reports none just as it does a scalar's."""
+    """Check the file, and return whether each input and output declares a shape.
+
+    ONNX Runtime reports an undeclared shape in the same way as a scalar's.
+    """
     try:
         model = ModelProto.FromString(file)
     except DecodeError:
@@ -66,7 +69,7 @@ def _port(found: Any, side: str, has_shape: Mapping[str, bool]) -> dict[str, Any
 
 
 def _tensors(message: Message) -> Iterator[TensorProto]:
-    """Wherever they are: in initializers, attributes, sparse tensors, branches or functions."""
+    """Yield every tensor in the model: in initializers, attributes, sparse tensors, branches and functions."""
     if isinstance(message, TensorProto):
         yield message
         return

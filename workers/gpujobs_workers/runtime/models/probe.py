@@ -1,4 +1,4 @@
-"""Whether ONNX Runtime really computes on a GPU. It is tried in another process, so that a crash costs only models."""
+"""Tests whether ONNX Runtime computes on a GPU. The test runs in a subprocess, so a crash only disables models."""
 
 import re
 import subprocess

@@ -31,18 +31,18 @@ _SOURCE_LINE = re.compile(
 
 @functools.lru_cache(256)
 def _bytes_type(nbytes: int) -> Any:
-    return ctypes.c_char * nbytes  # A new class, which is slow to make.
+    return ctypes.c_char * nbytes  # This makes a new class, which is slow.
 
 
 class ModelOutput(NamedTuple):
     type: TensorType
     address: int
     is_borrowed: bool
-    """Whether it is one of the inputs, handed straight back."""
+    """Whether the output is one of the inputs, returned without a copy."""
     owner: object
 
     def on_host(self, inputs: object) -> Array:
-        """A view, which keeps its memory alive, whether that is ONNX Runtime's or the `inputs`'."""
+        """Return a view that keeps its memory alive, whether ONNX Runtime or `inputs` owns that memory."""
         if not self.type.size:
             return np.empty(self.type.shape, NUMPY[self.type.dtype])
         memory: Any = _bytes_type(self.type.nbytes).from_address(self.address)
@@ -57,10 +57,11 @@ class ModelSession:
         with _translating(BuildFailed, "ONNX Runtime cannot load the model", "build"):
             self.runtime = _open_on_cpu(model) if gpu is None else _open_on_cuda(model, gpu)
             self._outputs = list(dict.fromkeys(each.name for each in self.runtime.get_outputs()))
-        self.runtime._model_bytes = None  # Which it would keep, in order to fall back.
+        self.runtime._model_bytes = None  # ONNX Runtime would keep these bytes for its fallback.
         self._options = onnxruntime.RunOptions()
         self._options.log_severity_level = _FATAL_ONLY
-        self._options.add_run_config_entry("gpu_graph_id", "-1")  # No graphs. Unset, it costs each run a C++ exception.
+        # This turns CUDA graphs off. Leaving it unset costs each run a C++ exception.
+        self._options.add_run_config_entry("gpu_graph_id", "-1")
         if gpu is not None:  # Other workers on the card may need what this run took.
             self._options.add_run_config_entry("memory.enable_memory_arena_shrinkage", f"gpu:{gpu}")
 
@@ -84,7 +85,7 @@ class ModelSession:
 
 
 def try_out(gpu: int) -> None:
-    """Raise unless a product, which takes cuBLAS, runs there."""
+    """Raise an error unless a matrix product, which needs cuBLAS, runs on the GPU."""
     x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [1, 1]) for name in "xy")
     graph = helper.make_graph([helper.make_node("MatMul", ["x", "x"], ["y"])], "square", [x], [y])
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
@@ -94,7 +95,7 @@ def try_out(gpu: int) -> None:
 
 def _options() -> Any:
     options = onnxruntime.SessionOptions()
-    # Left to choose for itself, it also pins its threads, and ignores which cores this process may use.
+    # By default ONNX Runtime pins its threads, and ignores which cores this process may use.
     options.intra_op_num_threads = min(len(os.sched_getaffinity(0)), psutil.cpu_count(logical=False) or 1)
     options.add_session_config_entry("session.force_spinning_stop", "1")  # Between runs, the front end needs a core.
     options.enable_cpu_mem_arena = False  # An arena would keep the largest job's memory for good.
@@ -107,7 +108,10 @@ def _open_on_cpu(model: bytes) -> Any:
 
 
 def _open_on_cuda(model: bytes, gpu: int) -> Any:
-    """ONNX Runtime turns to the CPU, with no error, if a library is missing or if it has no kernels for the GPU."""
+    """Open a session on the GPU, and refuse ONNX Runtime's silent fallback to the CPU.
+
+    It falls back if a library is missing, or if it has no kernels for the GPU.
+    """
     _find_libraries()
     options = _options()
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
@@ -122,7 +126,7 @@ def _open_on_cuda(model: bytes, gpu: int) -> Any:
 
 @functools.cache
 def _find_libraries() -> None:
-    onnxruntime.preload_dlls()  # Those that pip installed are not on the loader's path.
+    onnxruntime.preload_dlls()  # The libraries that pip installed are not on the loader's path.
 
 
 @contextlib.contextmanager
