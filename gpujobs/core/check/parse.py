@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from gpujobs.core import schema
 from gpujobs.core.check.kernels import read_geometry
+from gpujobs.core.check.parts import bind_files
 from gpujobs.core.check.plan import JobSpec
 from gpujobs.core.check.programs import read_program
 from gpujobs.core.errors import Error, InvalidJob, brief
@@ -82,8 +83,13 @@ def _read_job(submission: Submission) -> tuple[schema.JobSchema, bool]:
     first = job.steps[0]
     if submission.files and isinstance(first, dict) and "inputs" not in first:
         op = OPS.get(str(first.get("op")))
-        if first.get("op") == "onnx" or (op is not None and (op.inputs or one_step)):
+        if first.get("op") == "onnx":  # The names of a model's inputs are not known yet.
             job.steps[0] = {**first, "inputs": list(submission.files)}
+        elif op is not None and (op.inputs or one_step):
+            try:
+                job.steps[0] = first | bind_files(op, first, submission.files)
+            except Error as error:
+                raise ParsedStep(None, 0, "" if one_step else "steps[0]").locate(error) from None
     return job, one_step
 
 
