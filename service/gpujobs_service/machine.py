@@ -38,4 +38,5 @@ def policy(settings: Settings, scratch: Path, *, is_shared: bool) -> Policy:
         model_cache_bytes=settings.model_cache_bytes,
         health_interval_s=settings.health_interval_s,
         is_shared=is_shared,
+        max_confined=settings.max_confined_workers,
     )

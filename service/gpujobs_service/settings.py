@@ -147,6 +147,9 @@ class Settings(Limits, BaseSettings):
     )
     start_timeout_s: PositiveFloat = Field(60, description="For finding a backend's devices, or starting a worker.")
     worker_idle_s: PositiveFloat = Field(600, description="How long a worker for users' code stays when unused.")
+    max_confined_workers: PositiveInt = Field(
+        6, description="Workers for users' code on one card, or on the CPU, besides each device's spare."
+    )
     health_interval_s: float = Field(10, ge=0.1, description="How often idle devices are checked, and busy workers.")
     log_level: Literal["debug", "info", "warning", "error"] = Field("info", description="`debug` logs every job.")
     shutdown_grace_s: PositiveFloat = Field(5, description="How long jobs may go on after SIGTERM.")

@@ -12,6 +12,7 @@ from gpujobs.core.records import DeviceState, Fault, Role
 from gpujobs_workers.devices.device import Device, fault_of
 from gpujobs_workers.devices.physical import PhysicalDevice
 from gpujobs_workers.devices.spec import DeviceSpec
+from gpujobs_workers.devices.worker_limit import WorkerLimit
 from gpujobs_workers.ipc.messages import Build, Built, Load, Loaded, Measure, Measured
 from gpujobs_workers.memory.buffers import Window
 from gpujobs_workers.process.start import Spare
@@ -28,7 +29,9 @@ _HEALTH_CHECK_IDLE_S = 30
 
 
 class LocalDevice(Device):
-    def __init__(self, device_id: str, spec: DeviceSpec, policy: Policy, physical: PhysicalDevice) -> None:
+    def __init__(
+        self, device_id: str, spec: DeviceSpec, policy: Policy, physical: PhysicalDevice, limit: WorkerLimit
+    ) -> None:
         super().__init__(device_id, spec, socket.gethostname(), policy.max_queued)
         self.physical = physical
         self.restarts = 0
@@ -40,6 +43,7 @@ class LocalDevice(Device):
         self.secondary = ProcessTransport("secondary", secondary_policy, spec, physical)
         self.builtin = Lane(device_id, policy.max_queued, self.primary, self.secondary, policy.is_shared)
         self._policy = policy
+        self._limit = limit
         self._confined: dict[str, ProcessTransport] = {}
         self._spare = Spare(spec, policy, physical)
         self._measuring: asyncio.Task[None] | None = None
@@ -64,7 +68,7 @@ class LocalDevice(Device):
     def user_lane(self, owner: str) -> Lane:
         if owner not in self._confined:
             on_fault = functools.partial(self._record_fault, owner=owner)
-            transport = ProcessTransport("user", self._policy, self.spec, self.physical, on_fault, self._spare)
+            transport = ProcessTransport("user", self._policy, self.spec, self.physical, on_fault, self._spare, self._limit)
             self._confined[owner] = transport
             return Lane(self.id, self._policy.max_queued, transport)
         return self._confined[owner].lane

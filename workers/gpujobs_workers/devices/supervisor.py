@@ -16,6 +16,7 @@ from gpujobs_workers.devices.manager import THIS_NODE, DeviceManager, Numbering,
 from gpujobs_workers.devices.physical import PhysicalDevice
 from gpujobs_workers.devices.spec import DeviceSpec
 from gpujobs_workers.devices.telemetry import Telemetry
+from gpujobs_workers.devices.worker_limit import WorkerLimit
 from gpujobs_workers.ipc.messages import Discover, Discovered
 from gpujobs_workers.memory.buffers import ResourceScope
 from gpujobs_workers.process.start import call_once
@@ -52,7 +53,11 @@ class Supervisor(DeviceManager[LocalDevice]):
 
     def open(self, specs: Mapping[str, DeviceSpec]) -> None:
         cards: defaultdict[str, PhysicalDevice] = defaultdict(PhysicalDevice)
-        self.devices = [LocalDevice(name, spec, self._policy, cards[_hardware(spec)]) for name, spec in specs.items()]
+        limits: defaultdict[str, WorkerLimit] = defaultdict(lambda: WorkerLimit(self._policy.max_confined))
+        self.devices = [
+            LocalDevice(name, spec, self._policy, cards[_hardware(spec)], limits[_hardware(spec)])
+            for name, spec in specs.items()
+        ]
         for device in self.devices:
             device.primary.start(self._scouts.pop(device.backend, None))
             self._timers.append(asyncio.create_task(health.watch(device, self._policy.health_interval_s)))

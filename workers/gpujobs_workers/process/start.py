@@ -74,8 +74,10 @@ class Spare:
     def wake(self) -> None:
         pass
 
-    def take(self, taker: object) -> StartingWorker:
+    def expect(self, taker: object) -> None:
         self._takers.add(taker)
+
+    def take(self) -> StartingWorker:
         taken = self._next if self._next and self._next.worker.alive else self._start()
         self._renew()
         return taken

@@ -10,6 +10,7 @@ from gpujobs.core.errors import DeviceUnavailable, Error, ShuttingDown, Timeout,
 from gpujobs.core.records import DeviceState, Role
 from gpujobs_workers.devices.physical import PhysicalDevice
 from gpujobs_workers.devices.spec import DeviceSpec
+from gpujobs_workers.devices.worker_limit import WorkerLimit
 from gpujobs_workers.ipc.busy_polling import keep_polling, should_poll
 from gpujobs_workers.ipc.framing import SentReply
 from gpujobs_workers.ipc.messages import Build, Failed, HoldDevice, Load, Proceed, Request, Run
@@ -40,6 +41,7 @@ class ProcessTransport(Transport):
         physical: PhysicalDevice | None = None,
         on_fault: Callable[[Error], None] = lambda _: None,
         spare: Spare | None = None,
+        limit: WorkerLimit | None = None,
     ) -> None:
         super().__init__()
         self.state: DeviceState = "starting"
@@ -53,6 +55,7 @@ class ProcessTransport(Transport):
         self._physical.users.append(self)
         self._on_fault = on_fault
         self._spare = spare
+        self._limit = limit
         self._polls = should_poll(device, role)
         # A kernel on a CPU device can write anywhere in its worker, so no other job's inputs may be there.
         self._reads_ahead = not (role == "user" and device and device.type == "cpu")
@@ -85,6 +88,22 @@ class ProcessTransport(Transport):
             self.worker = begun
             self._last_used = time.monotonic()
             self._keeper = asyncio.create_task(self._keep_running())
+            if self._spare:
+                self._spare.expect(self)
+
+    def let_go(self) -> None:
+        """End a worker that has no calls, or the attempts to start one. The next call starts another."""
+        if self._keeper:
+            self._keeper.cancel()
+        if self.worker:
+            self.worker.on_exit = None
+            self.worker.kill(None)
+        self.worker = self._keeper = None
+        self.state = "starting"
+        if self._spare:
+            self._spare.relieve(self)
+        if self._limit:
+            self._limit.release(self)
 
     async def settled(self) -> None:
         """Wait for the first start to succeed or be given up on."""
@@ -108,7 +127,9 @@ class ProcessTransport(Transport):
             return self.worker.alive and self._physical.is_open_to(self)
         if self._is_closed:
             raise ShuttingDown("the service is stopping")
-        if self is self.lane.primary:
+        if self._limit:
+            self._limit.request(self)
+        elif self is self.lane.primary:
             self.start()
         if self.state == "failed":
             raise DeviceUnavailable(f"{self.lane.name} has failed: {self.failure}")
@@ -253,18 +274,13 @@ class ProcessTransport(Transport):
             worker.on_replies = self._receive
             self._enter("ready")
             if await self._idles_out(worker):
-                worker.on_exit = None
-                worker.kill(None)
-                self.worker = self._keeper = None
-                self.state = "starting"
-                if self._spare:
-                    self._spare.relieve(self)
+                self.let_go()
                 return
 
     async def _open(self) -> Worker:
         begun, self.worker = self.worker, None
         self.worker, starting = (
-            self._spare.take(self) if self._spare else start_worker(self._role, self._device, self._policy, begun)
+            self._spare.take() if self._spare else start_worker(self._role, self._device, self._policy, begun)
         )
         if failure := await asyncio.shield(starting):
             self.worker = None

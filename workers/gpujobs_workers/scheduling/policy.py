@@ -18,3 +18,5 @@ class Policy:
     health_interval_s: float
     is_shared: bool
     """Whether there are several keys, so that one may have to get past another's long job."""
+    max_confined: int
+    """The most confined workers with an owner on one physical device."""

@@ -1,0 +1,63 @@
+"""The limit on the confined workers of one physical device."""
+
+import asyncio
+import time
+from typing import Protocol
+
+_POLL_S = 0.01
+"""Waiting lanes poll, so that a running worker's jobs pay nothing for the limit."""
+_LEAST_IDLE_S = 0.1
+"""A worker that has been idle for less may be between two calls of one job, such as its build and its run."""
+_PATIENCE_S = 2.0
+"""After this long, a waiting lane takes the place of a worker that is idle however briefly."""
+
+
+class OnDemandWorker(Protocol):
+    @property
+    def idle_s(self) -> float:
+        """This is 0 while a call is running or waiting."""
+
+    def start(self) -> None: ...
+
+    def let_go(self) -> None: ...
+
+
+class WorkerLimit:
+    """Starts workers in the order in which they were asked for. The longest idle one is let go to make room."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._started: set[OnDemandWorker] = set()
+        self._waiting_since: dict[OnDemandWorker, float] = {}
+        self._timer: asyncio.TimerHandle | None = None
+
+    def request(self, worker: OnDemandWorker) -> None:
+        """Start the worker as soon as there is room, unless its calls have gone by then."""
+        if worker not in self._started and worker not in self._waiting_since:
+            self._waiting_since[worker] = time.monotonic()
+            self._admit()
+
+    def release(self, worker: OnDemandWorker) -> None:
+        self._started.discard(worker)
+
+    def _admit(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        for worker, since in list(self._waiting_since.items()):
+            is_wanted = worker.idle_s == 0
+            if is_wanted and not self._try_to_start(worker, time.monotonic() - since):
+                self._timer = asyncio.get_running_loop().call_later(_POLL_S, self._admit)
+                return
+            del self._waiting_since[worker]
+
+    def _try_to_start(self, worker: OnDemandWorker, waited_s: float) -> bool:
+        idlest = None
+        if len(self._started) >= self._most:
+            idlest = max(self._started, key=lambda started: started.idle_s)
+            if idlest.idle_s <= (_LEAST_IDLE_S if waited_s < _PATIENCE_S else 0):
+                return False
+        self._started.add(worker)
+        worker.start()  # This comes first, since a device that has no worker left drops its spare.
+        if idlest:
+            idlest.let_go()
+        return True
