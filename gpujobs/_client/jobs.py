@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from gpujobs._client.tensors import as_array, as_file, dtype_name, is_raw, is_torch, npy_file
+from gpujobs._client.tensors import as_buffer, as_file, dtype_name, is_raw, is_torch, npy_file
 from gpujobs._client.transports.base import Request
 from gpujobs.core.dtypes import Array
 from gpujobs.core.ops import OPS
@@ -68,7 +68,7 @@ class Uploads:
             self.has_torch |= is_torch(tensor)
         if known := self._references.get(id(tensor)):
             return known[0]
-        array = as_array(tensor)
+        array = as_buffer(tensor)
         name = f"in{len(self.arrays)}"
         reference: dict[str, Any] = {"part": name}
         if is_raw(array):

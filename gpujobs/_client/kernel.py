@@ -13,7 +13,7 @@ from gpujobs._client.jobs import Fields, json_request
 from gpujobs._client.remote import RemoteArray
 from gpujobs._client.results import Result
 from gpujobs._client.runner import Runner, keep_as_scratch
-from gpujobs._client.tensors import as_array, dtype_name
+from gpujobs._client.tensors import as_buffer, dtype_name, record_bytes, write_back
 from gpujobs.core.errors import InvalidLaunch, KernelNotFound
 from gpujobs.core.programs import RUNTIME, records_named
 from gpujobs.core.records import KernelRecord, ProgramRecord
@@ -77,7 +77,7 @@ class Kernel:
         arrays = []
         for output, array in zip(result.record["outputs"], result.outputs, strict=True):
             if output["name"] in targets:
-                as_array(targets[output["name"]])[...] = array
+                write_back(targets[output["name"]], array)
             else:
                 returned.append(output)
                 arrays.append(array)
@@ -112,6 +112,8 @@ def _as_job_form(argument: Any, *, is_const: bool) -> Any:
     """Convert a Python argument to the form that a job has for it."""
     if type(argument) in (int, float):
         return argument
+    if isinstance(argument, np.void) and argument.dtype.names:
+        argument = bytes(record_bytes(np.asarray(argument)))
     if isinstance(argument, bytes):
         return {"bytes": base64.b64encode(argument).decode()}
     if isinstance(argument, (np.generic, complex)):
@@ -120,7 +122,7 @@ def _as_job_form(argument: Any, *, is_const: bool) -> Any:
         return {"in": argument} if is_const else {"scalar": argument}
     if not hasattr(argument, "__array__"):
         return dict(argument) if isinstance(argument, Mapping) else argument
-    is_written = not is_const and (isinstance(argument, RemoteArray) or as_array(argument).flags.writeable)
+    is_written = not is_const and (isinstance(argument, RemoteArray) or as_buffer(argument).flags.writeable)
     return {"inout" if is_written else "in": argument}
 
 
@@ -134,6 +136,6 @@ def _check_targets(targets: Sequence[Any]) -> None:
             do_overlap = first._memory is second._memory
         else:
             are_local = not (isinstance(first, RemoteArray) or isinstance(second, RemoteArray))
-            do_overlap = are_local and np.shares_memory(as_array(first), as_array(second))
+            do_overlap = are_local and np.shares_memory(as_buffer(first), as_buffer(second))
         if do_overlap:
             raise InvalidLaunch("two arrays that it may write share memory; make one parameter const", field="args")

@@ -1,10 +1,12 @@
 """Conversions of NumPy's arrays and PyTorch's tensors. PyTorch is only touched if the caller has imported it."""
 
 import functools
+import io
 import sys
 from typing import Any
 
 import numpy as np
+from numpy.lib import format as npy_format
 
 from gpujobs.core.dtypes import NUMPY, Array, Shape
 from gpujobs.core.errors import InvalidTensor
@@ -36,6 +38,31 @@ def as_array(value: Any) -> Array:
     return array
 
 
+def is_records(value: object) -> bool:
+    """Whether a value is a NumPy array of records, which only a kernel's buffer takes."""
+    return isinstance(value, np.ndarray) and value.dtype.names is not None and not np.ma.isMaskedArray(value)
+
+
+def as_buffer(value: Any) -> Array:
+    """Convert a value as `as_array` does, but let records through."""
+    return np.asarray(value) if is_records(value) else as_array(value)
+
+
+def record_bytes(records: Array) -> Chunk:
+    """Return the records in C order and little-endian, with their padding."""
+    if records.dtype.hasobject or not records.dtype.itemsize:
+        raise InvalidTensor(f"got {records.dtype}, but a record needs at least one byte, and no Python objects")
+    return np.ascontiguousarray(records, records.dtype.newbyteorder("<")).reshape(-1).view(np.uint8).data
+
+
+def write_back(target: Any, result: Array) -> None:
+    """Copy a kernel's result into its argument. Records come back as bytes."""
+    array = as_buffer(target)
+    if is_records(array):
+        result = result.reshape(-1).view(array.dtype.newbyteorder("<")).reshape(array.shape)
+    array[...] = result
+
+
 def as_torch(array: Array) -> Any:
     torch = sys.modules["torch"]
     if is_raw(array):
@@ -64,6 +91,8 @@ def raw_bytes(array: Array) -> Chunk:
 
 
 def npy_file(array: Array) -> list[Chunk]:
+    if array.dtype.names is not None:
+        return [_records_header(array), record_bytes(array)]
     return [_npy_header(array.dtype, array.shape), raw_bytes(array)]
 
 
@@ -79,3 +108,11 @@ def as_file(array: Array) -> list[Chunk]:
 @functools.lru_cache(maxsize=256)
 def _npy_header(dtype: np.dtype[Any], shape: Shape) -> bytes:
     return npy_header(TensorType(dtype_name(dtype), shape))
+
+
+def _records_header(records: Array) -> bytes:
+    """The service needs only a record's size. The fields are left out, since .npy cannot describe every layout."""
+    stream = io.BytesIO()
+    header = {"descr": [("bytes", "|u1", (records.itemsize,))], "fortran_order": False, "shape": records.shape}
+    npy_format.write_array_header_1_0(stream, header)
+    return stream.getvalue()

@@ -114,3 +114,33 @@ def test_a_view_of_a_remote_array_that_a_kernel_has_changed_raises(client, diale
     with pytest.raises(ValueError, match="has since been changed"):
         half.tolist()
     assert y[:2].tolist() == [2, 2]
+
+
+PARTICLES = """typedef struct { char id; float mass; } Particle;
+KERNEL grow(GLOBAL const Particle* from, GLOBAL Particle* to, Particle by) {
+    to[ID0].id += by.id;
+    to[ID0].mass += from[ID0].mass * by.mass;
+}"""
+
+
+@pytest.mark.parametrize("mass", ["<f4", ">f4"])
+@pytest.mark.parametrize("kind", [np.ndarray, np.recarray])
+def test_records_are_passed_as_structs_and_changed_in_place(client, dialect, mass, kind):
+    particle = np.dtype([("id", "i1"), ("mass", mass)], align=True)
+    source = np.array([[(0, 1), (0, 2)], [(0, 3), (0, 4)]], particle, order="F").view(kind)
+    target = np.ones(8, particle).view(kind)
+    by = np.array([(5, 10)], particle)[0]
+    build(client, dialect, PARTICLES)(*sizes(dialect, 4), (source, target[::2], by))
+    assert target[::2].tolist() == [(6, 11), (6, 21), (6, 31), (6, 41)]
+    assert target[1::2].tolist() == [(1, 1)] * 4
+
+
+def test_records_that_do_not_suit_are_refused(client, cpu):
+    grow = build(client, cpu, PARTICLES)
+    packed = np.zeros(1, [("id", "i1"), ("mass", "f4")])
+    with pytest.raises(gpujobs.InvalidLaunch, match="records of 5 bytes"):
+        grow(1, None, (packed, packed.copy(), bytes(8)))
+    with pytest.raises(gpujobs.InvalidTensor, match="Python objects"):
+        grow(1, None, (np.zeros(1, [("name", "O")]), packed, bytes(8)))
+    with pytest.raises(gpujobs.InvalidTensor, match="only a kernel"):
+        client.run("sum", packed)
