@@ -71,11 +71,19 @@ def _examine(client: Client, options: Options, findings: list[Finding]) -> ExitC
     checks = [_check(client, device) for device in listing["devices"]]
     findings += [*checks, *_gaps(listing["devices"])]
     findings += [Finding("warning", gap["backend"], gap["reason"], gap["hint"]) for gap in listing["unavailable"]]
-    if any(check.status == "ok" for check in checks):
+    working = [device for device, check in zip(listing["devices"], checks, strict=True) if check.status == "ok"]
+    if not working:
+        detail = f"none that matches {options.device} works" if options.device else "none works"
+    elif _offer_kernels(listing["devices"]) and not _offer_kernels(working):
+        detail = "none of those that offer kernels works"
+    else:
         return ExitCode.OK
-    detail = f"none that matches {options.device} works" if options.device else "none works"
     findings.append(Finding("failed", "devices", detail))
     return ExitCode.WRONG
+
+
+def _offer_kernels(devices: list[DeviceRecord]) -> bool:
+    return any(device["languages"] for device in devices)
 
 
 def _check(client: Client, device: DeviceRecord) -> Finding:
@@ -85,7 +93,8 @@ def _check(client: Client, device: DeviceRecord) -> Finding:
         client.check_health(device["id"])
     except Error as error:
         return Finding("failed", device["id"], f"{device['name']} ({device['state']}): {error}", history)
-    return Finding("ok", device["id"], f"{device['name']} ({device['state']}) gets a sum right", history)
+    proof = "gets a sum right, and runs kernels" if device["languages"] else "gets a sum right"
+    return Finding("ok", device["id"], f"{device['name']} ({device['state']}) {proof}", history)
 
 
 def _gaps(devices: list[DeviceRecord]) -> Iterator[Finding]:

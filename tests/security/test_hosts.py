@@ -8,8 +8,10 @@ import sys
 from pathlib import Path
 
 import landlock
+import psutil
 import pytest
 
+from gpujobs.cli import main
 from gpujobs_service.settings import Settings
 from tests.security.test_confinement import ENOSYS, EPERM, OPEN, call_job
 from tests.support.harness import Server, eventually, is_gone, refused
@@ -84,8 +86,7 @@ def test_with_keys_a_missing_protection_refuses_users_code_until_that_is_allowed
 
 
 def test_a_worker_that_cannot_confine_itself_after_all_runs_nothing(tmp_path):
-    only_in_users_workers = f"import sys\nif '\"user\"' in sys.orig_argv[-1]: exec({WITHOUT_LANDLOCK!r})"
-    with serve(tmp_path, only_in_users_workers, env=KEYS) as gpu:
+    with serve(tmp_path, in_confined_workers(WITHOUT_LANDLOCK), env=KEYS) as gpu:
         refused(gpu.post(CPU.good()), "device_unavailable", "lacks Landlock", "--allow-unconfined", status=503)
 
 
@@ -157,3 +158,40 @@ libc.pthread_attr_init(attributes)
 libc.pthread_attr_setaffinity_np(attributes, ctypes.c_size_t(128), b"\\xff" * 128)
 print(libc.pthread_create(ctypes.byref(thread), attributes, libc.getpid, None), libc.pthread_join(thread, None))"""
     assert subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True, timeout=60) == "0 0\n"
+
+
+def in_confined_workers(code):
+    return f"import os, sys\nif '\"user\"' in sys.orig_argv[-1]: exec({code!r})"
+
+
+def test_health_and_the_doctor_fail_where_every_kernel_aborts_its_worker(tmp_path, monkeypatch, capsys):
+    (switch := tmp_path / "broken").touch()
+    abort_at_a_build = f"""if os.path.exists({str(switch)!r}):
+    sys.addaudithook(lambda event, _: event == "os.chdir" and os.abort())"""
+    host = in_confined_workers(abort_at_a_build)
+    with serve(tmp_path, host, "--health-interval-s", 0.1, env=KEYS, devices="numpy,opencl:cpu") as gpu:
+        refused(gpu.post(CPU.good()), "build_failed")
+        for route in ("/health", "/devices/opencl:0/health"):
+            refused(gpu.http.get(route), "device_unavailable", "opencl:0 cannot run users' code", "Abort", status=503)
+        assert gpu.http.get("/devices/numpy:0/health").status_code == 200
+        monkeypatch.setenv("GPUJOBS_API_KEY", "secret")
+        assert main(["doctor", "--url", gpu.url]) == 1
+        assert "cannot run users' code" in capsys.readouterr().out
+        switch.unlink()
+        eventually(lambda: gpu.http.get("/health").status_code == 200)
+
+
+def test_health_tries_one_confined_worker_and_another_only_after_a_failed_start(tmp_path, background):
+    starts = tmp_path / "starts"
+    switch = tmp_path / "broken"
+    count_starts = f"""open({str(starts)!r}, "a").write(f"{{os.getpid()}} ")
+if os.path.exists({str(switch)!r}): os._exit(7)"""
+    with serve(tmp_path, in_confined_workers(count_starts), env=KEYS) as gpu:
+        answers = [background(gpu.http.get, "/health") for _ in range(3)]
+        assert [answer.result().status_code for answer in answers] == [200] * 3
+        assert gpu.http.get("/devices/opencl:0/health").status_code == 200
+        [pid] = starts.read_text().split()
+        assert not psutil.pid_exists(int(pid))
+        switch.touch()
+        refused(gpu.post(CPU.good()), "device_unavailable", status=503)
+        refused(gpu.http.get("/health"), "device_unavailable", "status 7", status=503)

@@ -130,6 +130,8 @@ class _Machine:
                 await store.put_file(file, await transport.unwrap(payloads[0]))
             case calls.Probe(device, unless_at_work):
                 await self.supervisor.probe(self._device(device), unless_at_work=unless_at_work)
+            case calls.ProbeConfined(device):
+                await self.supervisor.probe_confined(self._device(device))
             case calls.Stop():
                 await self.supervisor.close()
                 await asyncio.to_thread(shutil.rmtree, self._folder, ignore_errors=True)

@@ -58,6 +58,10 @@ class Probe(Message):
     unless_at_work: bool
 
 
+class ProbeConfined(Message):
+    device: str
+
+
 class Compile(Message):
     device: str
     build: Build
@@ -141,6 +145,7 @@ Request = (
     | Heartbeat
     | Stop
     | Probe
+    | ProbeConfined
     | Compile
     | LoadModel
     | RunJob

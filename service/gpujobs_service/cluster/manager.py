@@ -77,6 +77,9 @@ class Cluster(DeviceManager[RemoteDevice]):
     async def probe(self, device: RemoteDevice, *, unless_at_work: bool = False) -> None:
         await device.node.call(calls.Probe(device.id, unless_at_work), calls.Done)
 
+    async def probe_confined(self, device: RemoteDevice) -> None:
+        await device.node.call(calls.ProbeConfined(device.id), calls.Done)
+
     def nearness(self, device: RemoteDevice, arrays: Sequence[Storage]) -> tuple[int, int]:
         held = [replica for storage in arrays if (replica := self.residency.replica(storage, device.node))]
         on_device = sum(each.nbytes for each in held if device.type != "cpu" and device.id in each.device_ids)

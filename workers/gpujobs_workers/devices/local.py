@@ -6,12 +6,13 @@ import dataclasses
 import functools
 import socket
 
-from gpujobs.core.errors import Error
+from gpujobs.core.errors import DeviceUnavailable, Error
 from gpujobs.core.models import Interface
 from gpujobs.core.records import DeviceState, Fault, Role
 from gpujobs_workers.devices.device import Device, fault_of
 from gpujobs_workers.devices.physical import PhysicalDevice
 from gpujobs_workers.devices.spec import DeviceSpec
+from gpujobs_workers.devices.trial import ConfinedTrial
 from gpujobs_workers.devices.worker_limit import WorkerLimit
 from gpujobs_workers.ipc.messages import Build, Built, Load, Loaded, Measure, Measured
 from gpujobs_workers.memory.buffers import Window
@@ -42,6 +43,7 @@ class LocalDevice(Device):
         secondary_policy = policy if policy.is_shared else dataclasses.replace(policy, idle_s=_HEALTH_CHECK_IDLE_S)
         self.secondary = ProcessTransport("secondary", secondary_policy, spec, physical)
         self.builtin = Lane(device_id, policy.max_queued, self.primary, self.secondary, policy.is_shared)
+        self.trial = ConfinedTrial(spec, policy, physical)
         self._policy = policy
         self._limit = limit
         self._confined: dict[str, ProcessTransport] = {}
@@ -74,7 +76,7 @@ class LocalDevice(Device):
         return self._confined[owner].lane
 
     async def close(self) -> None:
-        await asyncio.gather(*(transport.close() for transport in self.transports))
+        await asyncio.gather(self.trial.close(), *(transport.close() for transport in self.transports))
         if spare := self._spare.drop():
             await spare.exited
 
@@ -108,3 +110,5 @@ class LocalDevice(Device):
         self.restarts += 1
         self.faulty_owner = owner
         self.last_fault = fault_of(error)
+        if owner is not None and isinstance(error, DeviceUnavailable):  # No confined worker would start.
+            self.trial.forget()

@@ -59,6 +59,10 @@ class DeviceManager(ABC, Generic[D]):
         """Do real work on it now, and raise `DeviceUnavailable` unless that comes out right."""
 
     @abstractmethod
+    async def probe_confined(self, device: D) -> None:
+        """Raise `DeviceUnavailable` unless a confined worker starts on it, and runs a kernel if it offers those."""
+
+    @abstractmethod
     def nearness(self, device: D, arrays: Sequence[Storage]) -> tuple[int, int]:
         """How many of their bytes are in its own memory, and how many need not cross a network."""
 

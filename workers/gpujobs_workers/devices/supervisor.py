@@ -4,7 +4,7 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
-from gpujobs.core.errors import Error
+from gpujobs.core.errors import DeviceUnavailable, Error
 from gpujobs.core.records import Unavailable, WorkerRecord
 from gpujobs.core.selector import BACKENDS, Selector
 from gpujobs_workers.arrays.residency import Residency
@@ -96,6 +96,10 @@ class Supervisor(DeviceManager[LocalDevice]):
     async def probe(self, device: LocalDevice, *, unless_at_work: bool = False) -> None:
         if not (unless_at_work and health.is_at_work(device)):
             await health.probe(device)
+
+    async def probe_confined(self, device: LocalDevice) -> None:
+        if failure := await device.trial.failure():
+            raise DeviceUnavailable(f"{device.id} cannot run users' code: {failure}")
 
     def nearness(self, device: LocalDevice, arrays: Sequence[Storage]) -> tuple[int, int]:
         if device.type == "cpu":  # Every CPU device reads the same memory.

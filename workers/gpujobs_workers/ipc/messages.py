@@ -53,6 +53,14 @@ class Measured(Message):
     free_bytes: int | None
 
 
+class TryKernel(Message):
+    """Build and run a small kernel, if the device runs any."""
+
+
+class KernelRan(Message):
+    pass
+
+
 class ReadTelemetry(Message):
     uuids: list[str]
 
@@ -254,6 +262,7 @@ Request = (
     Discover
     | Open
     | Measure
+    | TryKernel
     | ReadTelemetry
     | Build
     | Load
@@ -270,6 +279,7 @@ Result = (
     Discovered
     | Opened
     | Measured
+    | KernelRan
     | TelemetryReadings
     | Built
     | Loaded

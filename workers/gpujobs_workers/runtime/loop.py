@@ -20,6 +20,7 @@ from gpujobs_workers.runtime.confinement import Confinement
 from gpujobs_workers.runtime.discovery import discover_devices
 from gpujobs_workers.runtime.engine import Engine
 from gpujobs_workers.runtime.models import LoadedModels
+from gpujobs_workers.runtime.trial import try_kernel
 
 Handler = Callable[[Request, list[memoryview]], tuple[Any, ...]]
 """Returns the arguments of `Channel.add_reply`."""
@@ -121,6 +122,9 @@ def _compute(engine: Engine, request: Request, blocks: list[memoryview]) -> tupl
             return (engine.build(program, names),)
         case messages.Load(model):
             return (messages.Loaded(engine.models.load(model, blocks[0])),)
+        case messages.TryKernel():
+            try_kernel(engine)
+            return (messages.KernelRan(),)
         case messages.Measure():
             return (messages.Measured(engine.free_bytes()),)
     raise TypeError(f"a device's worker does not take {type(request).__name__}")
