@@ -135,7 +135,7 @@ def test_waiting_jobs_are_bounded_and_can_be_cancelled(tmp_path, background):
 
 def test_a_model_that_declares_that_it_mixes_rows_cannot_be_batched(gpu):
     for graph in (
-        "(float[n, 2] x) => (float[n, n] y) { t = Transpose(x) y = MatMul(x, t) }",
+        "(float[n, n] x) => (float[n, n] y) { y = Neg(x) }",
         "(float[n, k] x) => (float[k, n] y) { y = Transpose(x) }",
     ):
         refused(upload(gpu, graph, max_batch=4), "invalid_job", "no other can have its name")
@@ -154,3 +154,24 @@ def test_neither_a_cancelled_neighbour_nor_a_stop_strands_a_job(tmp_path, backgr
         eventually(lambda: gpu.device("numpy")["queued"])
         gpu.process.terminate()
         assert values(waiting.result()) == [2]
+
+
+@pytest.mark.parametrize(
+    ("body", "phrase"),
+    [
+        ("q, scale, zero = DynamicQuantizeLinear(x) y = DequantizeLinear(q, scale, zero)", "DynamicQuantizeLinear"),
+        ("y = Softmax<axis = 0>(x)", "a row of 'y' changed"),
+        ("t = Transpose(x) products = MatMul(x, t) y = MatMul(products, x)", "a row of 'y' changed"),
+        ("most = ReduceMax(x) y = Div(x, most)", "a row of 'y' changed"),
+        ("axis = Constant<value_int = 0>() y = CumSum<reverse = 1>(x, axis)", "a row of 'y' changed"),
+    ],
+)
+def test_a_model_whose_rows_affect_each_other_cannot_be_batched(gpu, body, phrase):
+    graph = f"(float[n, m] x) => (float[n, m] y) {{ {body} }}"
+    assert refused(upload(gpu, graph, max_batch=4), "invalid_job", phrase)["field"] == "max_batch"
+    assert upload(gpu, graph).status_code == 201
+
+
+@pytest.mark.parametrize("body", ["y = Softmax<axis = 1>(x)", "y = Log(x)", "y = RandomNormalLike(x)"])
+def test_a_model_that_keeps_its_rows_apart_can_be_batched(gpu, body):
+    assert upload(gpu, f"(float[n, m] x) => (float[n, m] y) {{ {body} }}", max_batch=4).status_code == 201

@@ -111,10 +111,10 @@ class _Machine:
             case calls.Compile(device, build):
                 with Cancellable(job):
                     return await self._device(device).build(build, context), b""
-            case calls.LoadModel(device, file):
+            case calls.LoadModel(device, file, is_batched):
                 with Cancellable(job):
                     model = store.open_file(file, resources)
-                    return Loaded(await self._device(device).load_model(model, context)), b""
+                    return Loaded(await self._device(device).load_model(model, context, is_batched=is_batched)), b""
             case calls.Read(array, start, end):
                 host = resources.pin(await store.on_host(store.arrays[array]))
                 return Done(), await transport.wrap(host.block(start, end))

@@ -70,6 +70,7 @@ class Compile(Message):
 class LoadModel(Message):
     device: str
     file: int
+    is_batched: bool
 
 
 class RunJob(Message):

@@ -40,7 +40,7 @@ class RemoteDevice(Device):
     async def build(self, request: Build, context: CallContext) -> Built:
         return (await self.user_lane(context.owner).call(Call(calls.Compile(self.id, request), context), Built))[0]
 
-    async def load_model(self, model: Window, context: CallContext) -> Interface:
+    async def load_model(self, model: Window, context: CallContext, *, is_batched: bool) -> Interface:
         await self._residency.with_room(self.node, lambda: wait_for(self.node.share(model), context))
-        call = Call(calls.LoadModel(self.id, model.handle.id), context)
+        call = Call(calls.LoadModel(self.id, model.handle.id, is_batched), context)
         return (await self.user_lane(context.owner).call(call, Loaded))[0].interface

@@ -76,7 +76,7 @@ class Device(ABC):
         """Compile a program, in the confined worker of the context's owner."""
 
     @abstractmethod
-    async def load_model(self, model: Window, context: CallContext) -> Interface:
+    async def load_model(self, model: Window, context: CallContext, *, is_batched: bool) -> Interface:
         """Check a model by loading it. It is then ready for its first job."""
 
     @property

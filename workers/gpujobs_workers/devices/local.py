@@ -70,7 +70,9 @@ class LocalDevice(Device):
     def user_lane(self, owner: str) -> Lane:
         if owner not in self._confined:
             on_fault = functools.partial(self._record_fault, owner=owner)
-            transport = ProcessTransport("user", self._policy, self.spec, self.physical, on_fault, self._spare, self._limit)
+            transport = ProcessTransport(
+                "user", self._policy, self.spec, self.physical, on_fault, self._spare, self._limit
+            )
             self._confined[owner] = transport
             return Lane(self.id, self._policy.max_queued, transport)
         return self._confined[owner].lane
@@ -83,8 +85,9 @@ class LocalDevice(Device):
     async def build(self, request: Build, context: CallContext) -> Built:
         return (await self.user_lane(context.owner).call(Call(request, context), Built))[0]
 
-    async def load_model(self, model: Window, context: CallContext) -> Interface:
-        loaded, _ = await self.user_lane(context.owner).call(Call(Load(model.handle.id), context, [model]), Loaded)
+    async def load_model(self, model: Window, context: CallContext, *, is_batched: bool) -> Interface:
+        call = Call(Load(model.handle.id, is_batched), context, [model])
+        loaded, _ = await self.user_lane(context.owner).call(call, Loaded)
         return loaded.interface
 
     def kill_worker(self, owner: str | None, cause: Error) -> None:

@@ -84,6 +84,8 @@ class Load(Message):
     """Block: a model, whose handle this is."""
 
     model: int
+    is_batched: bool
+    """Whether jobs are to be joined, so that the model has to keep its rows apart."""
 
 
 class Loaded(Message):

@@ -120,8 +120,8 @@ def _compute(engine: Engine, request: Request, blocks: list[memoryview]) -> tupl
             return engine.run(request, blocks[1:], blocks[0] if len(blocks[0]) else None)
         case messages.Build(program, names):
             return (engine.build(program, names),)
-        case messages.Load(model):
-            return (messages.Loaded(engine.models.load(model, blocks[0])),)
+        case messages.Load(model, is_batched):
+            return (messages.Loaded(engine.models.load(model, blocks[0], is_batched=is_batched)),)
         case messages.TryKernel():
             try_kernel(engine)
             return (messages.KernelRan(),)

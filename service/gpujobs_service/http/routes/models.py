@@ -66,9 +66,13 @@ async def put_model(
     placement = Placement(await service.discovered(), service.selector(device), Needs(ops={"onnx"}))
     placement.best()  # Refuses before the upload if no device could load it.
 
+    is_batched = (max_batch or 1) > 1
+
     async def load(model: Window) -> Interface:
         with Exchange.of(request.scope).cancelled_by_hang_up():
-            return await placement.first_to_take(lambda device: device.load_model(model, context))
+            return await placement.first_to_take(
+                lambda device: device.load_model(model, context, is_batched=is_batched)
+            )
 
     body = await receive_body(request.scope, request.receive, service.settings, resources, _check_size)
     if not len(body):

@@ -28,11 +28,16 @@ class LoadedModels:
         """By job, what its models gave before one's shapes sent it back to be planned anew. So none runs twice."""
         self._recalled: dict[str, list[ModelOutput]] = {}
 
-    def load(self, handle: int, model: memoryview) -> Interface:
+    def load(self, handle: int, model: memoryview, *, is_batched: bool) -> Interface:
         from gpujobs_workers.runtime.models.interface import check_file, read_interface
+        from gpujobs_workers.runtime.models.rows import check_rows_are_independent
 
         declared = check_file(model)
-        return read_interface(declared, self._session(handle, model).runtime)
+        runtime = self._session(handle, model).runtime
+        interface = read_interface(declared, runtime)
+        if is_batched:
+            check_rows_are_independent(model, interface, runtime)
+        return interface
 
     def forget(self, handles: Sequence[int]) -> None:
         for handle in handles:

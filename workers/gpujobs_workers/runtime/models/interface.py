@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 from google.protobuf.message import DecodeError, Message
@@ -11,6 +11,8 @@ from onnx import ModelProto, TensorProto
 from gpujobs.core.dtypes import KIND, NUMPY
 from gpujobs.core.errors import BuildFailed, Unsupported, brief
 from gpujobs.core.models import Interface
+
+M = TypeVar("M", bound=Message)
 
 _TENSOR = re.compile(r"(optional\()?tensor\((\w+)\)\)?")
 _DTYPES = {"float": "float32", "double": "float64"} | {name: name for name in NUMPY if KIND[name] != "c"}
@@ -28,7 +30,7 @@ def check_file(file: memoryview) -> dict[str, bool]:
             " (with curl, use -T FILE, since -d drops bytes)",
             phase="build",
         )
-    for tensor in _tensors(model):
+    for tensor in find_all(model, TensorProto):
         # ONNX Runtime would look for it among the server's files, or even at an address in memory.
         if tensor.data_location == TensorProto.EXTERNAL or tensor.external_data:
             raise Unsupported(
@@ -65,12 +67,13 @@ def _port(found: Any, side: str, has_shape: Mapping[str, bool]) -> dict[str, Any
     return {"name": found.name, "dtype": _DTYPES[kind[2]], "shape": shape, "is_optional": bool(kind[1])}
 
 
-def _tensors(message: Message) -> Iterator[TensorProto]:
-    """Wherever they are: in initializers, attributes, sparse tensors, branches or functions."""
-    if isinstance(message, TensorProto):
+def find_all(message: Message, kind: type[M]) -> Iterator[M]:
+    """Yield the messages of one kind wherever they are: in initializers, attributes, branches or functions."""
+    if isinstance(message, kind):
         yield message
+    if isinstance(message, TensorProto):  # Listing its fields would copy its data.
         return
     for field, value in message.ListFields():
         if field.message_type:
             for each in [value] if isinstance(value, Message) else value:
-                yield from _tensors(each)
+                yield from find_all(each, kind)
