@@ -34,7 +34,7 @@ def read_array(path: Path) -> Array:
                 array: Array = np.lib.format.read_array(source, allow_pickle=False)
         except Exception as error:  # NumPy evaluates the header as a Python literal, which can fail in many ways.
             raise BadFile(f"cannot read {path}: {error}") from None
-    if array.dtype.name not in NUMPY:
+    if array.dtype.name not in NUMPY and not array.dtype.names:
         raise BadFile(f"cannot read {path}: it holds {array.dtype}, but the dtypes are {', '.join(NUMPY)}")
     return array
 

@@ -60,7 +60,8 @@ def load(client: Client, word: str, *, is_reused: bool) -> Any:
     tensor = read_tensor(word)
     if isinstance(tensor, dict):
         raise Usage(f"got {word[:100]}, but a tensor here is a .npy file, a number, a list or @ID")
-    return client.array(tensor) if is_reused and isinstance(tensor, np.ndarray) else tensor
+    can_be_stored = isinstance(tensor, np.ndarray) and not tensor.dtype.names
+    return client.array(tensor) if is_reused and can_be_stored else tensor
 
 
 def split_name(word: str) -> tuple[str | None, str]:

@@ -45,6 +45,15 @@ def test_what_is_not_const_is_a_result(kernel):
     assert kernel(AXPY, "float32:2 [1,2,3,4,5,6] out:6 --size 6 --block 6").out == "[ 2.,  4.,  6.,  8., 10., 12.]\n"
 
 
+@pytest.mark.parametrize("blocks", ["--block 2", "--block 1 --block 2 --repeat 1"], ids=["one launch", "a sweep"])
+def test_a_file_of_records_is_passed_to_a_pointer_to_a_struct(kernel, blocks):
+    source = """typedef struct { char id; float mass; } Particle;
+    KERNEL weigh(GLOBAL const Particle* p, GLOBAL float* y) { y[0] = p[1].id * p[1].mass; }"""
+    particles = np.array([(1, 2), (3, 4)], np.dtype([("id", "i1"), ("mass", "f4")], align=True))
+    kernel(source, f"p.npy out:1 --size 2 {blocks} -o y.npy", p=particles)
+    assert_same(np.load("y.npy"), np.float32([12]))
+
+
 def test_a_check_says_where_the_first_mismatch_is(kernel):
     x = sample((2, 3), "f4")
     off = 2 * x + np.float32([[0, 0, 0], [0, 0.5, 0.25]])
