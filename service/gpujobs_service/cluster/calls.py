@@ -58,6 +58,10 @@ class Probe(Message):
     unless_at_work: bool
 
 
+class ProbeConfined(Message):
+    device: str
+
+
 class Compile(Message):
     device: str
     build: Build
@@ -66,6 +70,7 @@ class Compile(Message):
 class LoadModel(Message):
     device: str
     file: int
+    is_batched: bool
 
 
 class RunJob(Message):
@@ -148,6 +153,7 @@ Request = (
     | Heartbeat
     | Stop
     | Probe
+    | ProbeConfined
     | Compile
     | LoadModel
     | RunJob

@@ -6,12 +6,14 @@ import dataclasses
 import functools
 import socket
 
-from gpujobs.core.errors import Error
+from gpujobs.core.errors import DeviceUnavailable, Error
 from gpujobs.core.models import Interface
 from gpujobs.core.records import DeviceState, Fault, Role
 from gpujobs_workers.devices.device import Device, fault_of
 from gpujobs_workers.devices.physical import PhysicalDevice
 from gpujobs_workers.devices.spec import DeviceSpec
+from gpujobs_workers.devices.trial import ConfinedTrial
+from gpujobs_workers.devices.worker_limit import WorkerLimit
 from gpujobs_workers.ipc.messages import Build, Built, Load, Loaded, Measure, Measured
 from gpujobs_workers.memory.buffers import Window
 from gpujobs_workers.process.start import Spare
@@ -28,7 +30,9 @@ _HEALTH_CHECK_IDLE_S = 30
 
 
 class LocalDevice(Device):
-    def __init__(self, device_id: str, spec: DeviceSpec, policy: Policy, physical: PhysicalDevice) -> None:
+    def __init__(
+        self, device_id: str, spec: DeviceSpec, policy: Policy, physical: PhysicalDevice, limit: WorkerLimit
+    ) -> None:
         super().__init__(device_id, spec, socket.gethostname(), policy.max_queued)
         self.physical = physical
         self.restarts = 0
@@ -39,7 +43,9 @@ class LocalDevice(Device):
         secondary_policy = policy if policy.is_shared else dataclasses.replace(policy, idle_s=_HEALTH_CHECK_IDLE_S)
         self.secondary = ProcessTransport("secondary", secondary_policy, spec, physical)
         self.builtin = Lane(device_id, policy.max_queued, self.primary, self.secondary, policy.is_shared)
+        self.trial = ConfinedTrial(spec, policy, physical)
         self._policy = policy
+        self._limit = limit
         self._confined: dict[str, ProcessTransport] = {}
         self._spare = Spare(spec, policy, physical)
         self._measuring: asyncio.Task[None] | None = None
@@ -64,21 +70,24 @@ class LocalDevice(Device):
     def user_lane(self, owner: str) -> Lane:
         if owner not in self._confined:
             on_fault = functools.partial(self._record_fault, owner=owner)
-            transport = ProcessTransport("user", self._policy, self.spec, self.physical, on_fault, self._spare)
+            transport = ProcessTransport(
+                "user", self._policy, self.spec, self.physical, on_fault, self._spare, self._limit
+            )
             self._confined[owner] = transport
             return Lane(self.id, self._policy.max_queued, transport)
         return self._confined[owner].lane
 
     async def close(self) -> None:
-        await asyncio.gather(*(transport.close() for transport in self.transports))
+        await asyncio.gather(self.trial.close(), *(transport.close() for transport in self.transports))
         if spare := self._spare.drop():
             await spare.exited
 
     async def build(self, request: Build, context: CallContext) -> Built:
         return (await self.user_lane(context.owner).call(Call(request, context), Built))[0]
 
-    async def load_model(self, model: Window, context: CallContext) -> Interface:
-        loaded, _ = await self.user_lane(context.owner).call(Call(Load(model.handle.id), context, [model]), Loaded)
+    async def load_model(self, model: Window, context: CallContext, *, is_batched: bool) -> Interface:
+        call = Call(Load(model.handle.id, is_batched), context, [model])
+        loaded, _ = await self.user_lane(context.owner).call(call, Loaded)
         return loaded.interface
 
     def kill_worker(self, owner: str | None, cause: Error) -> None:
@@ -104,3 +113,5 @@ class LocalDevice(Device):
         self.restarts += 1
         self.faulty_owner = owner
         self.last_fault = fault_of(error)
+        if owner is not None and isinstance(error, DeviceUnavailable):  # No confined worker would start.
+            self.trial.forget()

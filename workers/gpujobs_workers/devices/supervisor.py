@@ -4,7 +4,7 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
-from gpujobs.core.errors import Error
+from gpujobs.core.errors import DeviceUnavailable, Error
 from gpujobs.core.records import Unavailable, WorkerRecord
 from gpujobs.core.selector import BACKENDS, Selector
 from gpujobs_workers.arrays.residency import Residency
@@ -16,6 +16,7 @@ from gpujobs_workers.devices.manager import THIS_NODE, DeviceManager, Numbering,
 from gpujobs_workers.devices.physical import PhysicalDevice
 from gpujobs_workers.devices.spec import DeviceSpec
 from gpujobs_workers.devices.telemetry import Telemetry
+from gpujobs_workers.devices.worker_limit import WorkerLimit
 from gpujobs_workers.ipc.messages import Discover, Discovered
 from gpujobs_workers.memory.buffers import ResourceScope
 from gpujobs_workers.process.start import call_once
@@ -52,7 +53,11 @@ class Supervisor(DeviceManager[LocalDevice]):
 
     def open(self, specs: Mapping[str, DeviceSpec]) -> None:
         cards: defaultdict[str, PhysicalDevice] = defaultdict(PhysicalDevice)
-        self.devices = [LocalDevice(name, spec, self._policy, cards[_hardware(spec)]) for name, spec in specs.items()]
+        limits: defaultdict[str, WorkerLimit] = defaultdict(lambda: WorkerLimit(self._policy.max_confined))
+        self.devices = [
+            LocalDevice(name, spec, self._policy, cards[_hardware(spec)], limits[_hardware(spec)])
+            for name, spec in specs.items()
+        ]
         for device in self.devices:
             device.primary.start(self._scouts.pop(device.backend, None))
             self._timers.append(asyncio.create_task(health.watch(device, self._policy.health_interval_s)))
@@ -91,6 +96,10 @@ class Supervisor(DeviceManager[LocalDevice]):
     async def probe(self, device: LocalDevice, *, unless_at_work: bool = False) -> None:
         if not (unless_at_work and health.is_at_work(device)):
             await health.probe(device)
+
+    async def probe_confined(self, device: LocalDevice) -> None:
+        if failure := await device.trial.failure():
+            raise DeviceUnavailable(f"{device.id} cannot run users' code: {failure}")
 
     def nearness(self, device: LocalDevice, arrays: Sequence[Storage]) -> tuple[int, int]:
         if device.type == "cpu":  # Every CPU device reads the same memory.

@@ -53,6 +53,14 @@ class Measured(Message):
     free_bytes: int | None
 
 
+class TryKernel(Message):
+    """Build and run a small kernel, if the device runs any."""
+
+
+class KernelRan(Message):
+    pass
+
+
 class ReadTelemetry(Message):
     uuids: list[str]
 
@@ -76,6 +84,8 @@ class Load(Message):
     """Load a model. The call's block is the model's file, and `model` is its handle."""
 
     model: int
+    is_batched: bool
+    """Whether jobs are to be joined, so that the model has to keep its rows apart."""
 
 
 class Loaded(Message):
@@ -257,6 +267,7 @@ Request = (
     Discover
     | Open
     | Measure
+    | TryKernel
     | ReadTelemetry
     | Build
     | Load
@@ -273,6 +284,7 @@ Result = (
     Discovered
     | Opened
     | Measured
+    | KernelRan
     | TelemetryReadings
     | Built
     | Loaded
