@@ -61,7 +61,7 @@ class StepOutput(NamedTuple):
 Source = StoredArray | Array | StepOutput
 
 
-class Stage(NamedTuple):
+class PartialJob(NamedTuple):
     """One job on the way to some values. It lacks only the ids for what it keeps."""
 
     job: dict[str, Any]
@@ -109,7 +109,7 @@ def apply(op: str, inputs: Sequence[Operand], params: Fields) -> list[LazyValue]
     return [LazyValue(tensor, StepOutput(step, position)) for position, tensor in enumerate(signature.results)]
 
 
-def next_stage(wanted: Sequence[LazyValue], *, are_kept: bool) -> Stage | None:
+def next_stage(wanted: Sequence[LazyValue], *, are_kept: bool) -> PartialJob | None:
     """Plan a job that computes these values, or as much of the way to them as fits. None if they have been computed.
 
     The job also keeps whatever the caller holds on the way, so that a loop does not start again from its first pass.
@@ -154,7 +154,7 @@ def next_stage(wanted: Sequence[LazyValue], *, are_kept: bool) -> Stage | None:
         if value in needed or "seed" in step.params or (value.token() and (is_repeating or value not in outputs)):
             kept[name] = value
     job = {"tensors": tensors, "steps": list(steps.values()), "outputs": [names[value] for value in outputs]}
-    return Stage(job, outputs, kept, sources)
+    return PartialJob(job, outputs, kept, sources)
 
 
 def as_tensor(tensor: TensorType, source: Source) -> object:

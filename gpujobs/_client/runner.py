@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from gpujobs._client.graph import LazyValue, Source, Stage, StepOutput, as_tensor, next_stage
+from gpujobs._client.graph import LazyValue, PartialJob, Source, StepOutput, as_tensor, next_stage
 from gpujobs._client.jobs import Fields, Uploads, job_request, map_tensors
 from gpujobs._client.results import Result, read_npy_files, read_result
 from gpujobs._client.scratch import SCRATCH_PREFIX, Scratch, StoredArray
@@ -163,7 +163,7 @@ class Runner:
                 return fetched
         return {}
 
-    async def _run_stage(self, stage: Stage) -> dict[LazyValue, Array]:
+    async def _run_stage(self, stage: PartialJob) -> dict[LazyValue, Array]:
         places = {name: self.scratch.new() for name in stage.kept}
         job = await self.prepare(stage.job | keep_as_scratch(places))
         arrays: Sequence[Array]

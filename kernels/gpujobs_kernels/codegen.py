@@ -43,7 +43,7 @@ def wrapping_type(dtype: str) -> str:
     return "ulong" if ITEMSIZE[dtype] == 8 else "uint"
 
 
-class Evaluator:
+class Runner:
     """An evaluator treats a tensor as `rows` by `columns`, and writes the code that computes neighbours in a row.
 
     A thread computes up to `width` neighbours, which are its lanes. By default they fill one memory access. An axis in

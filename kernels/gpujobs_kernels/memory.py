@@ -4,7 +4,7 @@ import math
 
 from gpujobs.core.dtypes import ITEMSIZE, Shape
 from gpujobs.core.graph import TensorType, c_strides
-from gpujobs_kernels.codegen import Evaluator, read_source
+from gpujobs_kernels.codegen import Runner, read_source
 from gpujobs_kernels.ir import Tensor, View, collapse
 from gpujobs_kernels.schedule import Builder, ceil_div
 
@@ -37,7 +37,7 @@ def copy(builder: Builder, tensor: Tensor) -> Tensor:
 def store(builder: Builder, tensor: Tensor, slot: int, start: int = 0, axis: int = 0, gap: int = 0) -> None:
     """Compute a tensor into a buffer at element `start`, leaving `gap` elements after each `shape[axis:]` block."""
     if tensor.size:
-        each = Evaluator(tensor, [axis] if gap else [])
+        each = Runner(tensor, [axis] if gap else [])
         block = math.prod(tensor.shape[axis:]) // each.columns if gap else 1
         steps = (start,) if each.rows == 1 else (start, gap, each.columns)
         aligned = each.aligned and all(step % each.width == 0 for step in steps)
@@ -49,7 +49,7 @@ def store(builder: Builder, tensor: Tensor, slot: int, start: int = 0, axis: int
 def _transpose(builder: Builder, tensor: Tensor, slot: int, *, read_along: int, written_along: int) -> None:
     rank, rows, columns = len(tensor.shape), tensor.shape[written_along], tensor.shape[read_along]
     others = [axis for axis in range(rank) if axis not in (read_along, written_along)]
-    each = Evaluator(tensor.permute([*others, written_along, read_along]), [rank - 1])
+    each = Runner(tensor.permute([*others, written_along, read_along]), [rank - 1])
     tall, wide, threads = 32, 32, builder.target.threads
     if builder.target.runtime == "cuda" and ITEMSIZE[tensor.dtype] <= 4:
         tall, wide, threads = 64, 64 if ITEMSIZE[tensor.dtype] == 4 else 128, 512

@@ -14,7 +14,7 @@ from gpujobs._client.transports.base import (
     Response,
     body_pieces,
 )
-from gpujobs._client.transports.buffers import BufferPool
+from gpujobs._client.transports.buffers import BodyAllocator
 from gpujobs._client.transports.progress import progress_bar
 from gpujobs.core.wire.answer import Chunk
 
@@ -23,7 +23,7 @@ class HttpxAdapter:
     def __init__(self, transport: httpx.BaseTransport, endpoint: Endpoint, progress: bool | None) -> None:
         self._http = httpx.Client(base_url=endpoint.url, headers=endpoint.headers, transport=transport)
         self._progress = progress
-        self._buffers = BufferPool()
+        self._buffers = BodyAllocator()
 
     def send(self, request: Request) -> Response:
         outgoing = _build_request(self._http, request, self._progress)
@@ -41,7 +41,7 @@ class AsyncHttpxAdapter:
     def __init__(self, transport: httpx.AsyncBaseTransport, endpoint: Endpoint, progress: bool | None) -> None:
         self._http = httpx.AsyncClient(base_url=endpoint.url, headers=endpoint.headers, transport=transport)
         self._progress = progress
-        self._buffers = BufferPool()
+        self._buffers = BodyAllocator()
 
     async def send(self, request: Request) -> Response:
         outgoing = _build_request(self._http, request, self._progress)
@@ -75,7 +75,7 @@ class _Upload(httpx.SyncByteStream, httpx.AsyncByteStream):
 class _Download:
     """Collects a response's body in one writable buffer."""
 
-    def __init__(self, response: httpx.Response, buffers: BufferPool, progress: bool | None) -> None:
+    def __init__(self, response: httpx.Response, buffers: BodyAllocator, progress: bool | None) -> None:
         self._source = response
         self._filled = 0
         # A proxy may have compressed the body or sent it in chunks. Then the buffer has to grow as it arrives.

@@ -13,7 +13,7 @@ from gpujobs._client.transports.base import (
     Response,
     body_pieces,
 )
-from gpujobs._client.transports.buffers import BufferPool
+from gpujobs._client.transports.buffers import BodyAllocator
 from gpujobs._client.transports.keepalive import KeepAlive
 from gpujobs._client.transports.reader import ResponseReader
 
@@ -24,7 +24,7 @@ class AsyncioTransport:
     def __init__(self, endpoint: Endpoint, progress: bool | None) -> None:
         self._endpoint = endpoint
         self._progress = progress
-        self._buffers = BufferPool()
+        self._buffers = BodyAllocator()
         self._idle: dict[asyncio.AbstractEventLoop, list[_Connection]] = {}
 
     async def send(self, request: Request) -> Response:

@@ -14,7 +14,7 @@ from gpujobs._client.transports.base import (
     Response,
     body_pieces,
 )
-from gpujobs._client.transports.buffers import BufferPool
+from gpujobs._client.transports.buffers import BodyAllocator
 from gpujobs._client.transports.keepalive import KeepAlive
 from gpujobs._client.transports.reader import ResponseReader
 
@@ -25,7 +25,7 @@ class SocketTransport:
     def __init__(self, endpoint: Endpoint, progress: bool | None) -> None:
         self._endpoint = endpoint
         self._progress = progress
-        self._buffers = BufferPool()
+        self._buffers = BodyAllocator()
         self._idle: deque[_Connection] = deque()
         weakref.finalize(self, _close_all, self._idle)
 

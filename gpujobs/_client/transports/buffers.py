@@ -11,7 +11,7 @@ _SMALLEST_SPARE_BYTES = 1 << 20
 _LARGEST_SPARE_BYTES = 256 << 20
 
 
-class BufferPool:
+class BodyAllocator:
     """Allocates response bodies, and reuses one large buffer once all the arrays in it have been dropped.
 
     Touching new memory takes about as long as receiving into it.

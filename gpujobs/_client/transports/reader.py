@@ -4,7 +4,7 @@ import httptools
 import httpx
 
 from gpujobs._client.transports.base import PIECE_BYTES, SMALL_BODY_BYTES, Response
-from gpujobs._client.transports.buffers import BufferPool
+from gpujobs._client.transports.buffers import BodyAllocator
 from gpujobs._client.transports.progress import HIDDEN_BAR, progress_bar
 
 _LONGEST_HEAD_BYTES = 1 << 20
@@ -16,7 +16,7 @@ class ResponseReader:
     A body of known length that does not arrive with its head bypasses the parser, so that it is not copied.
     """
 
-    def __init__(self, buffers: BufferPool, progress: bool | None) -> None:
+    def __init__(self, buffers: BodyAllocator, progress: bool | None) -> None:
         self.is_reusable = False
         """Whether the connection can carry another request after the last response."""
         self._buffers = buffers

@@ -2,7 +2,7 @@
 
 from gpujobs.core.dtypes import ITEMSIZE, widened
 from gpujobs_kernels.arithmetic import FROM_BITS, apply, binary, bits, constant, convert, widen
-from gpujobs_kernels.codegen import Evaluator, read_source
+from gpujobs_kernels.codegen import Runner, read_source
 from gpujobs_kernels.ir import Tensor
 from gpujobs_kernels.memory import allocate, as_buffer
 from gpujobs_kernels.ops.reduce import may_leave_range, mean_square, reduce, scaled_deviations
@@ -44,7 +44,7 @@ def _one_pass(
     target, wide = builder.target, widened(x.dtype)
     # Only CUDA can be told to fit a kernel's registers to a group of 1,024.
     most_threads = 1024 if target.runtime == "cuda" else target.threads
-    each = Evaluator(x, [len(x.shape) - 1])
+    each = Runner(x, [len(x.shape) - 1])
     packs = 2 if target.is_cpu else min(128 // ITEMSIZE[wide] // each.width, 8)
     team = power_of_two(ceil_div(each.columns, packs * each.width))
     if team > most_threads:

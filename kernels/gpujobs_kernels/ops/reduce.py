@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from gpujobs.core.dtypes import ITEMSIZE, KIND, Shape, component, integer_range
 from gpujobs.core.elementwise import ELEMENTWISE
 from gpujobs_kernels.arithmetic import apply, binary, constant, convert, positions, widen
-from gpujobs_kernels.codegen import Evaluator, define, read_source
+from gpujobs_kernels.codegen import Runner, define, read_source
 from gpujobs_kernels.ir import Apply, Tensor
 from gpujobs_kernels.memory import allocate, axes_by_stride, in_memory
 from gpujobs_kernels.schedule import Builder, ceil_div, power_of_two
@@ -40,7 +40,7 @@ def _reduce(
     """Reduce to the kept axes, in their order. If the results are too few to fill the device, use two rounds."""
     target, threads = builder.target, builder.target.threads
     first, last = (kept, reduced) if by_rows else (reduced, kept)
-    each = Evaluator(x.permute(first + last), [len(first)], width=32 // max(ITEMSIZE[x.dtype], 2))
+    each = Runner(x.permute(first + last), [len(first)], width=32 // max(ITEMSIZE[x.dtype], 2))
     kept_shape = tuple(x.shape[axis] for axis in kept)
     outputs = math.prod(kept_shape)
     rows = math.prod(x.shape[axis] for axis in last) // each.columns

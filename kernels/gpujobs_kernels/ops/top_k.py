@@ -3,7 +3,7 @@
 from gpujobs.core.dtypes import KIND, widened
 from gpujobs.core.graph import c_strides
 from gpujobs_kernels.arithmetic import apply, constant, zeros
-from gpujobs_kernels.codegen import Evaluator, assemble, read_source
+from gpujobs_kernels.codegen import Runner, assemble, read_source
 from gpujobs_kernels.ir import Tensor, View
 from gpujobs_kernels.memory import locate
 from gpujobs_kernels.ops.layout import fetch
@@ -39,7 +39,7 @@ def _tournament(builder: Builder, ranks: Tensor, k: int) -> tuple[int, int]:
         columns = ranks.shape[-1]
         span = min(power_of_two(columns), _POOL)
         run, runs = min(power_of_two(k), span), ceil_div(columns, span)
-        each = Evaluator(ranks, [len(ranks.shape) - 1], width=1)
+        each = Runner(ranks, [len(ranks.shape) - 1], width=1)
         source = each.source(target, read_source("candidates.cl"), read_source("select.cl"), POOL=_POOL)
         earlier, slot = slot, builder.new_slot(rows * runs * run * _CANDIDATE_BYTES)
         numbers = (*each.numbers, rows, columns, span, run, not is_first)

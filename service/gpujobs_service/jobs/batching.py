@@ -7,7 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import msgspec
 import numpy as np
@@ -20,16 +20,13 @@ from gpujobs.core.options import JobOptions
 from gpujobs.core.records import BatchReport
 from gpujobs.core.wire.answer import Media
 from gpujobs_service.jobs.job import Cancellable, Job, as_error
-from gpujobs_service.jobs.plan_cache import Prepared
+from gpujobs_service.jobs.plan_cache import PreparedPlan
 from gpujobs_service.jobs.planner import compose
 from gpujobs_service.registry.models import StoredModel
 from gpujobs_service.service import Service
 from gpujobs_workers.devices.device import Device
 from gpujobs_workers.ipc.framing import INLINE_BYTES
 from gpujobs_workers.memory.buffers import Block, ResourceScope, view_of
-
-if TYPE_CHECKING:
-    from gpujobs_service.jobs.runner import Runner
 
 T = TypeVar("T")
 
@@ -86,8 +83,18 @@ class _Group:
         return []
 
 
+class JobSteps(Protocol):
+    """The steps of a job's path that a batch takes too."""
+
+    def check_results(self, job: Job, media: Media) -> None: ...
+
+    async def accept(self, job: Job) -> None: ...
+
+    async def execute(self, job: Job, media: Media) -> Block: ...
+
+
 class Batcher:
-    def __init__(self, service: Service, runner: "Runner") -> None:
+    def __init__(self, service: Service, runner: JobSteps) -> None:
         self._service = service
         self._runner = runner
         self._groups: dict[Hashable, _Group] = {}
@@ -132,7 +139,7 @@ class Batcher:
         work.resources.account.charge(len(share.outputs))
         job.output_names = plan.batchable.output_names
         job.output_types = share.types
-        work.prepared = Prepared(spec, msgspec.structs.replace(plan, output_types=share.types))
+        work.prepared = PreparedPlan(spec, msgspec.structs.replace(plan, output_types=share.types))
         return share.outputs
 
     def _hurry(self, _: object) -> None:

@@ -25,7 +25,7 @@ from gpujobs.core.records import (
     problem,
 )
 from gpujobs.core.wire.request import Submission
-from gpujobs_service.jobs.plan_cache import Prepared
+from gpujobs_service.jobs.plan_cache import PreparedPlan
 from gpujobs_service.registry.models import StoredModel
 from gpujobs_service.registry.promises import Promise, Snapshot
 from gpujobs_workers.ipc.messages import RunResult
@@ -57,7 +57,7 @@ class Work:
     """The same, for a job that was accepted before a restart."""
     models: Mapping[str, StoredModel] = {}
     resolved: Resolved | None = None
-    prepared: Prepared
+    prepared: PreparedPlan
     literals: Block = b""
     promises: Sequence[Promise] = ()
     has_dependencies = False

@@ -16,7 +16,7 @@ _MOST_BYTES = 32 << 20
 _ENTRY_BYTES, _BINDING_BYTES = 4096, 512
 
 
-class Prepared:
+class PreparedPlan:
     """All that is worked out once for the jobs that have one structure."""
 
     placement: Placement | None = None
@@ -44,11 +44,11 @@ class PlanCache:
     """One key's plans. When it is full, the oldest go."""
 
     def __init__(self) -> None:
-        self.plans: dict[Hashable, Prepared] = {}
+        self.plans: dict[Hashable, PreparedPlan] = {}
         self._sizes: dict[Hashable, int] = {}
         self._nbytes = 0
 
-    def add(self, key: Hashable, key_bytes: int, prepared: Prepared) -> None:
+    def add(self, key: Hashable, key_bytes: int, prepared: PreparedPlan) -> None:
         assert prepared.binder
         nbytes = _ENTRY_BYTES + 2 * key_bytes + _BINDING_BYTES * len(prepared.binder.bindings)
         nbytes += len(prepared.plan.graph) if prepared.plan else 0

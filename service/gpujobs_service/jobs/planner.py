@@ -17,7 +17,7 @@ from gpujobs.core.options import JobOptions
 from gpujobs.core.wire.request import Submission, body_format, is_npy, read_query, read_submission
 from gpujobs.core.wire.template import Template
 from gpujobs_service.jobs.job import Job, RequestBody, Work
-from gpujobs_service.jobs.plan_cache import PlanCache, Prepared
+from gpujobs_service.jobs.plan_cache import PlanCache, PreparedPlan
 from gpujobs_service.registry.arrays import ArrayRegistry
 from gpujobs_service.registry.promises import Promise
 from gpujobs_workers.cancelling import uninterrupted
@@ -49,7 +49,7 @@ class Planner:
         self._caches: defaultdict[str, PlanCache] = defaultdict(PlanCache)
         self._remembered_query = functools.lru_cache(512)(functools.partial(read_query, limits=limits))
 
-    async def plan(self, job: Job) -> Prepared:
+    async def plan(self, job: Job) -> PreparedPlan:
         """Plan the job with what is known of it so far, and bind its values."""
         work = job.work
         if not (submission := work.submission or self._read(work)):
@@ -70,7 +70,7 @@ class Planner:
         if prepared is None:
             self.misses += 1
             checked = check_job(submission, self._limits, work.resolved or _NOTHING, stored)
-            prepared = Prepared(checked.spec, checked.plan, checked.binder)
+            prepared = PreparedPlan(checked.spec, checked.plan, checked.binder)
             work.literals = checked.literals or work.literals
             if checked.binder:
                 structure_bytes = len(template.structure) if isinstance(template.structure, bytes) else 0
@@ -103,7 +103,7 @@ class Planner:
         else:
             work.arrays = self._arrays.snapshot(array_ids, work.claims) if array_ids else {}
 
-    async def _plan_in_converter(self, job: Job) -> Prepared:
+    async def _plan_in_converter(self, job: Job) -> PreparedPlan:
         """Large JSON and forms would hold up the event loop, and in a thread they would hold the interpreter's lock."""
         work, limits = job.work, self._limits.values()
         content_type, query, body = work.request
@@ -121,7 +121,7 @@ class Planner:
         else:
             work.claims.account.charge(len(literals))
             work.literals = work.claims.adopt(literals)
-        return Prepared(checked.spec, checked.plan)
+        return PreparedPlan(checked.spec, checked.plan)
 
     async def _spill(self, literals: Block, claims: ResourceScope) -> Window:
         """Async jobs wait on disk, so their decoded values go to a file that has no name."""

@@ -18,7 +18,7 @@ from gpujobs_service.db.database import Transaction
 from gpujobs_service.jobs.batching import Batcher
 from gpujobs_service.jobs.job import Cancellable, Job, Work, as_error
 from gpujobs_service.jobs.placement import Needs, Placement
-from gpujobs_service.jobs.plan_cache import Prepared
+from gpujobs_service.jobs.plan_cache import PreparedPlan
 from gpujobs_service.registry.promises import Promise
 from gpujobs_service.service import Service
 from gpujobs_workers.arrays.storage import Storage
@@ -243,7 +243,7 @@ def _storages(work: Work) -> list[Storage]:
     return [value[0] for value in work.arrays.values() if not isinstance(value, Promise)] if work.arrays else []
 
 
-def _attribute(error: Error, prepared: Prepared) -> None:
+def _attribute(error: Error, prepared: PreparedPlan) -> None:
     """Blame a job's only kernel or model for an error that came with no step, such as one between a loop's passes."""
     spec = prepared.spec
     suspects = [*spec.kernels.values(), *spec.models.values()]

@@ -24,7 +24,7 @@ _decoder = msgspec.msgpack.Decoder(Graph)
 Routine = Callable[[RunContext], None]
 
 
-class Prepared(NamedTuple):
+class LoadedGraph(NamedTuple):
     weight: int
     layout: Layout
     routine: Routine
@@ -45,7 +45,7 @@ class Engine(abc.ABC):
         self.models: LoadedModels
         self.ran: RunResult | None = None
         """The reports that the running job has made so far."""
-        self._prepared: LRUCache[object, Prepared] = LRUCache(_CACHED_GRAPH_BYTES, lambda entry: entry.weight)
+        self._prepared: LRUCache[object, LoadedGraph] = LRUCache(_CACHED_GRAPH_BYTES, lambda entry: entry.weight)
 
     def run(
         self, run: Run, blocks: Sequence[memoryview], outputs: memoryview | None
@@ -72,7 +72,7 @@ class Engine(abc.ABC):
         """
         return []
 
-    def prepared(self, run: Run) -> Prepared:
+    def prepared(self, run: Run) -> LoadedGraph:
         key = (run.graph, *[(kept.to_host, kept.copy is None) for kept in run.keeping]) if run.keeping else run.graph
         try:
             return self._prepared[key]
@@ -81,7 +81,7 @@ class Engine(abc.ABC):
         prepared = self._prepared[key] = self._prepare(run)
         return prepared
 
-    def _prepare(self, run: Run) -> Prepared:
+    def _prepare(self, run: Run) -> LoadedGraph:
         graph = _decoder.decode(run.graph)
         kept = list(zip(graph.kept, run.keeping, strict=True))
         outputs = graph.outputs + [value for value, keeping in kept if keeping.to_host]
@@ -90,7 +90,7 @@ class Engine(abc.ABC):
         types = [graph.types[value] for value in outputs]
         starts, nbytes = pack(types)
         weight = min(len(run.graph) + 4096, _CACHED_GRAPH_BYTES)
-        return Prepared(weight, Layout(types, starts, [tensor.nbytes for tensor in types], nbytes), routine)
+        return LoadedGraph(weight, Layout(types, starts, [tensor.nbytes for tensor in types], nbytes), routine)
 
     @abc.abstractmethod
     def prepare(self, graph: Graph) -> Routine:
