@@ -34,7 +34,7 @@ def test_the_head_serves_and_stops_when_ray_does(tmp_path):
             for process in psutil.process_iter(["name"]):
                 if process.info["name"] == "raylet" and os.getsid(process.pid) == gpu.process.pid:
                     process.terminate()
-            assert gpu.process.wait(60) == -signal.SIGTERM
+            assert gpu.process.wait(60) == 0
             assert gpu.log_lines("stopping, because Ray has ended on this machine")
     finally:
         with contextlib.suppress(ProcessLookupError):

@@ -3,7 +3,7 @@
 from gpujobs.core.models import Interface
 from gpujobs.core.records import DeviceState
 from gpujobs_service.cluster import calls
-from gpujobs_service.cluster.lane import RemoteTransport
+from gpujobs_service.cluster.lane import PACKET_S, RemoteTransport
 from gpujobs_service.cluster.node import Node
 from gpujobs_service.cluster.residency import ClusterResidency
 from gpujobs_workers.devices.device import Device
@@ -21,12 +21,20 @@ class RemoteDevice(Device):
         super().__init__(device_id, spec, node.name, max_queued)
         self.node = node
         self.builtin = Lane(device_id, max_queued, RemoteTransport(node), RemoteTransport(node))
+        self.short_jobs = 0
+        self.short_s = 0.0
+        """How many of its jobs can share a packet, and how long they will take."""
         self._residency = residency
         self._user_lanes: dict[str, Lane] = {}
 
     @property
     def state(self) -> DeviceState:
         return self.node.conditions[self.id].state
+
+    @property
+    def load(self) -> int:
+        """Short jobs count by the packet, so they fill one before any goes to another node."""
+        return max(super().load - self.short_jobs, 0) + int(self.short_s / PACKET_S)
 
     @property
     def lanes(self) -> list[Lane]:

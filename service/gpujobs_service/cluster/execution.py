@@ -96,12 +96,17 @@ class RemoteExecution(Execution):
         device = self._device
         lane = device.user_lane(self.context.owner) if self._bound.code else device.builtin
         self.is_prepared = False
+        short_jobs, short_s = (1, self.expected_s) if self.is_pipelined else (0, 0.0)
+        device.short_jobs += short_jobs
+        device.short_s += short_s
         try:
             done, reply = await lane.call(self, calls.JobDone)
         except BaseException:
             self.close()
             raise
         finally:
+            device.short_jobs -= short_jobs
+            device.short_s -= short_s
             while self._read:
                 self._read.pop().unpin()
         locations = self._node.locations

@@ -17,8 +17,12 @@ from gpujobs_workers.scheduling.call import PIPELINE_S, Call, CallState, Reply
 from gpujobs_workers.scheduling.lane import Transport
 
 _Outcome = tuple[NodeReply, Payload] | Error
+PACKET_S = 2 * PIPELINE_S
+"""The most work in one packet."""
 _PACKETS_IN_FLIGHT = 2
 """One is being worked on and one is ready, so the worker does not wait for the network."""
+_WORTH_A_PACKET = 4
+"""A call to Ray costs as much as several short jobs. So fewer than this wait for the packet before them to return."""
 
 
 def lost_after_its_start(error: Error) -> WorkerLost:
@@ -44,7 +48,9 @@ class RemoteTransport(Transport):
     def has_room_for(self, call: Call, now: float) -> bool:
         last = self.in_flight[-1]
         if not last.number and last.is_pipelined and call.is_pipelined:  # It can join a packet that is not yet sent.
-            return self.expected_s + call.expected_s <= _PACKETS_IN_FLIGHT * PIPELINE_S
+            return self.expected_s + call.expected_s <= PACKET_S
+        if last.is_pipelined and call.is_pipelined and self.lane.queued - len(self.in_flight) + 1 < _WORTH_A_PACKET:
+            return False
         unsent = _packets([other for other in self.in_flight if not other.number])
         return len(self._packets) + len(unsent) < _PACKETS_IN_FLIGHT
 
