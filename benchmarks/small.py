@@ -3,25 +3,22 @@
 The rows take turns, round after round, so that whatever else the machine does falls on all of them.
 """
 
-import argparse
 import contextlib
 import functools
 import gc
-import json
-import platform
 import select
 import statistics
 import time
 from collections import defaultdict
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from benchmarks import small_jobs
 from benchmarks.client import Client
-from benchmarks.contenders import GPUJOBS, PEERS, Contender
+from benchmarks.comparison import Figures, heading, parse_options, save_figures
+from benchmarks.contenders import GPUJOBS, Contender
 from benchmarks.servers import Server
 from benchmarks.small_jobs import Sample, Workload
 from benchmarks.wire import spread
@@ -122,7 +119,7 @@ def own_rows(server: Server, backend: str, rounds: int) -> dict[str, Row]:
     }
 
 
-def measure(rows: dict[str, Row], rounds: int, seconds: float) -> dict[str, dict[str, list[float]]]:
+def measure(rows: dict[str, Row], rounds: int, seconds: float) -> Figures:
     counts = {}
     for name, row in rows.items():
         alone_s = statistics.median(round_trips_s(row.server, draw(row.workload, _WARM_UP)))
@@ -130,7 +127,7 @@ def measure(rows: dict[str, Row], rounds: int, seconds: float) -> dict[str, dict
         counts[name] = [
             min(int(seconds / 2 / each), row.most_jobs * share // 4) for each, share in ((alone_s, 1), (crowded_s, 3))
         ]
-    figures: dict[str, dict[str, list[float]]] = {LATENCY: defaultdict(list), RATE: defaultdict(list)}
+    figures: Figures = {LATENCY: defaultdict(list), RATE: defaultdict(list)}
     for _ in range(rounds):
         for name, row in rows.items():
             alone, crowded = (draw(row.workload, count) for count in counts[name])
@@ -140,29 +137,20 @@ def measure(rows: dict[str, Row], rounds: int, seconds: float) -> dict[str, dict
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--peers", nargs="*", choices=[peer.name for peer in PEERS], help="by default, all installed")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=1, help="about how long a row takes in each round")
-    parser.add_argument("--figures", type=Path, help="a file for them all, as JSON, which `chart` can draw")
-    options = parser.parse_args()
+    options = parse_options(__doc__)
     gc.disable()  # The samples are many, and a collection would stall the one thread that sends them.
 
     with contextlib.ExitStack() as stack:
         server = stack.enter_context(GPUJOBS.running(""))
         device = server.get("/devices")["devices"][0]
         rows = own_rows(server, device["backend"], options.rounds)
-        peers = [peer for peer in PEERS if peer.version and (options.peers is None or peer.name in options.peers)]
-        for peer in peers:
+        for peer in options.peers:
             servers = [stack.enter_context(peer.running(device["backend"], *flags)) for flags in ((), peer.crowded)]
             rows[peer.name] = Row(functools.partial(peer_add, peer), *servers)
         figures = measure(rows, options.rounds, options.seconds)
         async_rates = [async_rate(server, 3000) for _ in range(options.rounds)]
 
-    versions = ", ".join(f"{peer.distribution} {peer.version}" for peer in peers)
-    print(
-        f"{device['id']}: {device['name']}, {device['runtime_version']}; Python {platform.python_version()}, {versions}"
-    )
+    print(heading(device, options.peers))
     print(f"\n| job | {LATENCY} | times mosec's | {RATE} | times mosec's |\n|---|---|---|---|---|")
     for name in rows:
         cells = []
@@ -172,7 +160,7 @@ def main() -> None:
         print(f"| {name} | {' | '.join(cells)} |")
     print(f"| the add as an async job, accepted and finished | | | {spread(async_rates)} | |")
     if options.figures:
-        options.figures.write_text(json.dumps({"device": device["name"], "figures": figures}))
+        save_figures(options.figures, device, figures)
 
 
 if __name__ == "__main__":

@@ -3,16 +3,13 @@
 The contenders take turns, round after round, so that whatever else the machine does falls on all of them.
 """
 
-import argparse
 import contextlib
-import json
-import platform
 import statistics
 import time
 from collections import defaultdict
-from pathlib import Path
 
 from benchmarks import loads
+from benchmarks.comparison import Figures, heading, parse_options, save_figures
 from benchmarks.contenders import BARE_SOCKET, GPUJOBS, PEERS, Contender
 from benchmarks.loads import Add, operands
 from benchmarks.servers import Server
@@ -30,9 +27,6 @@ BESIDE = "a small add beside those, 99th percentile, ms"
 MEMORY = "memory for one such job, times its bytes"
 START = "start to first result, s"
 ROWS = ONE_STREAM, STREAMS, BESIDE, MEMORY, START
-
-Figures = dict[str, dict[str, list[float]]]
-"""By row and contender, each round's."""
 
 
 def adds_for(contender: Contender, nbytes: int, count: int = 1) -> list[Add]:
@@ -96,26 +90,17 @@ def spread(values: list[float]) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--peers", nargs="*", choices=[each.name for each in PEERS], help="by default, all installed")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=1, help="about how long each figure of a round takes")
-    parser.add_argument("--figures", type=Path, help="a file for them all, as JSON, which `chart` can draw")
-    options = parser.parse_args()
+    options = parse_options(__doc__)
 
     with GPUJOBS.running("") as server:
         device = server.get("/devices")["devices"][0]
     backend = device["backend"]
-    peers = [each for each in PEERS if each.version and (options.peers is None or each.name in options.peers)]
-    contenders = [GPUJOBS, *peers, BARE_SOCKET]
-    versions = ", ".join(f"{each.distribution} {each.version}" for each in peers)
-    print(
-        f"{device['id']}: {device['name']}, {device['runtime_version']}; Python {platform.python_version()}, {versions}"
-    )
+    contenders = [GPUJOBS, *options.peers, BARE_SOCKET]
+    print(heading(device, options.peers))
 
     figures = compare(contenders, backend, options.rounds, options.seconds)
     if options.figures:
-        options.figures.write_text(json.dumps({"device": device["name"], "figures": figures}))
+        save_figures(options.figures, device, figures)
     names = [each.name for each in contenders]
     print(f"\n| | {' | '.join(names)} |\n|---{'|---' * len(names)}|")
     for row, values in figures.items():
