@@ -47,10 +47,12 @@ class RemoteTransport(Transport):
 
     def has_room_for(self, call: Call, now: float) -> bool:
         last = self.in_flight[-1]
-        if not last.number and last.is_pipelined and call.is_pipelined:  # It can join a packet that is not yet sent.
-            return self.expected_s + call.expected_s <= PACKET_S
-        if last.is_pipelined and call.is_pipelined and self.lane.queued - len(self.in_flight) + 1 < _WORTH_A_PACKET:
-            return False
+        if last.is_pipelined and call.is_pipelined:
+            if not last.number:  # It can join a packet that is not yet sent.
+                return self.expected_s + call.expected_s <= PACKET_S
+            waiting = self.lane.queued - (len(self.in_flight) - 1)  # All but the oldest in flight count as queued.
+            if waiting < _WORTH_A_PACKET:
+                return False
         unsent = _packets([other for other in self.in_flight if not other.number])
         return len(self._packets) + len(unsent) < _PACKETS_IN_FLIGHT
 
