@@ -189,12 +189,19 @@ def _source_of(function: FunctionType) -> tuple[ast.FunctionDef | ast.Lambda, st
             start, end = (node.body.lineno, node.body.col_offset), (node.body.end_lineno, node.body.end_col_offset)
             if any(start <= (line, column) and (last, after) <= end for line, last, column, after in spans):
                 lambdas.append(node)
+            elif not spans and _constants(node) == code.co_consts:
+                lambdas.append(node)  # Early releases of Python 3.12 give no position to a constant that is returned.
     # A line may have several lambdas. Of those around the code, a nested one has other parameters.
     parameters = list(code.co_varnames[: code.co_argcount])
     for node in lambdas:
         if [argument.arg for argument in node.args.args] == parameters:
             return node, f"{_name_of(function)} = {ast.unparse(node)}"
     raise InvalidJob(f"the source of {function.__qualname__} cannot be found; define it in a file")
+
+
+def _constants(node: ast.Lambda) -> tuple[object, ...]:
+    *_, code = (each for each in compile(ast.Expression(node), "", "eval").co_consts if isinstance(each, CodeType))
+    return code.co_consts
 
 
 _parse = functools.lru_cache(8)(ast.parse)
