@@ -4,7 +4,7 @@ import contextlib
 import os
 import threading
 import weakref
-from collections.abc import Callable, Coroutine, Sequence, Set
+from collections.abc import Coroutine, Sequence, Set
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -35,16 +35,25 @@ Outcome = tuple[Sequence[Array], dict[str, StoredArray]]
 class _JobAhead(threading.Thread):
     """A job that runs while the caller goes on. If it fails, its values stay pending, and fail again when asked for."""
 
-    def __init__(self, stage: Stage, run: Callable[[], Outcome]) -> None:
+    def __init__(self, stage: Stage, runner: "Runner") -> None:
         super().__init__(name="gpujobs-ahead", daemon=True)
         self.stage = stage
         self.outcome: Outcome | None = None
         self.pid = os.getpid()
-        self._run = run
+        self._runner = runner
+        self._is_sent = threading.Event()
+
+    def send(self) -> None:
+        """Return once the request has left. Beside a busy caller, the thread would wait 5 ms after each system call."""
+        self.start()
+        self._is_sent.wait()
 
     def run(self) -> None:
-        with contextlib.suppress(Error):
-            self.outcome = self._run()
+        try:
+            with contextlib.suppress(Error):
+                self.outcome = self._runner.session.deliver(self._runner.run_stage(self.stage, self._is_sent.set))
+        finally:
+            self._is_sent.set()
 
 
 class Evaluator:
@@ -154,9 +163,8 @@ class Evaluator:
 
     def _start(self, stage: Stage) -> None:
         if stage.outputs or stage.kept or stage.writes:
-            work = self._runner.run_stage(stage)
-            ahead = _JobAhead(stage, lambda: self.block_on(work))
-            ahead.start()
+            ahead = _JobAhead(stage, self._runner)
+            ahead.send()
             self._ahead = ahead
 
     def _catch_up(self) -> None:

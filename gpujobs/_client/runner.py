@@ -100,7 +100,9 @@ class Runner:
                 fields["device"] = self.device
         return PreparedJob(fields, uploads, sources)
 
-    async def send(self, job: PreparedJob, headers: Mapping[str, str]) -> Response:
+    async def send(
+        self, job: PreparedJob, headers: Mapping[str, str], on_sent: Callable[[], None] | None = None
+    ) -> Response:
         fields = job.fields
         named = [source for source in job.sources if isinstance(source, StoredArray) and source.version]
         for source in named:
@@ -108,8 +110,9 @@ class Runner:
             if versions.get(source.id, source.version) != source.version:
                 raise _changed(source)
             fields = fields | {"versions": {**versions, source.id: source.version}}
+        request = job_request(fields, job.uploads, headers)
         try:
-            return await self.session.call(job_request(fields, job.uploads, headers))
+            return await self.session.call(request._replace(on_sent=on_sent) if on_sent else request)
         except (ArrayNotFound, NotFound) as error:
             raise _explained(error) from None
         except Conflict as error:
@@ -131,15 +134,15 @@ class Runner:
                 self._bfloat16_ops.add(op)
         return read_result(await self.send(job, ACCEPT_MULTIPART)).outputs
 
-    async def run_stage(self, stage: Stage) -> Outcome:
+    async def run_stage(self, stage: Stage, on_sent: Callable[[], None] | None = None) -> Outcome:
         places = {name: self.scratch.new() for name in stage.kept}
         uploads = Uploads()  # A stage has tensors only under `tensors`, which saves looking through its steps.
         tensors = {name: uploads.refer(tensor) for name, tensor in stage.job["tensors"].items()}
         fields = stage.job | {"tensors": tensors} | keep_as_scratch(places)
         job = PreparedJob(fields | {"device": self.device} if self.device else fields, uploads, stage.sources)
         if stage.outputs and all(value.type.dtype != "bfloat16" for value in stage.outputs):
-            return read_npy_files(await self.send(job, _ACCEPT_NPY)), places
-        return read_result(await self.send(job, ACCEPT_MULTIPART)).outputs, places
+            return read_npy_files(await self.send(job, _ACCEPT_NPY, on_sent)), places
+        return read_result(await self.send(job, ACCEPT_MULTIPART, on_sent)).outputs, places
 
     async def upload_scratch(self, array: Array) -> StoredArray:
         stored = self.scratch.new()

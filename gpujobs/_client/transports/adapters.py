@@ -1,7 +1,7 @@
 """The adapters for an httpx transport that the caller supplies, for a proxy or for their own certificates."""
 
 import contextlib
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
 import httpx
@@ -16,7 +16,6 @@ from gpujobs._client.transports.base import (
 )
 from gpujobs._client.transports.buffers import BodyAllocator
 from gpujobs._client.transports.progress import progress_bar
-from gpujobs.core.wire.answer import Chunk
 
 
 class HttpxAdapter:
@@ -59,13 +58,16 @@ class AsyncHttpxAdapter:
 class _Upload(httpx.SyncByteStream, httpx.AsyncByteStream):
     """A request's body as a stream of views of it."""
 
-    def __init__(self, body: Sequence[Chunk], progress: bool | None) -> None:
-        self.nbytes = sum(map(len, body))
-        self._body = [b"".join(body)] if self.nbytes <= SMALL_BODY_BYTES else body
+    def __init__(self, request: Request, progress: bool | None) -> None:
+        self.nbytes = sum(map(len, request.body))
+        self._body = [b"".join(request.body)] if self.nbytes <= SMALL_BODY_BYTES else request.body
+        self._on_sent = request.on_sent
         self._progress = progress
 
     def __iter__(self) -> Iterator[Any]:
-        return body_pieces(self._body, self._progress)
+        yield from body_pieces(self._body, self._progress)
+        if self._on_sent:
+            self._on_sent()
 
     async def __aiter__(self) -> AsyncIterator[Any]:
         for piece in self:
@@ -97,7 +99,7 @@ class _Download:
 
 
 def _build_request(http: httpx.Client | httpx.AsyncClient, request: Request, progress: bool | None) -> httpx.Request:
-    upload = _Upload(request.body, progress)
+    upload = _Upload(request, progress)
     headers = {**request.headers, "Content-Length": str(upload.nbytes)} if request.body else request.headers
     timeout = httpx.Timeout(request.timeout_s, connect=CONNECT_TIMEOUT_S)
     built = http.build_request(request.method, request.target, headers=headers, timeout=timeout)

@@ -3,7 +3,7 @@
 import base64
 import functools
 import ssl
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import httpx
@@ -26,6 +26,8 @@ class Request(NamedTuple):
     body: Sequence[Chunk] = ()
     timeout_s: float | None = None
     """How long to wait for the service. A job has its own limits, so by default there is none."""
+    on_sent: Callable[[], None] | None = None
+    """A blocking transport calls this once the body has left."""
 
 
 class Response(NamedTuple):

@@ -35,6 +35,8 @@ class SocketTransport:
             if request.timeout_s != connection.timeout_s:
                 connection.set_timeout(request.timeout_s)
             was_sent = self._write(connection.socket, request)
+            if request.on_sent:
+                request.on_sent()
             response = connection.read_response()
         except BaseException:
             connection.close()  # Hanging up is also what cancels a job after Ctrl-C.
