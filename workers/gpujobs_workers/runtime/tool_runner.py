@@ -29,8 +29,8 @@ from gpujobs_workers.runtime.confinement import Confinement
 from gpujobs_workers.runtime.renames import LEAVE_TO_LINUX
 
 _MOST_OUTPUT_BYTES = 1 << 20
-_FOR_STARTING = (f"{sys.prefix}/pyvenv.cfg", "/sbin/ldconfig")
-"""A replay needs these to start Python, and to find libseccomp."""
+_FOR_STARTING = (f"{sys.prefix}/pyvenv.cfg", "/sbin/ldconfig", "/sbin/ldconfig.real")
+"""A replay needs these to start Python, and to find libseccomp. Ubuntu's `ldconfig` runs the last one."""
 
 
 class Output(NamedTuple):

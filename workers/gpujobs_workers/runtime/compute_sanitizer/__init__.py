@@ -25,6 +25,7 @@ _OPTIONS = {
     "--show-backtrace": "device",
     "--report-api-errors": "no",
     "--demangle": "no",
+    "--destroy-on-device-error": "kernel",  # Ending the context would stall everyone on the card.
 }
 _IN_WHEEL = "cu13/compute-sanitizer/compute-sanitizer"
 _OLDEST_CARD = (7, 5)

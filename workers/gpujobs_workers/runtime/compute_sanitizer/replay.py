@@ -151,6 +151,7 @@ def main(check: str, card: str, driver_paths: list[str], allow_unconfined: bool)
     if len(os.listdir("/proc/self/task")) > 1:  # noqa: PTH208
         raise OSError("it started a thread that Landlock does not bind")
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # What the kernel prints must not mix with the tool's report.
+    os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"  # A context with fewer queues is quicker to make.
     replay = Replay(ctypes.CDLL("libcuda.so.1"))
     replay.open(card, check)
     confinement.restrict_calls()
@@ -166,3 +167,4 @@ if __name__ == "__main__":
         main(*json.loads(sys.argv[1]))
     except (OSError, EOFError) as error:
         _say(f"@failed {error}")
+    os._exit(0)  # The driver would take its time to tidy up.
