@@ -16,6 +16,11 @@ def profile_text(profile: Profile) -> str:
         rows["occupancy"] = occupancy_text(occupancy)
         allowed = ", ".join(f"{_words(resource)} {limit}" for resource, limit in occupancy["limits"].items())
         rows["blocks at once"] = f"{occupancy['blocks']} on each multiprocessor; each limit allows: {allowed}"
+    if counters := profile["counters"]:
+        rows["active warps"] = f"{counters['occupancy']:.0%}"
+        rows["memory"] = f"{counters['memory']:.0%} of its peak; DRAM {counters['dram']:.0%}"
+        rows["compute"] = f"{counters['compute']:.0%} of its peak"
+        rows["limited by"] = counters["limited_by"]
     return "\n".join([*(f"{label:<17}{text}" for label, text in rows.items() if text), *profile["notes"]])
 
 

@@ -7,11 +7,6 @@ from typing_extensions import TypedDict
 
 Resource = Literal["registers", "shared_memory", "block_size", "block_count"]
 
-NO_COUNTERS = (
-    "Hardware counters were not read, so this does not say how near the kernel came to the device's peak, "
-    "nor whether memory or arithmetic limits it."
-)
-
 
 class Occupancy(TypedDict):
     """How many of a multiprocessor's warps the kernel can have at once, as a `fraction` and in `blocks`.
@@ -23,6 +18,20 @@ class Occupancy(TypedDict):
     blocks: int
     limited_by: list[Resource]
     limits: dict[Resource, int]
+
+
+class Counters(TypedDict):
+    """What the hardware counted during the launch. Each figure is a share of the card's peak.
+
+    `memory` is for the busiest part of the memory system, caches included, and `compute` for the busiest part of a
+    multiprocessor. `occupancy` is the share of warps that were active, on average.
+    """
+
+    memory: float
+    dram: float
+    compute: float
+    occupancy: float
+    limited_by: Literal["memory", "compute", "latency"]
 
 
 class Profile(TypedDict):
@@ -38,5 +47,5 @@ class Profile(TypedDict):
     shared_bytes: int
     private_bytes: int | None
     occupancy: Occupancy | None
-    counters_read: bool
+    counters: Counters | None
     notes: Annotated[list[Annotated[str, Meta(max_length=1000)]], Meta(max_length=16)]

@@ -4,6 +4,8 @@ import itertools
 import subprocess
 from importlib.metadata import files
 
+import pytest
+
 from gpujobs_workers.runtime.profiles import cuda_occupancy
 from tests.support.harness import refused, succeeded
 
@@ -80,6 +82,35 @@ def test_cuda_says_what_limits_occupancy(gpu, cuda):
     assert occupancy(block=64, shared_bytes=40_000)["limited_by"] == ["shared_memory"]
 
 
+def test_counters_tell_memory_from_compute_and_from_waiting(gpu, cuda):
+    source = """__global__ void k(const float4* x, float4* y, int rounds) {
+        float4 v = x[blockIdx.x * blockDim.x + threadIdx.x];
+        for (int i = 0; i < rounds; i++) v = {v.x * v.x + 1, v.y * v.y + 2, v.z * v.z + 3, v.w * v.w + 4};
+        y[blockIdx.x * blockDim.x + threadIdx.x] = v;
+    }"""
+
+    def counters(blocks, rounds):
+        make = {"op": "random_uniform", "shape": [blocks * 256, 4], "dtype": "float32", "outputs": ["x"]}
+        args = [{"in": "x"}, {"out": {"shape": make["shape"]}}, rounds]
+        step = {"op": "kernel", "language": "cuda", "source": source, "args": args, "grid": blocks, "block": 256}
+        [report] = succeeded(gpu.post(steps=[make, step | {"profile": True}], outputs=[], device=cuda))["reports"]
+        if "for administrators" in " ".join(report["profile"]["notes"]):
+            pytest.skip("the driver does not let counters be read")
+        assert report["profile"]["counters"], report["profile"]["notes"]
+        return report["profile"]["counters"]
+
+    copy, arithmetic, lone_block = counters(1 << 16, 0), counters(1 << 13, 4000), counters(1, 4000)
+    assert [each["limited_by"] for each in (copy, arithmetic, lone_block)] == ["memory", "compute", "latency"]
+    assert 1 >= copy["memory"] >= copy["dram"] > 0.6 > copy["compute"]
+    assert arithmetic["occupancy"] > 0.5 > lone_block["occupancy"]
+
+
+def test_replays_change_no_result_and_print_nothing(gpu, dialect):
+    step = dialect.step('KERNEL k(GLOBAL int* x) { x[0] += 1; printf("once"); }', {"inout": [5]}, profile=True)
+    answer = succeeded(gpu.post(step))
+    assert (answer["outputs"][0]["data"], answer["reports"][0]["stdout"]) == ([6], "once")
+
+
 def test_opencl_tells_its_sizes_and_what_it_does_not_know(gpu, opencl):
     source = "kernel void k(global int* x, local int* tile) { x[0] = tile[0] = 1; }"
     job = {"op": "kernel", "language": "opencl", "source": source, "args": [{"inout": [0]}, {"local": 1024}]}
@@ -87,7 +118,7 @@ def test_opencl_tells_its_sizes_and_what_it_does_not_know(gpu, opencl):
     profile = report["profile"]
     assert (profile["block_size"], profile["blocks"], profile["shared_bytes"] // 1024) == (3, 1, 1)
     assert profile["multiprocessors"] == gpu.device(opencl)["properties"]["compute_units"]
-    assert (profile["occupancy"], profile["registers"], profile["counters_read"]) == (None, None, False)
+    assert (profile["occupancy"], profile["registers"], profile["counters"]) == (None, None, None)
     for phrase in ("does not tell a kernel's registers", "3, is not a multiple of", "counters were not read"):
         assert phrase in " ".join(profile["notes"])
 

@@ -63,7 +63,7 @@ def parse_job(submission: Submission, limits: Limits) -> tuple[schema.JobSchema,
         programs={step.kernel.program_id: step.program for step in every if step.kernel and step.program},
         models={step.fields.model: step.index for step in reversed(inferring)},
         durable=job.durable,
-        is_timed=any(step.fields.benchmark for step in steps),
+        is_timed=any(step.fields.benchmark or (step.kernel and step.fields.profile) for step in steps),
         is_sanitized=any(step.kernel and step.fields.sanitize for step in every),
         analyzed=frozenset(
             step.index for step in every if step.kernel and (step.fields.sanitize or step.fields.profile)

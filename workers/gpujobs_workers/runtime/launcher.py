@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, Generic, TypeVar
@@ -12,7 +13,7 @@ from cachetools import LRUCache
 from gpujobs.core.dtypes import Shape
 from gpujobs.core.errors import Error, InvalidLaunch, KernelFault, TooLarge, Unsupported
 from gpujobs.core.graph import LITERALS, KernelStep
-from gpujobs.core.profiles import Profile
+from gpujobs.core.profiles import Counters, Profile
 from gpujobs.core.programs import Program
 from gpujobs_kernels.instructions import GuardedLoop, LoopLaunch, UserLaunch
 from gpujobs_workers.ipc.messages import Analysis, Built, Printed
@@ -20,7 +21,7 @@ from gpujobs_workers.ipc.transcript import LONGEST, note_step, take_own_transcri
 from gpujobs_workers.runtime.context import RunContext
 from gpujobs_workers.runtime.guards import Guarded, Guards, Regions
 from gpujobs_workers.runtime.primitives import Memory, Primitives
-from gpujobs_workers.runtime.profiles import with_notes
+from gpujobs_workers.runtime.profiles import NoCounters, with_notes
 from gpujobs_workers.runtime.programs import check_length
 from gpujobs_workers.runtime.sanitizer import MOST_BYTES, HostArgument, HostBuffer
 
@@ -56,7 +57,11 @@ class Launcher(abc.ABC, Generic[Memory, Module]):
 
     @abc.abstractmethod
     def profile(self, module: Module, step: KernelStep) -> Profile:
-        """Describe the launch that has just been made."""
+        """Describe a launch that has been made, but for its counters."""
+
+    def read_counters(self, replay: Callable[[Clock], None]) -> Counters:
+        """Measure a launch. Each call of `replay` makes it again, inside the context that it is given."""
+        raise NoCounters("OpenCL has no way to read them")
 
     def bind(self, module: Module, launch: LoopLaunch, arguments: list[Any], slots: Mapping[int, Memory]) -> Relaunch:
         """Prepare for many launches that differ only in their buffers. `arguments` has the values."""
@@ -102,19 +107,13 @@ class Launcher(abc.ABC, Generic[Memory, Module]):
         try:
             module = self._module(step.build, job)
             arguments = _values(step, job)
-            constants = [slots[slot] for slot in launch.constants]
             if step.sanitize and not job.is_rerun:
+                constants = [slots[slot] for slot in launch.constants]
                 tool = self.sanitize(module, step, self._on_host(launch, arguments, slots), constants)
                 _add_analysis(job, Analysis(step.index, sanitized_by=tool))
-            buffers = [self.guards.lay(passed, slots) for passed in launch.buffers]
-            for buffer in buffers:
-                arguments[buffer.passed.position] = buffer.memory
-            take_own_transcript()  # This discards anything that the driver has printed.
-            with self.watching(step, buffers):
-                self.launch(module, step, arguments, constants, clock or contextlib.nullcontext)
-                self.guards.inspect(buffers, before_wait)
             if step.profile and not job.is_rerun:
-                _add_analysis(job, Analysis(step.index, profile=with_notes(self.profile(module, step))))
+                _add_analysis(job, Analysis(step.index, profile=self._profile(launch, slots, job)))
+            self._launch_guarded(module, launch, arguments, slots, clock or contextlib.nullcontext, before_wait)
         except Error as error:
             raise attributed(error, step) from None
         finally:
@@ -156,6 +155,41 @@ class Launcher(abc.ABC, Generic[Memory, Module]):
         run_guarded()
         note_step(step.index)
         return self.bind(self._module(step.build, job), launch, _values(step, job), slots)
+
+    def _launch_guarded(
+        self,
+        module: Module,
+        launch: UserLaunch,
+        arguments: list[Any],
+        slots: MutableMapping[int, Memory],
+        clock: Clock,
+        before_wait: Callable[[], None] | None = None,
+    ) -> None:
+        buffers = [self.guards.lay(passed, slots) for passed in launch.buffers]
+        for buffer in buffers:
+            arguments[buffer.passed.position] = buffer.memory
+        take_own_transcript()  # This discards anything that the driver, or a replay, has printed.
+        with self.watching(launch.step, buffers):
+            self.launch(module, launch.step, arguments, [slots[slot] for slot in launch.constants], clock)
+            self.guards.inspect(buffers, before_wait)
+
+    def _profile(self, launch: UserLaunch, slots: MutableMapping[int, Memory], job: RunContext) -> Profile:
+        """Replay a launch to describe it. Each replay has fresh buffers, and the job's variables are left alone."""
+        step = launch.step
+        module = self.load(job.binary(step.build))
+        replay = functools.partial(self._launch_guarded, module, launch, _values(step, job), slots)
+        replay(contextlib.nullcontext)  # This finds any fault before a profiler is in the way.
+        profile = with_notes(self.profile(module, step))
+        is_alone = self._engine.hold_device(True).alone
+        try:
+            profile["counters"] = self.read_counters(replay)
+        except NoCounters as reason:
+            profile["notes"].append(f"Hardware counters were not read: {reason}.")
+        finally:
+            self._engine.hold_device(False)
+        if profile["counters"] and not is_alone:
+            profile["notes"].append("Other work was on the card, and may be among the counts.")
+        return profile
 
     def _inspect_each(self, buffers: Sequence[Guarded[Memory]]) -> None:
         self._engine.wait()

@@ -1,13 +1,20 @@
-"""Explains a launch's occupancy. The driver says how many blocks fit, and this arithmetic says why no more do."""
+"""Explains a launch's occupancy and counters. The driver says how many blocks fit, and this says why no more do."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 from gpujobs.core.graph import aligned
-from gpujobs.core.profiles import NO_COUNTERS, Occupancy, Profile, Resource
+from gpujobs.core.profiles import Counters, Occupancy, Profile, Resource
 from gpujobs_kernels.schedule import ceil_div
 
 _REGISTER_GRAIN = 256
+_BUSY = 0.6
+"""A kernel that keeps nothing this busy spends its time waiting. Nsight Compute draws the line here too."""
+
+
+class NoCounters(Exception):
+    """The hardware counters cannot be read, for this reason."""
 
 
 def cuda_occupancy(
@@ -30,8 +37,17 @@ def cuda_occupancy(
     return Occupancy(fraction=blocks * warps / most_warps, blocks=blocks, limited_by=limited_by, limits=limits)
 
 
+def judge_counters(*, memory: float, dram: float, compute: float, occupancy: float) -> Counters:
+    if not math.isfinite(memory + dram + compute + occupancy):
+        raise NoCounters("the card gave no values")
+    counters = Counters(memory=memory, dram=dram, compute=compute, occupancy=occupancy, limited_by="latency")
+    if max(memory, compute) >= _BUSY:
+        counters["limited_by"] = "memory" if memory > compute else "compute"
+    return counters
+
+
 def with_notes(profile: Profile) -> Profile:
-    """Add what the figures show about the launch's sizes, and what they cannot show."""
+    """Add what the figures show about the launch's sizes."""
     notes, blocks, block_size = profile["notes"], profile["blocks"], profile["block_size"]
     if blocks and blocks < (multiprocessors := profile["multiprocessors"]):
         notes.append(f"The launch has blocks for only {blocks:,} of the {multiprocessors:,} multiprocessors.")
@@ -39,6 +55,4 @@ def with_notes(profile: Profile) -> Profile:
         notes.append(f"The block size, {block_size:,}, is not a multiple of {warp_size}, so some lanes are idle.")
     if profile["occupancy"] and not profile["occupancy"]["limited_by"]:
         notes.append("Occupancy is limited by something that is not listed, such as barriers or clusters.")
-    if not profile["counters_read"]:
-        notes.append(NO_COUNTERS)
     return profile

@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import math
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import cupy
@@ -16,11 +16,12 @@ from msgspec.structs import replace
 
 from gpujobs.core.errors import BuildFailed, InvalidLaunch, KernelFault
 from gpujobs.core.graph import Geometry, KernelStep
-from gpujobs.core.profiles import Profile
+from gpujobs.core.profiles import Counters, Profile
 from gpujobs.core.programs import KernelInfo, Program
 from gpujobs.core.sanitizers import COMPUTE_SANITIZER
 from gpujobs_workers.backends.cuda import hopper, sanitizer
 from gpujobs_workers.backends.cuda.compiler import compile_program
+from gpujobs_workers.backends.cuda.counters import read_counters
 from gpujobs_workers.backends.cuda.cubin import read_cubin
 from gpujobs_workers.backends.cuda.options import with_line_info
 from gpujobs_workers.backends.cuda.ptx import read_ptx
@@ -172,9 +173,12 @@ class CudaLauncher(Launcher[Any, _Module]):
             shared_bytes=shared,
             private_bytes=driver.funcGetAttribute(driver.CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES, function),
             occupancy=cuda_occupancy(card, at_once, block_size=block_size, registers=registers, shared_bytes=shared),
-            counters_read=False,
+            counters=None,
             notes=[],
         )
+
+    def read_counters(self, replay: Callable[[Clock], None]) -> Counters:
+        return read_counters(runtime.getDevice(), replay)
 
     @contextlib.contextmanager
     def _loading(self) -> Iterator[None]:

@@ -178,7 +178,7 @@ class OpenclLauncher(Launcher[Any, _Module]):
             # PoCL gives the same figure for every kernel.
             private_bytes=None if self._is_pocl else kernel.get_work_group_info(asked.PRIVATE_MEM_SIZE, device),
             occupancy=None,
-            counters_read=False,
+            counters=None,
             notes=notes,
         )
 
