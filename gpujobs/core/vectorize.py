@@ -112,6 +112,8 @@ class _Vectorizer:
                 return inputs, {"picks": [(0, 1), *params["picks"]]}
             case "as_strided", [True] | [True, False]:
                 return inputs, {"strides": [first.size, *params["strides"]]}
+            case "roll", _:
+                return inputs, {"shape": [self._count, *params["shape"]], "distances": [0, *params["distances"]]}
             case "take", [True, False]:
                 return inputs, {"shape": [self._count, *params["shape"]], "axis": params["axis"] + 1}
             case "take", [False, True] if params["axis"] == 0:

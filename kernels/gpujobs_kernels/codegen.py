@@ -80,8 +80,10 @@ class Runner:
         starts = [(view.offset, *(shift.unit for shift in view.shifts), *self._strides[view][:-1]) for view in streamed]
         self.aligned = all(n % self.width == 0 for terms in starts for n in terms)
         """This is true if every full run of lanes can be read in one access."""
-        self.is_strided = any(self._strides[view][-1] not in (0, 1) for view in stored)
-        """This is true if the neighbours of some operand do not lie side by side."""
+        self.is_strided = any(self._strides[view][-1] not in (0, 1) for view in stored) or any(
+            isinstance(node, Apply) and node.table is not None for node in self._nodes
+        )
+        """This is true if some operand is gathered, or its neighbours do not lie side by side."""
 
         written = {view.slot for view in into}
         shared = written & slots_read(self._nodes) if into else written

@@ -22,7 +22,7 @@ _LAUNCH_BYTES = 1 << 20
 _FREE_OPERATIONS = 5
 """This much hides behind the memory accesses of any kernel."""
 _LOAD_OPERATIONS, _SLOW_OPERATIONS = 2, 10
-_SLOW = re.compile(r"[/%\[]|\b(?!as_|decode_|t_|fabs)\w+\(")
+_SLOW = re.compile(r"[/%\[]|\b(?!as_|decode_|t_|fabs|wrapped)\w+\(")
 """A formula is slow if it divides, gathers or calls a function."""
 
 

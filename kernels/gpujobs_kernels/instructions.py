@@ -119,6 +119,8 @@ class Refuse(Instruction):
 
     step: int
     reason: str
+    can_wait: bool
+    """Whether generated kernels may run on before the slot is looked at, since no values can make them fail."""
 
 
 class Passed(NamedTuple):

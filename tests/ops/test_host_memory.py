@@ -49,6 +49,7 @@ CASES = [
     ("random_binomial", [SQUARE] * 2, {"shape": SQUARE}),
     ("random_integers", [SQUARE] * 2, {"shape": SQUARE, "endpoint": True}),
     ("concatenate", [SQUARE] * 2, {"axis": None}),
+    ("roll", [SQUARE], {"shift": 3}),
     ("compare", [SQUARE] * 2, {}),
     ("layer_norm", [(COUNT // 2, 2), (2,), (2,)], {}),
     ("batch_norm", [(1, COUNT), *[(COUNT,)] * 4], {}),

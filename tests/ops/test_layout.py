@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from tests.support.calls import call, check_calls
 from tests.support.harness import DTYPES, assert_same, refused, sample
 from tests.support.reference import check, spare_slow_compilers
 
@@ -138,3 +139,22 @@ def test_nothing_can_be_taken_from_an_empty_axis(gpu, computer):
     refused(
         gpu.send({"op": "take", "inputs": ["x", "i"], "device": computer["id"]}, x=X[:0], i=np.int8([0])), "invalid_job"
     )
+
+
+def test_roll(gpu, computer):
+    calls = [call("roll", X, shift=7), call("roll", X, shift=[1, -2, 13], axis=[0, 2, 2]), call("roll", X[:0], shift=1)]
+    calls += [call("roll", np.asfortranarray(X), shift=-1, axis=[0, 1]), call("roll", X[0, 0, 0, ...], shift=3)]
+    calls += [call("roll", X, shift=4, axis=0), call("roll", sample((300, 2100), "uint8"), shift=[1, -1], axis=[0, 1])]
+    check_calls(gpu, computer, calls)
+    refused(gpu.post(op="roll", inputs=[[[1]]], shift=[1, 2, 3], axis=[0, 1]), "invalid_job", "3 shifts for 2 axes")
+
+
+def test_a_roll_reads_views_and_is_read_through_them(gpu, computer):
+    steps = [
+        {"op": "slice", "inputs": ["x"], "index": [[None, None, -1], [1, 4], [None, None, 2]], "outputs": ["a"]},
+        {"op": "roll", "inputs": ["a"], "shift": [1, 2, -1], "axis": [0, 1, 2], "outputs": ["b"]},
+        {"op": "slice", "inputs": ["b"], "index": [[1, None], None, [None, None, -1]], "outputs": ["c"]},
+        {"op": "sum", "inputs": ["c"], "axis": 1},
+    ]
+    wanted = np.roll(X[::-1, 1:4, ::2], (1, 2, -1), (0, 1, 2))[1:, :, ::-1].sum(1)
+    assert_same(*gpu.run_all({"steps": steps, "device": computer["id"]}, x=X), wanted)

@@ -68,7 +68,7 @@ def test_a_small_spread_far_from_zero_is_kept(gpu, computer):
     assert_close(gpu.run("layer_norm", x, device=computer["id"]), normal, scale=1)
 
 
-@pytest.mark.parametrize("columns", [6, 70_000])
+@pytest.mark.parametrize("columns", [6, 100, 70_000])
 @pytest.mark.parametrize(("dtype", "size"), [("float32", 1e30), ("bfloat16", 1e30), ("float64", 1e250)])
 def test_a_spread_whose_square_does_not_fit_is_found(gpu, computer, dtype, size, columns):
     spare_slow_compilers(computer, dtype, "float32")
@@ -84,6 +84,15 @@ def test_a_spread_whose_square_does_not_fit_is_found(gpu, computer, dtype, size,
 def test_a_spread_whose_sum_does_not_fit_is_found(gpu, computer, dtype):
     pattern, size = np.array([0, 1, 1, 1] * 25, dtype), np.finfo(dtype).max / 2
     assert_close(gpu.run("std", pattern * size, device=computer["id"]), np.array(pattern.std() * size, dtype))
+
+
+def test_each_whole_exponent_gives_its_own_power(gpu, computer):
+    x = np.float32([-3, -1e-12, -0.0, 0.7, 1e12, -np.inf, np.nan])
+    for exponent in (2, 5, 3, 1, 4, -2):
+        with np.errstate(all="ignore"):
+            wanted = x**exponent
+        job = {"op": "power", "inputs": ["x", exponent], "device": computer["id"]}
+        assert_close(*gpu.run_all(job, x=x), wanted)
 
 
 def test_the_first_extreme_is_found_among_zeros_infinities_and_nans(gpu, computer):

@@ -170,3 +170,12 @@ def test_siblings_share_a_pass_over_few_terms_and_over_many(gpu, computer):
     job = {"steps": steps, "outputs": [step["outputs"][0] for step in steps], "device": computer["id"]}
     for (op, axis), actual in zip(cases, gpu.run_all(job, x=x), strict=True):
         assert_same(actual, np.asarray(getattr(np, op)(x, axis)))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_the_spread_of_rows_that_fit_in_registers(gpu, computer, dtype):
+    spare_slow_compilers(computer, dtype, "float32")
+    x = normal((3, 3, 101), dtype)
+    x[0, 0, 5], x[0, 1, 100], x[0, 2] = np.nan, np.inf, 7
+    for op, ddof in [("var", 0), ("std", 1), ("var", 101)]:
+        check(gpu, computer, op, x, axis=-1, ddof=ddof)

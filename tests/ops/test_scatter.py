@@ -80,3 +80,29 @@ def test_values_are_broadcast(gpu, computer, count):
 def test_an_index_outside_fails_the_job(gpu, computer, index):
     job = {"op": "scatter", "inputs": ["a", "indices", 1], "device": computer["id"]}
     refused(gpu.send(job, a=np.zeros(3, "i4"), indices=np.array([0, index])), "run_failed", "size 3")
+
+
+@pytest.mark.parametrize("combine", ["set", "add", "multiply"])
+def test_the_first_wild_index_is_the_error_though_later_steps_have_run(gpu, computer, combine):
+    steps = [
+        {"op": "take", "inputs": ["a", "good"], "outputs": ["b"]},
+        {"op": "scatter", "inputs": ["a", "wild", "b"], "combine": combine, "outputs": ["c"]},
+        {"op": "take", "inputs": ["c", "wild"], "outputs": ["d"]},
+    ]
+    arrays = {"a": np.ones(5, "i4"), "good": np.arange(100) % 5, "wild": np.resize([1, 2**50, -(2**63)], 100)}
+    job = {"steps": steps, "device": computer["id"], "keep": "never"}
+    assert refused(gpu.send(job, **arrays), "run_failed", "size 5")["step"] == 1
+    assert gpu.http.get("/arrays/never").status_code == 404
+    del job["keep"]
+    assert len(*gpu.run_all(job, **arrays | {"wild": np.zeros(100, int)})) == 100
+
+
+def test_an_index_that_leaves_its_axis_in_a_late_pass_is_noticed(gpu, computer):
+    body = [{"op": "add", "inputs": ["i", 1], "outputs": ["i"]}, {"op": "take", "inputs": ["a", "i"], "outputs": ["b"]}]
+
+    def send(count):
+        job = {"op": "repeat", "count": count, "steps": body, "outputs": ["b"], "device": computer["id"]}
+        return gpu.send(job, a=np.arange(300), i=np.array([0]))
+
+    assert send(299).is_success
+    refused(send(300), "run_failed", "size 300")

@@ -37,7 +37,10 @@ def _typing(name: str, *operands: Operand) -> Typing:
             )
         params["may_be_negative"] = exponent.extremes is None and KIND[exponent.dtype] == "i"
     elif name == "power" and dtype in ("float32", "float64"):
-        params["is_scalar"] = math.prod(operands[1].shape) == 1
+        exponent = operands[1]
+        params["is_scalar"] = math.prod(exponent.shape) == 1
+        if params["is_scalar"] and exponent.extremes and exponent.extremes.outside(2, 4) is None:
+            params["is_small"] = True
     return Typing((TensorType(result, shape),), resolved[:-1], params)
 
 

@@ -4,8 +4,11 @@ import math
 
 import numpy as np
 
-from gpujobs.core.ops.composing import checked, flat_or_along, iota, join, need_integers, part, stretch, take, with_rank
-from gpujobs.core.ops.registry import composite
+from gpujobs.core.dtypes import Operand
+from gpujobs.core.errors import InvalidJob
+from gpujobs.core.graph import TensorType
+from gpujobs.core.ops.composing import checked, flat_or_along, iota, need_integers, stretch, take, with_rank
+from gpujobs.core.ops.registry import Typing, composite, op
 from gpujobs.core.ops.shapes import one_axis, with_size
 from gpujobs.core.ops.symbol import Symbol, xp
 from gpujobs.core.schema import Integers, Size, Sizes
@@ -64,15 +67,14 @@ def resize(a: Symbol, /, *, new_shape: Sizes) -> Symbol:
     return _copies(a, 0, -(-size // a.size)).ravel()[:size].reshape(*new_shape)
 
 
-@composite
-def roll(a: Symbol, /, *, shift: Integers, axis: Integers | None = None) -> Symbol:
+@op
+def roll(a: Operand, /, *, shift: Integers, axis: Integers | None = None) -> Typing:
     """Shifted along axes, with what falls off the end coming back at the front."""
-    rolled = a.ravel() if axis is None else a
+    shape = (math.prod(a.shape),) if axis is None else a.shape
     axes = [0] if axis is None else [one_axis(number, a.shape) for number in axis]
-    distances = [0] * rolled.ndim
-    for distance, number in np.broadcast(shift, axes):
-        distances[number] += int(distance)
-    for number, distance in enumerate(distances):
-        if cut := -distance % max(rolled.shape[number], 1):
-            rolled = join([part(rolled, number, cut), part(rolled, number, 0, cut)], number)
-    return rolled.reshape(*a.shape)
+    if len(shift) != len(axes) and 1 not in (len(shift), len(axes)):
+        raise InvalidJob(f"got {len(shift)} shifts for {len(axes)} axes", field="shift")
+    distances = [0] * len(shape)
+    for distance, number in np.broadcast(np.array(shift, object), axes):
+        distances[number] = (distances[number] + distance) % max(shape[number], 1)
+    return Typing((TensorType(a.dtype, a.shape),), (a.dtype,), {"shape": shape, "distances": distances})

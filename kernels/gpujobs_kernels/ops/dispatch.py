@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from gpujobs.core.dtypes import KIND, widened
 from gpujobs.core.elementwise import ELEMENTWISE
 from gpujobs.core.graph import OpStep, TensorType
@@ -51,14 +53,17 @@ ABSORBING = frozenset(
 """The kernels of these ops evaluate their inputs' expressions, so those inputs need not be stored."""
 OVERWRITING = frozenset({"assign_strided", "scatter"})
 """These ops write into their first input's buffer if they can, and evaluate their other inputs' expressions."""
-_READING_MEMORY = frozenset({"matmul", "einsum", "take", "top_k", "compare", "repeat", "kernel"})
+_READING_MEMORY = frozenset({"matmul", "einsum", "take", "roll", "top_k", "compare", "repeat", "kernel"})
 GENERATED_OPS = CREATING | PASSING_THROUGH | ABSORBING | OVERWRITING | _READING_MEMORY
 
+_TRANSFORMS = frozenset(kind + rank for kind in ("fft", "ifft", "rfft", "irfft") for rank in ("", "2", "n"))
 _COMBINE = {"sum": "add", "prod": "multiply", "any": "add", "max": "maximum", "min": "minimum", "all": "minimum"}
 
 
 def lower_op(builder: Builder, step: OpStep, inputs: list[Tensor], results: Sequence[TensorType]) -> list[Tensor]:
     result = results[0]
+    if step.op in _TRANSFORMS:
+        return [_transform(builder, step, inputs[0], result)]
     if step.is_library:
         return _call_library(builder, step, inputs, results)
     if step.op == "top_k":
@@ -89,7 +94,7 @@ def _lower(builder: Builder, step: OpStep, inputs: list[Tensor], result: TensorT
             _refuse_any(builder, drawn.is_invalid, step, f"{name}: {drawn.reason}")
             return drawn.values
         case "ensure", [condition]:
-            _refuse_any(builder, apply("bool", "!a", condition), step, params["reason"])
+            _refuse_any(builder, apply("bool", "!a", condition), step, params["reason"], can_wait=True)
             return constant("bool", True)
         case "where", _:
             return apply(result.dtype, "a ? b : c", *inputs)
@@ -107,10 +112,8 @@ def _lower(builder: Builder, step: OpStep, inputs: list[Tensor], result: TensorT
             return reduce.reduce(builder, _COMBINE[step.op], x, **params)
         case "mean", [x]:
             return reduce.mean(builder, x, **params)
-        case "var", [x]:
-            return reduce.variance(builder, x, **params)
-        case "std", [x]:
-            return reduce.standard_deviation(builder, x, **params)
+        case "var" | "std" as name, [x]:
+            return normalize.spread(builder, name, x, **params)
         case "argmax" | "argmin", [x]:
             return reduce.first_extreme(builder, _COMBINE[step.op.removeprefix("arg")], x, **params)
         case "cumsum" | "cumprod" | "cummax" | "cummin", [x]:
@@ -143,7 +146,7 @@ def _lower(builder: Builder, step: OpStep, inputs: list[Tensor], result: TensorT
             return assign_strided(builder, x, values, **params)
         case "check_indices", [indices]:
             _refuse_outside(builder, indices, params["size"], step)
-            return apply("int64", "a < 0 ? a + b : a", indices, constant("int64", params["size"]))
+            return apply("int64", "wrapped(a, b)", indices, constant("int64", params["size"]))
         case "concatenate", _:
             return layout.concatenate(builder, inputs, result.shape, params["axis"])
         case "take", [x, indices]:
@@ -151,6 +154,10 @@ def _lower(builder: Builder, step: OpStep, inputs: list[Tensor], result: TensorT
             if params["may_be_outside"]:
                 _refuse_outside(builder, indices, x.shape[params["axis"]], step)
             return layout.take(builder, x, indices, params["axis"])
+        case "roll", [x]:
+            return layout.roll(builder, reshape(builder, x, tuple(params["shape"])), params["distances"])
+        case "power", _ if params.get("is_small"):  # It is 2, 3 or 4, and `pow` is slow to run and to compile.
+            return apply(result.dtype, "a * a * (b == 2 ? 1 : b == 3 ? a : a * a)", *inputs)
         case "power", _ if params.get("is_scalar"):  # NumPy takes a root for 0.5, which differs at -inf and -0.
             return apply(result.dtype, f"b == 0.5f ? sqrt(a) : {ELEMENTWISE['power'].formula('f')}", *inputs)
         case "power", [_, exponent] if params.get("may_be_negative"):
@@ -169,14 +176,24 @@ def _scatter(builder: Builder, step: OpStep, a: Tensor, indices: Tensor, values:
     return scatter(builder, a, indices, values, axis, step.params["combine"])
 
 
+def _transform(builder: Builder, step: OpStep, x: Tensor, result: TensorType) -> Tensor:
+    """Give the library its axes last. Transposing there and back is quicker than a transform with strides."""
+    axes, rank = step.params["axes"], len(x.shape)
+    order = [*(axis for axis in range(rank) if axis not in axes), *axes]
+    moved = replace(step, params=step.params | {"axes": list(range(rank - len(axes), rank))})
+    wanted = TensorType(result.dtype, tuple(result.shape[axis] for axis in order))
+    [transformed] = _call_library(builder, moved, [x.permute(order)], [wanted])
+    return transformed.permute([order.index(axis) for axis in range(rank)])
+
+
 def _refuse_outside(builder: Builder, indices: Tensor, size: int, step: OpStep) -> None:
     outside = apply("bool", "a < -b || a >= b", indices, constant("int64", size))
-    _refuse_any(builder, outside, step, f"an index is outside an axis of size {size}")
+    _refuse_any(builder, outside, step, f"an index is outside an axis of size {size}", can_wait=True)
 
 
-def _refuse_any(builder: Builder, wrong: Tensor, step: OpStep, reason: str) -> None:
+def _refuse_any(builder: Builder, wrong: Tensor, step: OpStep, reason: str, *, can_wait: bool = False) -> None:
     found = reduce.reduce(builder, "add", wrong, range(len(wrong.shape)))
-    builder.emit(Refuse((as_buffer(builder, found),), step.index, reason))
+    builder.emit(Refuse((as_buffer(builder, found),), step.index, reason, can_wait))
 
 
 def _call_library(

@@ -7,7 +7,7 @@ from dataclasses import replace
 from gpujobs.core.dtypes import Shape
 from gpujobs.core.graph import c_strides
 from gpujobs_kernels.arithmetic import apply, constant
-from gpujobs_kernels.ir import Apply, Shift, Tensor, View
+from gpujobs_kernels.ir import Apply, Shift, Tensor, View, dot
 from gpujobs_kernels.memory import allocate, as_buffer, locate, store
 from gpujobs_kernels.schedule import Builder
 
@@ -22,7 +22,7 @@ def slice_(x: Tensor, shape: Shape, picks: Sequence[tuple[int, int | None]]) -> 
 
 
 def take(builder: Builder, x: Tensor, indices: Tensor, axis: int) -> Tensor:
-    """Gather along an axis. The caller has checked that the indices are inside it."""
+    """Gather along an axis that is not empty. An index that is outside it gives some element of it."""
     before, after, count = x.shape[:axis], x.shape[axis + 1 :], len(indices.shape)
     shape = (*before, *indices.shape, *after)
     slot, view = locate(builder, x)
@@ -30,9 +30,20 @@ def take(builder: Builder, x: Tensor, indices: Tensor, axis: int) -> Tensor:
     rest = View("int64", None, strides, view.offset, view.shifts)
     spread = indices.take_axes(shape, [*[None] * len(before), *range(count), *[None] * len(after)])
     size, stride = constant("int64", x.shape[axis]), constant("int64", view.strides[axis])
-    return fetch(
-        slot, x.dtype, apply("int64", "a + (b < 0 ? b + c : b) * d", Tensor(shape, rest), spread, size, stride)
-    )
+    return fetch(slot, x.dtype, apply("int64", "a + wrapped(b, c) * d", Tensor(shape, rest), spread, size, stride))
+
+
+def roll(builder: Builder, x: Tensor, distances: Sequence[int]) -> Tensor:
+    """Read each element from these distances back, or from one length further on where that is before an axis."""
+    slot, view = locate(builder, x)
+    back = dot(tuple(distances), view.strides)
+    position = Tensor(x.shape, View("int64", None, view.strides, view.offset - back, view.shifts))
+    for axis, distance in enumerate(distances):
+        if distance:
+            index = Tensor((x.shape[axis],), View("int64", None, (1,), -distance)).along(x.shape, axis)
+            length = constant("int64", x.shape[axis] * view.strides[axis])
+            position = apply("int64", "b < 0 ? a + c : a", position, index, length)
+    return fetch(slot, x.dtype, position) if any(distances) else Tensor(x.shape, view)
 
 
 def fetch(slot: int, dtype: str, position: Tensor) -> Tensor:

@@ -35,7 +35,7 @@ class _Scatter(NamedTuple):
 
 
 def scatter(builder: Builder, a: Tensor, indices: Tensor, values: Tensor, axis: int, combine: str) -> Tensor:
-    """The caller has checked that there are updates, and that the indices are inside the axis."""
+    """The caller has checked that there are updates, and that the axis is not empty."""
     before, size, after = a.shape[:axis], a.shape[axis], a.shape[axis + 1 :]
     updates = values.broadcast((*before, *indices.shape, *after))
     vector, inner = reshape(builder, dense(builder, indices), (indices.size,)), math.prod(after)
@@ -156,7 +156,7 @@ def _atomic(builder: Builder, job: _Scatter) -> None:
 
 def _sorted(builder: Builder, job: _Scatter) -> None:
     count = job.indices.size
-    wrapped = apply("int64", "a < 0 ? a + b : a", job.indices, constant("int64", job.size))
+    wrapped = apply("int64", "wrapped(a, b)", job.indices, constant("int64", job.size))
     order = argsort(builder, convert(wrapped, "uint32") if job.size <= 2**32 else wrapped, 0)
     job = job._replace(
         indices=dense(builder, take(builder, wrapped, order, 0)),

@@ -1,4 +1,4 @@
-// Compute softmax or layer norm in one pass over memory.
+// Compute softmax, layer norm, or each row's variance or its root, in one pass over memory.
 // A team holds a whole row in its registers, and each of its threads holds PACKS packs.
 
 #define ADD(a, b) ((a) + (b))
@@ -20,7 +20,7 @@ DEFINE_TEAM(team_summary, summary, merge)
 
 KERNEL_UP_TO(MOST_THREADS) run(__global stored_t* restrict out, __global const stored_t* restrict weight,
                                __global const stored_t* restrict bias, PARAMETERS,
-                               long rows, long columns, long team, long eps_bits, long aligned) {
+                               long rows, long columns, long team, long number_bits, long aligned) {
     SHARED value_t shared[MOST_THREADS];
 
     const int member = get_local_id(0) & (team - 1);
@@ -50,8 +50,16 @@ KERNEL_UP_TO(MOST_THREADS) run(__global stored_t* restrict out, __global const s
         x[i][lane] -= first[0];
         if (IS_INSIDE) sum += x[i][lane];
     }
-    const value_t eps = FROM_BITS(eps_bits);
-#if MAY_LEAVE_RANGE
+    const value_t eps = SPREAD ? 0 : FROM_BITS(number_bits);
+#if SPREAD && MAY_LEAVE_RANGE
+    // Even the plain sum may have left the range, so it is taken again once the values are scaled.
+    value_t most = sum = 0;
+    EACH_VALUE most = fmax(most, fabs(x[i][lane]));
+    most = team_max(shared, most, member, team);
+    const value_t unit = SAFE_SCALE(most * most);
+    EACH_VALUE if (IS_INSIDE) sum = fma(x[i][lane], unit, sum);
+    const value_t mean = team_sum(shared, sum, member, team) / (int)columns;
+#elif MAY_LEAVE_RANGE
     SHARED summary summaries[MOST_THREADS];
     summary whole = {sum, 0};
     EACH_VALUE whole.most = fmax(whole.most, fabs(x[i][lane]));
@@ -65,9 +73,14 @@ KERNEL_UP_TO(MOST_THREADS) run(__global stored_t* restrict out, __global const s
         x[i][lane] = IS_INSIDE ? fma(x[i][lane], unit, -mean) : 0;
         sum = fma(x[i][lane], x[i][lane], sum);
     }
-    const value_t scale = 1 / sqrt(team_sum(shared, sum, member, team) / (int)columns + eps * unit * unit);
+    sum = team_sum(shared, sum, member, team);
+    const value_t scale = 1 / sqrt(sum / (int)columns + eps * unit * unit);
 #endif
 
+#if SPREAD
+    const value_t variance = sum / FROM_BITS(number_bits);
+    if (member == 0 && own_row < rows) out[row] = ENCODE(ROOT ? sqrt(variance) / unit : variance / unit / unit);
+#else
     EACH(i, PACKS) if (own_row < rows && COLUMN(i) < (int)columns) {
         const int count = lanes_within(COLUMN(i), columns);
         result_pack_t given;
@@ -88,4 +101,5 @@ KERNEL_UP_TO(MOST_THREADS) run(__global stored_t* restrict out, __global const s
 #endif
         STORE_RESULT(out + row * columns + COLUMN(i), x[i], count, aligned)
     }
+#endif
 }

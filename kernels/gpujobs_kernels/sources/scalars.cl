@@ -39,3 +39,9 @@ INLINE float narrow(double x) {
     return nearest == x || x != x ? nearest : as_float(as_uint(nearest) - (fabs((double)nearest) > fabs(x)) | 1);
 }
 #endif
+
+// Count an index from the front of its axis. One that is outside fails the job later, and until then stands for 0.
+INLINE long wrapped(long index, long size) {
+    const long from_front = index < 0 ? index + size : index;
+    return (ulong)from_front < (ulong)size ? from_front : 0;
+}

@@ -3,8 +3,6 @@
 
 #define SHAPES long updates, long columns, long count, long size, long inner
 
-INLINE long wrapped(long index, long size) { return index < 0 ? index + size : index; }
-
 INLINE value_t update_at(PARAMETERS, count_t id, count_t columns) {
     const count_t row = RANK == 1 ? 0 : id / columns;
     value_t value;

@@ -7,13 +7,11 @@ import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic
 
-import numpy as np
-
-from gpujobs.core.errors import RunFailed
 from gpujobs.core.graph import FIRST_ARRAY
 from gpujobs_kernels import instructions as do
 from gpujobs_kernels.ir import Draw, Parameter, Scalar, Shifted
 from gpujobs_kernels.settle import EVICTOR_BYTES, settle
+from gpujobs_workers.runtime.checks import PendingChecks
 from gpujobs_workers.runtime.context import RunContext
 from gpujobs_workers.runtime.launcher import Launcher, Relaunch
 from gpujobs_workers.runtime.primitives import Memory, Primitives
@@ -31,6 +29,7 @@ class Interpreter(Generic[Memory]):
         engine: Primitives[Memory, Any],
         launcher: Launcher[Memory, Any] | None,
         staging: StagingArea[Memory],
+        checks: PendingChecks[Memory],
         staged: StagedSchedule,
         job: RunContext,
         slots: dict[int, Memory],
@@ -38,6 +37,7 @@ class Interpreter(Generic[Memory]):
         self._engine = engine
         self._launcher = launcher
         self._staging = staging
+        self._checks = checks
         self._staged = staged
         self._job = job
         self._slots = slots
@@ -77,6 +77,8 @@ class Interpreter(Generic[Memory]):
                     self._mapped.append(slots[slot])
                 else:
                     slots[slot] = engine.allocate(nbytes)
+            if type(instruction) in _NEEDING_CHECKED_VALUES:
+                self._checks.settle()
             _HANDLERS[type(instruction)](self, instruction)
             for slot in free:
                 del slots[slot]
@@ -168,10 +170,7 @@ class Interpreter(Generic[Memory]):
         self._kept[keep.position] = self._slots[keep.slots[0]]
 
     def _refuse(self, refuse: do.Refuse) -> None:
-        self._engine.download(self._slots[refuse.slots[0]], flag := np.zeros(1, np.uint8))
-        self._engine.wait()
-        if flag[0]:
-            raise RunFailed(refuse.reason, step=refuse.step)
+        self._checks.add(refuse, self._slots[refuse.slots[0]])
 
     def _loop(self, loop: do.Loop) -> None:
         slots, passes = self._slots, self._job.passes
@@ -192,6 +191,7 @@ class Interpreter(Generic[Memory]):
         def once_ms() -> float:
             with contextlib.nullcontext() if timed.has_own_clock else self._clock():
                 self._run_stages(timed.stages)
+            self._checks.settle()
             engine.wait()
             self._job.is_rerun = True
             return self._read_clock()
@@ -208,6 +208,9 @@ class Interpreter(Generic[Memory]):
         yield
         self._read_clock = self._engine.stop_clock()
 
+
+_NEEDING_CHECKED_VALUES = frozenset({do.LibraryCall, do.UserLaunch, do.GuardedLoop, do.LoopLaunch, do.Infer})
+"""These run others' code, which might fail or hang on values that a check is about to refuse."""
 
 _HANDLERS: dict[type[do.Instruction], Callable[[Any, Any], None]] = {
     do.Attach: Interpreter._attach,

@@ -9,7 +9,7 @@ from gpujobs.core.graph import Graph, OpStep, TensorType
 
 _NEVER_WIDENED_WHOLE = frozenset(
     {*ELEMENTWISE, "clip", "gelu", "round", "where", "astype", "reshape", "take", "concatenate"}
-    | {"as_strided", "assign_strided", "scatter"}
+    | {"roll", "as_strided", "assign_strided", "scatter"}
     | {"zeros", "ones", "full", "arange", "random_uniform", "random_normal"}
 )
 """These ops take 16-bit floats as they are, or widen them a small block at a time."""

@@ -10,6 +10,7 @@ from gpujobs.core.graph import Graph
 from gpujobs.core.programs import Program
 from gpujobs_kernels.lowering import lower
 from gpujobs_workers.ipc.messages import Built, Request, Run, RunResult
+from gpujobs_workers.runtime.checks import PendingChecks
 from gpujobs_workers.runtime.context import RunContext
 from gpujobs_workers.runtime.engine import Routine
 from gpujobs_workers.runtime.interpreter import Interpreter
@@ -76,15 +77,16 @@ class ScheduledEngine(Primitives[Memory, Kernel]):
 
     def carry_out(self, work: Sequence[tuple[StagedSchedule, RunContext]]) -> None:
         """Run jobs with one upload, one download and one wait between them."""
-        launcher, staging = self.launcher, self._staging
+        launcher, staging, checks = self.launcher, self._staging, self._checks
         interpreters: list[Interpreter[Memory]] = []
         try:
             with self.working():
                 try:
                     for (staged, job), slots in zip(work, staging.upload(work), strict=True):
-                        interpreters.append(Interpreter(self, launcher, staging, staged, job, slots))
+                        interpreters.append(Interpreter(self, launcher, staging, checks, staged, job, slots))
                         interpreters[-1].run()
                     staging.download()
+                    checks.settle()
                 finally:
                     if launcher:
                         launcher.guards.release_all()
@@ -97,6 +99,7 @@ class ScheduledEngine(Primitives[Memory, Kernel]):
             raise
         finally:
             staging.clear()
+            checks.clear()
         if launcher:
             launcher.guards.bound()
         if work[0][0].schedule.kept:
@@ -105,3 +108,7 @@ class ScheduledEngine(Primitives[Memory, Kernel]):
     @functools.cached_property
     def _staging(self) -> StagingArea[Memory]:
         return StagingArea(self)
+
+    @functools.cached_property
+    def _checks(self) -> PendingChecks[Memory]:
+        return PendingChecks(self)

@@ -11,7 +11,7 @@ from gpujobs.core.elementwise import ELEMENTWISE
 from gpujobs.core.errors import RunFailed
 from gpujobs.core.graph import TensorType
 from gpujobs_kernels.instructions import LibraryCall
-from gpujobs_workers.backends.cuda import small_systems
+from gpujobs_workers.backends.cuda import fourier, small_systems
 from gpujobs_workers.runtime.library import call_library
 
 _FFT_PLAN_BYTES = 256 << 20
@@ -32,21 +32,25 @@ def call(instruction: LibraryCall, addresses: Sequence[int]) -> None:
     arrays = list(map(_array, instruction.types, addresses))
     count = instruction.result_count
     outs, inputs = arrays[:count], arrays[count:]
-    if instruction.op in ELEMENTWISE:
-        getattr(cupy, instruction.op)(*inputs, out=outs[0])
-        return
-    if instruction.op == "solve" and small_systems.suits(inputs[0], inputs[1], outs[0]):
-        small_systems.solve(inputs[0], inputs[1], outs[0], instruction.step)
-        return
+    op, params = instruction.op, instruction.params
+    try:
+        if op in ELEMENTWISE:
+            getattr(cupy, op)(*inputs, out=outs[0])
+        elif op == "solve" and small_systems.suits(inputs[0], inputs[1], outs[0]):
+            small_systems.solve(inputs[0], inputs[1], outs[0], instruction.step)
+        elif op in fourier.OPS and fourier.suits(inputs[0], params["points"], params["axes"]):
+            fourier.transform(op, inputs[0], outs[0], **params)
+        else:
+            for out, result in zip(outs, _compute(instruction, inputs), strict=True):
+                cupy.copyto(out, result, casting="unsafe")
+    finally:
+        if cupy.fft.config.get_plan_cache().get_curr_memsize() > _FFT_PLAN_BYTES:
+            cupy.fft.config.clear_plan_cache()
+
+
+def _compute(instruction: LibraryCall, inputs: Sequence[Any]) -> list[Any]:
     if instruction.op == "argsort":  # Only a long vector of unsigned integers comes here.
-        results = [cupy.argsort(inputs[0], kind="stable")]
-    else:
-        results = _call_registered(instruction, inputs)
-    for out, result in zip(outs, results, strict=True):
-        cupy.copyto(out, result, casting="unsafe")
-
-
-def _call_registered(instruction: LibraryCall, inputs: Sequence[Any]) -> list[Any]:
+        return [cupy.argsort(inputs[0], kind="stable")]
     types = instruction.types[: instruction.result_count]
     try:
         with cupyx.errstate(linalg="raise"):
@@ -54,9 +58,6 @@ def _call_registered(instruction: LibraryCall, inputs: Sequence[Any]) -> list[An
     except RunFailed as error:
         error.step = instruction.step
         raise
-    finally:
-        if cupy.fft.config.get_plan_cache().get_curr_memsize() > _FFT_PLAN_BYTES:
-            cupy.fft.config.clear_plan_cache()
 
 
 def _array(tensor: TensorType, address: int) -> Any:

@@ -13,7 +13,7 @@ from gpujobs_workers.runtime.programs import build_failed, tidy
 
 MAIN_FILE = "kernel.cu"
 
-_GENERATED_OPTIONS = ("--fmad=false",)
+_GENERATED_OPTIONS = ("--fmad=false", "--minimal")
 
 
 class Compiled(NamedTuple):

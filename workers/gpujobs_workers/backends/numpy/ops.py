@@ -27,6 +27,11 @@ def _arange(result: TensorType, first_two: bytes) -> Array:
     return fill(result, lambda block: first + np.arange(block.start, block.stop).astype(dtype) * (second - first))
 
 
+def _roll(result: TensorType, x: Array, shape: Sequence[int], distances: Sequence[int]) -> Array:
+    rolled = np.roll(x.reshape(shape), distances, tuple(range(len(shape)))) if shape else x
+    return rolled.reshape(result.shape)
+
+
 def _round(x: Array, decimals: int) -> Any:
     if x.dtype.kind == "c":
         rounded = np.empty_like(x)
@@ -215,6 +220,7 @@ EXACT: dict[str, Function] = {
     "slice": indexing.slice_,
     "as_strided": indexing.as_strided,
     "take": indexing.take,
+    "roll": _roll,
     "check_indices": indexing.check_indices,
     "flatnonzero_sized": indexing.flatnonzero_sized,
     "concatenate": lambda _, *parts, axis, flatten: np.concatenate(parts, None if flatten else axis),
