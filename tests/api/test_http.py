@@ -75,7 +75,7 @@ def test_a_slow_reader_does_not_get_the_next_jobs_bytes(gpu):
 
 
 def test_pipelined_requests_large_and_small(gpu):
-    arrays = [sample(size, "int32", size) for size in (300_000, 3, 9_000, 400_000, 5)]
+    arrays = [sample(size, "int32", size) for size in (300_000, 3, 9_000, 100_000, 400_000, 5)]
     bodies = [npy(a, a) for a in arrays]
     sent = b"".join(request_head("POST /jobs?op=add", Content_Length=len(body), **RAW_NPY) + body for body in bodies)
     with gpu.connect() as connection, connection.makefile("rb") as stream, ThreadPoolExecutor(1) as pool:
@@ -96,6 +96,21 @@ def test_a_large_body_in_fits_and_starts_leaves_the_connection_ready_for_a_small
         body = npy(a[:3], a[:3])
         connection.sendall(request_head("POST /jobs?op=add", Content_Length=len(body), **RAW_NPY) + body)
         assert_same(*read_npy(read_response(stream)), 2 * a[:3])
+
+
+@pytest.mark.parametrize("pause_s", [0.005, 0.1])
+def test_a_medium_body_in_pieces_is_followed_by_the_next_request(gpu, pause_s):
+    """One that is slow changes hands midway, from the direct path to ASGI."""
+    a = sample(50_000, "int32")
+    body = npy(a, a)
+    sent = request_head("POST /jobs?op=add", Content_Length=len(body), **RAW_NPY) + body
+    with gpu.connect() as connection, connection.makefile("rb") as stream:
+        for piece, wait_s in [(sent[:1000], 0.005), (sent[1000:30_000], pause_s), (sent[30_000:] + sent[:500], 0)]:
+            connection.sendall(piece)
+            time.sleep(wait_s)
+        assert_same(*read_npy(read_response(stream)), a + a)
+        connection.sendall(sent[500:])
+        assert_same(*read_npy(read_response(stream)), a + a)
 
 
 def test_a_large_body_after_100_continue(gpu):

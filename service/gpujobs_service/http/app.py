@@ -1,6 +1,7 @@
 """The application, and the two ways into it: ASGI for any request, and a direct one for small jobs."""
 
 import asyncio
+import contextlib
 import functools
 
 from fastapi.routing import iter_route_contexts
@@ -9,13 +10,13 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 import gpujobs
-from gpujobs.core.errors import Error, ShuttingDown
+from gpujobs.core.errors import Error, QueueFull, ShuttingDown
 from gpujobs_service.http import openapi
 from gpujobs_service.http.auth import Authenticator
 from gpujobs_service.http.cors import Cors, is_preflight
+from gpujobs_service.http.direct import LONGEST_BODY, BufferedRequest, DirectRequest
 from gpujobs_service.http.errors import handle_errors, problem_response, redirect
 from gpujobs_service.http.exchange import SCOPE_KEY, Exchange
-from gpujobs_service.http.protocol import Handler
 from gpujobs_service.http.routes import (
     arrays,
     devices,
@@ -39,6 +40,7 @@ from gpujobs_service.jobs.durable import DurableQueue
 from gpujobs_service.jobs.runner import Runner
 from gpujobs_service.service import Service
 from gpujobs_workers.ipc.framing import INLINE_BYTES
+from gpujobs_workers.memory.buffers import ResourceScope
 
 
 class Application:
@@ -48,9 +50,10 @@ class Application:
         self._cors = Cors(settings.cors_origins) if settings.cors_origins else None
         self._root = settings.root_path
         self._stopping = service.stopping
+        self._pool = service.pool
         self._submit = SubmitRoute(service, runner, durable_queue)
         self._infer = infer.InferRoute(service, runner)
-        self._longest_direct_body = min(INLINE_BYTES, settings.max_body_bytes, settings.max_json_bytes)
+        self._longest_direct_body = min(LONGEST_BODY, settings.max_body_bytes, settings.max_json_bytes)
         # /docs serves its own scripts: one from elsewhere, running on this origin, could submit kernels.
         app = self.routes = FastAPIOffline(
             title="gpujobs",
@@ -110,8 +113,8 @@ class Application:
         route = self._job_route(exchange.path) if scope["method"] == "POST" else None
         return await (route or self.routes)(scope, receive, send)
 
-    def route_directly(self, exchange: Exchange, url: bytes) -> Handler | None:
-        """The handler for a small job. Anything that would be refused before its body is read is left to ASGI."""
+    def route_directly(self, exchange: Exchange, url: bytes) -> DirectRequest | None:
+        """Take on a small job. Anything that would be refused before its body is read is left to ASGI."""
         path, _, query = url.partition(b"?")
         exchange.path = path.decode("latin-1")
         if self._prefix:
@@ -129,7 +132,14 @@ class Application:
         exchange.query = str(query, "utf-8", "replace")
         if self._cors:
             self._cors.mark(exchange)
-        return route.handle
+        resources = ResourceScope(self._pool, exchange.owner)
+        if int(length) <= INLINE_BYTES:
+            return DirectRequest(route.handle, exchange, resources)
+        with contextlib.suppress(QueueFull):
+            if resources.account.try_to_admit(int(length)):
+                return BufferedRequest(route.handle, exchange, resources, int(length))
+        resources.release()
+        return None
 
     def _without_prefix(self, path: str) -> str:
         return path.removeprefix(self._prefix) if f"{path}/".startswith(f"{self._prefix}/") else path

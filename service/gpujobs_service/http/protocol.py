@@ -11,7 +11,7 @@ import json
 import resource
 import socket
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from typing import Any, Protocol, cast
 
 import httptools
@@ -20,6 +20,7 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from gpujobs.core.errors import HeadTooLarge
 from gpujobs.core.records import problem
+from gpujobs_service.http.direct import BodyReader, BufferedRequest, DirectRequest
 from gpujobs_service.http.exchange import SCOPE_KEY, Exchange
 from gpujobs_service.http.peers import peer_user
 
@@ -27,12 +28,10 @@ LONGEST_HEAD = 128 << 10
 _MOST_CONNECTIONS = 16_384
 _BODY_LAG_S = 0.05
 
-Handler = Callable[[Exchange, bytes], Coroutine[Any, Any, None]]
-
 
 class DirectRouter(Protocol):
-    def __call__(self, exchange: Exchange, url: bytes) -> Handler | None:
-        """The handler for a POST that needs nothing of ASGI, if this is one."""
+    def __call__(self, exchange: Exchange, url: bytes) -> DirectRequest | None:
+        """Take on a POST that needs nothing of ASGI, if this is one."""
 
 
 class _DirectCycle:
@@ -47,9 +46,9 @@ class Connection(HttpToolsProtocol):
     on_hang_up: Callable[[], object] | None = None
     admitted: Exchange | None = None
     """The latest request that was let in."""
-    _direct: tuple[Handler, Exchange] | None = None
+    _direct: DirectRequest | None = None
     """A request for a handler, until its body is complete."""
-    _body = b""
+    _reader: BodyReader | None = None
     _body_timer: asyncio.TimerHandle | None = None
     _task: asyncio.Task[None] | None = None
     _unparsed_bytes = 0
@@ -83,7 +82,8 @@ class Connection(HttpToolsProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
         self._unset_keepalive_if_required()
-        self._direct = None
+        if self._direct:
+            self._take_direct().give_up()
         if self.pipeline and self.admitted:  # uvicorn tells only the last request, and not the one being answered.
             self.admitted.cycle.disconnected = True
             self.admitted.cycle.message_event.set()
@@ -109,6 +109,9 @@ class Connection(HttpToolsProtocol):
                 return self.send_400_response("Invalid HTTP request received.")
         if self._direct and not self._body_timer:  # Most clients send the head by itself.
             self._body_timer = self.loop.call_later(_BODY_LAG_S, self._leave_to_uvicorn)
+            if isinstance(self._direct, BufferedRequest) and not self.is_encrypted:
+                self._reader = BodyReader(self._direct, self, self._finish_reading)
+                self.transport.set_protocol(self._reader)
         elif self._unparsed_bytes > LONGEST_HEAD:
             self._refuse_head()
         return None
@@ -127,27 +130,26 @@ class Connection(HttpToolsProtocol):
             return
         exchange = Exchange(self, None, self.headers)
         is_plain = parser.get_method() == b"POST" and b"expect" not in exchange.headers and self.is_idle
-        if is_plain and (handler := self._route_directly(exchange, self.url)):
+        if is_plain and (direct := self._route_directly(exchange, self.url)):
             cycle = exchange.cycle = _DirectCycle()
             if not parser.should_keep_alive() or parser.get_http_version() == "1.0":
                 cycle.keep_alive = False
-            self._direct = handler, exchange
+            self._direct = direct
         else:
             self._start_asgi(exchange)
 
     def on_body(self, body: bytes) -> None:
         self._unparsed_bytes = 0
         if self._direct:
-            self._body += body
+            self._direct.add(body)
         else:
             super().on_body(body)
 
     def on_message_complete(self) -> None:
         self._unparsed_bytes = 0
         if self._direct:
-            handler, exchange = self._direct
-            self.cycle = exchange.cycle
-            self._task = self.loop.create_task(handler(exchange, self._take_body()))
+            self.cycle = self._direct.exchange.cycle
+            self._task = self.loop.create_task(self._take_direct().handle())
         elif not self.parser.should_upgrade():
             super().on_message_complete()
 
@@ -179,20 +181,30 @@ class Connection(HttpToolsProtocol):
         self.parser = httptools.HttpRequestParser(self)
         self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # As uvicorn does.
 
-    def _take_body(self) -> bytes:
-        body, self._body, self._direct = self._body, b"", None
+    def _take_direct(self) -> DirectRequest:
+        direct, self._direct = self._direct, None
+        assert direct
         if self._body_timer:
             self._body_timer.cancel()
             self._body_timer = None
-        return body
+        if self._reader and not self.transport.is_closing():
+            self.transport.set_protocol(self)
+        self._reader = None
+        return direct
+
+    def _finish_reading(self) -> None:
+        self.reset_parser()
+        self.on_message_complete()
 
     def _leave_to_uvicorn(self) -> None:
         """The ASGI route has the limits for a body that is slow to come."""
         if self._direct:
-            _, exchange = self._direct
-            body = self._take_body()
-            self._start_asgi(exchange)
-            super().on_body(body)
+            reader, direct = self._reader, self._take_direct()
+            body = direct.give_up()
+            parsed = reader.start if reader else len(body)
+            self._start_asgi(direct.exchange)
+            super().on_body(body[:parsed])
+            self.parser.feed_data(body[parsed:])
 
     def _start_asgi(self, exchange: Exchange) -> None:
         url = self.url

@@ -33,8 +33,7 @@ class JobRoute(ABC):
             else:
                 await self.handle(exchange, body, resources)
 
-    async def handle(self, exchange: Exchange, body: Block, resources: ResourceScope | None = None) -> None:
-        resources = resources or ResourceScope(self._service.pool, exchange.owner)
+    async def handle(self, exchange: Exchange, body: Block, resources: ResourceScope) -> None:
         try:
             await self._answer(exchange, body, resources)
         except ClientDisconnect:
