@@ -49,6 +49,13 @@ def test_concurrent_jobs_run_as_one_and_each_gets_its_own_rows(gpu, runner, back
         assert (record["device"], record["reports"]) == (runner, [{"step": 0, "batch": {"jobs": 5, "rows": 15}}])
 
 
+def test_the_rows_that_fill_a_batch_up_reach_nobody(gpu, runner, background):
+    model = store(gpu, SQUARE, max_batch=16, max_wait_ms=500)
+    answers = together(background, gpu, [step(model, x, device=runner) for x in ([1, 2, 3], [4, 5])])
+    assert list(map(values, answers)) == [[1, 4, 9], [16, 25]]
+    assert list(map(batch_of, answers)) == [{"jobs": 2, "rows": 5}] * 2
+
+
 def test_requests_to_v2_share_a_batch_with_jobs(gpu, background):
     model = store(gpu, "(float[n] x) => (float[unrelated] y) { y = Neg(x) }", max_batch=3, **PATIENT)
     body = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [2], "data": [1, 2]}]}

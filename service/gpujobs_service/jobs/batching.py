@@ -50,10 +50,19 @@ class _Group:
     options: JobOptions
     stored: StoredModel
     batching: Batching
+    is_on_gpu: bool
     waiting: deque[_Member] = field(default_factory=deque)
     changed: asyncio.Event = field(default_factory=asyncio.Event)
     servers: set[object] = field(default_factory=set)
     """The tasks that are running its batches, and the jobs that are running alone in their place."""
+    finished: list[tuple[_Member, Share | None]] = field(default_factory=list)
+    """These jobs wait while the next batch is joined. Their callers' next requests would keep it from the device."""
+
+    def answer(self) -> None:
+        for member, share in self.finished:
+            if not member.share.done():
+                member.share.set_result(share)
+        self.finished.clear()
 
     async def next_batch(self, stopping: asyncio.Future[None]) -> list[_Member]:
         while self.waiting:
@@ -66,6 +75,7 @@ class _Group:
                 if members := [each for each in taken if not each.share.done()]:
                     return members
                 continue
+            self.answer()
             self.changed.clear()
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self.changed.wait(), left_s)
@@ -96,7 +106,8 @@ class Batcher:
         key = job.owner, stored.file, stored.model.settings, spec.device, work.options.timeout_s, *alike
         if (group := self._groups.get(key)) is None:
             inference = Inference(model_id, (), spec.device)
-            group = self._groups[key] = _Group(inference, JobOptions(work.options.timeout_s), stored, batching)
+            options = JobOptions(work.options.timeout_s)
+            group = self._groups[key] = _Group(inference, options, stored, batching, device.type != "cpu")
         group.changed.set()
         if len(group.servers) < _batches_at_once(placement.able) * stored.model.settings.instances:
             if not (group.waiting or batching.max_wait_ms):
@@ -139,26 +150,28 @@ class Batcher:
                 error = as_error(exception)
                 if len(members) == 1 and not members[0].share.done():
                     members[0].share.set_exception(error)
-            for member, share in zip(members, shares, strict=True):
-                if not member.share.done():
-                    member.share.set_result(share)
+            group.answer()
+            group.finished += zip(members, shares, strict=True)
+        group.answer()
         self._leave(key, group, asyncio.current_task())
 
     async def _run_batch(self, group: _Group, members: list[_Member]) -> list[Share] | None:
         """None if the outputs do not have a row for each of the inputs'."""
         batch, rows = Job(members[0].job.owner), sum(member.rows for member in members)
+        padded = min(padded_rows(rows), group.batching.max_batch) if group.is_on_gpu and len(members) > 1 else rows
         with ResourceScope(self._service.pool, batch.owner) as resources:
             with running_for(batch, members):
-                outputs = await self._execute(batch, group, members, resources)
-            if len(members) > 1 and any(tensor.shape[:1] != (rows,) for tensor in batch.output_types):
+                outputs = await self._execute(batch, group, members, padded, resources)
+            if len(members) > 1 and any(tensor.shape[:1] != (padded,) for tensor in batch.output_types):
                 return None
             for member in members:
                 member.job.batch = BatchReport(jobs=len(members), rows=rows)
             return await _in_bulk(len(outputs), lambda: _split(members, list(batch.output_types), view_of(outputs)))
 
-    async def _execute(self, batch: Job, group: _Group, members: list[_Member], resources: ResourceScope) -> Block:
+    async def _execute(
+        self, batch: Job, group: _Group, members: list[_Member], rows: int, resources: ResourceScope
+    ) -> Block:
         resources.pin(group.stored.file)
-        rows = sum(member.rows for member in members)
         inputs = members[0].batchable.inputs
         types = [_with_rows(tensor, rows) for _, tensor, _ in inputs]
         starts, nbytes = pack(types)
@@ -167,12 +180,19 @@ class Batcher:
         body = resources.take(nbytes) if nbytes > INLINE_BYTES else bytearray(nbytes)
         laid = [TensorAt(tensor, BODY, start) for tensor, start in zip(types, starts, strict=True)]
         await _in_bulk(nbytes, lambda: _join(members, laid, view_of(body)))
+        group.answer()
 
         named = tuple((name, tensor) for (name, _, _), tensor in zip(inputs, laid, strict=True))
         inference = msgspec.structs.replace(group.inference, inputs=named)
         compose(batch, inference, group.options, body, resources).models = {inference.model: group.stored}
         await self._runner.accept(batch)
         return await self._runner.execute(batch, Media.MULTIPART)
+
+
+def padded_rows(rows: int) -> int:
+    """Round up to 1, 2, 4, 8, 12, 16, 24, 32, 48… On a GPU, each size has its own plans, memory and CUDA graph."""
+    power = 1 << (rows - 1).bit_length()
+    return power * 3 // 4 if 8 < rows <= power * 3 // 4 else power
 
 
 def _batches_at_once(devices: Sequence[Device]) -> int:
@@ -195,7 +215,8 @@ def _join(members: list[_Member], laid: list[TensorAt], body: memoryview) -> Non
     for position, whole in enumerate(laid):
         sent = [(member.blocks, *member.batchable.inputs[position][1:]) for member in members]
         parts = [source.array(view_of(blocks[source.block]), tensor) for blocks, tensor, source in sent]
-        np.concatenate(parts, out=whole.type.array_at(body, whole.start))
+        padding = [parts[-1][-1:]] * (whole.type.shape[0] - sum(map(len, parts)))
+        np.concatenate(parts + padding, out=whole.type.array_at(body, whole.start))
 
 
 def _split(members: list[_Member], types: list[TensorType], outputs: memoryview) -> list[Share]:
