@@ -158,7 +158,7 @@ def test_a_job_that_is_cut_goes_on_in_the_instance_that_has_its_results(gpu, dev
 def test_a_job_that_comes_back_to_a_worker_does_not_get_an_earlier_cuts_results(monkeypatch):
     """The segment in between ran in another worker, which no test over HTTP can arrange."""
     monkeypatch.setattr("gpujobs_workers.ipc.transcript._own_notes", lambda: [0, 0, 0])
-    worker, x, vector = LoadedModels(None, None), np.float32([3]), TensorType("float32", (1,))
+    worker, x, vector = LoadedModels(None, None, 0), np.float32([3]), TensorType("float32", (1,))
     for handle, graph in enumerate((NEGATE, SQUARE)):
         worker.load(handle, memoryview(parse(graph).SerializeToString()), is_batched=False, tf32=False)
 

@@ -6,9 +6,11 @@ import numpy as np
 import psutil
 import pytest
 
+from gpujobs.core.graph import TensorType
 from gpujobs_workers.runtime.models import probe
+from gpujobs_workers.runtime.models.source import ModelSource
 from tests.support.harness import Server, assert_same, refused, succeeded
-from tests.support.models import step, store
+from tests.support.models import parse, run_locally, step, store
 
 MiB = 1 << 20
 PRODUCT = "(float[n, n] a, float[n, n] b) => (float[n, n] y) { y = MatMul(a, b) }"
@@ -16,6 +18,21 @@ COUNT = """(int64[1] size) => (int64[1] y) {
     ones = ConstantOfShape<value = int64[1] {1}>(size)
     y = ReduceSum(ones)
 }"""
+MATRIX = "(float[n, m] x) => (float[a, b] y)"
+# The same shapes come often enough for a graph to be recorded, and then others come between them.
+ROWS = [2] * 12 + [4] * 12 + [2, 4] * 12 + [6, 2, 4]
+REPLAYED = {
+    "products": f"{MATRIX} {{ t = Transpose(x)  p = MatMul(x, t)  y = Softmax(p) }}",
+    "convolution": f"""{MATRIX} <int64[2] axes = {{1, 2}}, float[1, 1, 1, 2] w = {{1, -2}}> {{
+        images = Unsqueeze(x, axes)  c = Conv(images, w)  y = Flatten(c) }}""",
+}
+NOT_REPLAYED = {
+    "a shape from values": f"""{MATRIX} <float zero = {{0}}, int64[1] one = {{1}}, int64[1] rest = {{-1}}> {{
+        signs = Greater(x, zero)  counts = Cast<to = 7>(signs)  flat = Reshape(counts, rest)  first = Gather(flat, one)
+        rows = Add(first, one)  shape = Concat<axis = 0>(rows, rest)  y = Reshape(x, shape) }}""",
+    "values from a shape": f"""{MATRIX} <int64[1] one = {{1}}> {{
+        shape = Shape(x)  size = Gather(shape, one)  by = Cast<to = 1>(size)  y = Div(x, by) }}""",
+}
 # On the CPU no array can be moved, so here each move gives the workers more address space instead.
 WITH_ARRAYS_TO_MOVE = """
 import runpy, psutil
@@ -44,7 +61,7 @@ def card(gpu, cuda):
 def test_the_probes_model_comes_out_as_expected_and_a_wrong_result_is_noticed(monkeypatch):
     assert probe.try_out(None) is None
     monkeypatch.setattr(probe, "_MODEL", probe._MODEL.replace("Sqrt", "Identity"))
-    assert "gave 81.0 for 27.0" in probe.try_out(None)
+    assert "gave 9.0 for 27.0" in probe.try_out(None)
 
 
 def test_a_model_that_lacks_memory_tries_again_for_as_long_as_arrays_can_be_moved(tmp_path):
@@ -73,3 +90,43 @@ def test_tf32_is_used_only_while_it_is_asked_for(gpu, card):
     for tf32, expected in [(False, 1024.25), (True, 1024), (False, 1024.25)]:
         succeeded(gpu.http.patch(f"/models/{model}", json={"tf32": tf32}))
         assert_same(gpu.run("onnx", a, np.eye(256, dtype="f4"), model=model, device=card), np.full_like(a, expected))
+
+
+@pytest.mark.parametrize("graph", (REPLAYED | NOT_REPLAYED).values(), ids=REPLAYED | NOT_REPLAYED)
+def test_each_of_many_like_jobs_gets_its_own_answer(gpu, card, graph):
+    model, random = store(gpu, graph, device=card), np.random.default_rng(0)
+    for rows in ROWS:
+        x = random.standard_normal((rows, 8), "f4")
+        wanted = run_locally(parse(graph).SerializeToString(), x=x)["y"]
+        np.testing.assert_allclose(gpu.run("onnx", x, model=model, device=card), wanted, 1e-4, 1e-6, strict=True)
+
+
+@pytest.mark.parametrize("name", REPLAYED | NOT_REPLAYED)
+def test_only_what_stays_on_the_device_is_recorded(card, name):
+    import cupy
+
+    from gpujobs_workers.runtime.models.gpu_session import GpuSession
+
+    x = cupy.ones((2, 8), "f4")
+    session = GpuSession(ModelSource(parse((REPLAYED | NOT_REPLAYED)[name]).SerializeToString()), 0, tf32=False)
+    for _ in range(12):
+        [y] = session.serve({"x": (TensorType("float32", x.shape), x.data.ptr)}, 1 << 40, may_replay=True)
+    assert y.is_borrowed == (name in REPLAYED)
+
+
+def test_a_random_model_draws_anew_each_time(gpu, card):
+    model = store(gpu, "(float[n] x) => (float[n] y) { r = RandomUniformLike(x)  y = Add(x, r) }", device=card)
+    assert len({gpu.run("onnx", np.zeros(4, "f4"), model=model, device=card).tobytes() for _ in range(20)}) == 20
+
+
+def test_a_large_run_gives_its_memory_back(tmp_path, card):
+    import pynvml
+
+    with Server(tmp_path, "--devices", card) as gpu:
+        model, pid = store(gpu, COUNT), gpu.worker(card, "user").pid
+        pynvml.nvmlInit()
+        handle = pynvml.nvmlDeviceGetHandleByIndex(0)
+        nbytes = pynvml.nvmlDeviceGetMemoryInfo(handle).total // 16
+        assert gpu.data(step(model, [nbytes // 8])) == [nbytes // 8]
+        used = {each.pid: each.usedGpuMemory for each in pynvml.nvmlDeviceGetComputeRunningProcesses(handle)}
+        assert used[pid] < nbytes

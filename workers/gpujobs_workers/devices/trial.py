@@ -49,7 +49,9 @@ class ConfinedTrial:
     async def _run(self) -> str | None:
         self._expires_at = math.inf
         try:
-            self._worker, starting = start_worker("user", self._device, self._policy)
+            self._worker, starting = start_worker(
+                "user", self._device, self._policy, expects_models=not self._device.languages
+            )
             if failure := await starting:
                 raise failure
             await call_once(self._worker, TryKernel(), KernelRan, self._policy.start_timeout_s)

@@ -41,6 +41,8 @@ class Open(Message):
     device: DeviceSpec | None
     kernel_cache: tuple[str, int] | None = None
     """The folder for generated kernels, and the most bytes that it may hold. A confined worker is not told."""
+    expects_models: bool = False
+    """Whether a confined worker is to start ONNX Runtime now, before anyone waits for that."""
 
 
 class Opened(Message):

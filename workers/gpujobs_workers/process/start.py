@@ -20,7 +20,9 @@ class StartingWorker(NamedTuple):
     """Done once the worker is ready, or has been killed for that reason."""
 
 
-def start_worker(role: Role, device: DeviceSpec | None, policy: Policy, begun: Worker | None = None) -> StartingWorker:
+def start_worker(
+    role: Role, device: DeviceSpec | None, policy: Policy, begun: Worker | None = None, *, expects_models: bool = False
+) -> StartingWorker:
     is_sanitizing = role == "user" and device and device.properties.get("sanitizer") == COMPUTE_SANITIZER
     sanitized_card = device.uuid if device and is_sanitizing else None
     try:
@@ -31,7 +33,7 @@ def start_worker(role: Role, device: DeviceSpec | None, policy: Policy, begun: W
     async def open_device() -> Error | None:
         try:
             kernel_cache = None if role in CONFINED_ROLES else (str(policy.kernel_folder), policy.kernel_cache_bytes)
-            request = Open(device, kernel_cache)
+            request = Open(device, kernel_cache, expects_models)
             worker.protections = (await call_once(worker, request, Opened, policy.start_timeout_s)).protections
         except Error as error:
             return error
@@ -63,6 +65,7 @@ class Spare:
         self._device = device
         self._policy = policy
         self._next: StartingWorker | None = None
+        self._expects_models = not device.languages  # Where kernels run too, that waits for the first model.
         self._takers: set[object] = set()
         physical.users.append(self)
 
@@ -80,6 +83,13 @@ class Spare:
 
     def expect(self, taker: object) -> None:
         self._takers.add(taker)
+
+    def expect_models(self) -> None:
+        """Have this spare and all later ones ready for a model, which costs them time and memory."""
+        if not self._expects_models:
+            self._expects_models = True
+            if self.drop():
+                self._renew()
 
     def take(self) -> StartingWorker:
         taken = self._next if self._next and self._next.worker.alive else self._start()
@@ -100,7 +110,7 @@ class Spare:
         return dropped.worker
 
     def _start(self) -> StartingWorker:
-        return start_worker("user", self._device, self._policy)
+        return start_worker("user", self._device, self._policy, expects_models=self._expects_models)
 
     def _renew(self) -> None:
         self._next = None

@@ -194,6 +194,8 @@ class ProcessTransport(Transport):
         if not call.is_pipelined and isinstance(call.request, Build | Load) and self.worker:
             most_bytes = self._policy.build_memory_bytes
             self._companion = asyncio.create_task(limit_memory(self.worker, call.request, call.blocks, most_bytes))
+            if self._spare and isinstance(call.request, Load):
+                self._spare.expect_models()
 
     def abandon(self, call: Call) -> None:
         if call is self.in_flight[0]:

@@ -38,6 +38,8 @@ class Engine(abc.ABC):
 
     def __init__(self, device: DeviceSpec) -> None:
         self.device = device
+        self.most_idle_bytes = device.total_bytes // 32
+        """The most idle memory that a pool keeps between jobs. Other workers on the card may need the rest."""
         self.descriptor: Callable[[int], int]
         """This returns the descriptor that the front end sent for a handle."""
         self.hold_device: Callable[[bool], Proceed]
@@ -101,8 +103,7 @@ class Engine(abc.ABC):
     @abc.abstractmethod
     def free_bytes(self) -> int | None: ...
 
-    @abc.abstractmethod
-    def admit_users_code(self) -> None:
+    def admit_users_code(self) -> None:  # noqa: B027
         """Prepare to run users' code. This is called once the worker is confined."""
 
     def build(self, program: Program, names: Sequence[str]) -> Built:

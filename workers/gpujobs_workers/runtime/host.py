@@ -19,7 +19,6 @@ from gpujobs_workers.devices.spec import DeviceSpec
 from gpujobs_workers.memory.limit import memory_limit
 from gpujobs_workers.runtime.context import RunContext
 from gpujobs_workers.runtime.engine import Engine, Routine
-from gpujobs_workers.runtime.models.probe import warm_up
 from gpujobs_workers.runtime.op_memory import op_bytes
 
 _VIEW_OPS = frozenset({"transpose", "slice"})
@@ -69,9 +68,6 @@ class HostEngine(Engine):
         self, step: OpStep, inputs: list[Array], results: Sequence[TensorType], out: Array | None, job: RunContext
     ) -> Sequence[Array]:
         """Compute one op. Writing the first result to `out`, if that is given, and returning it saves a copy."""
-
-    def admit_users_code(self) -> None:
-        warm_up(self.models)  # A spare worker does this before anyone waits for it.
 
     def free_bytes(self) -> int:
         return min(psutil.virtual_memory().available, self.device.total_bytes)

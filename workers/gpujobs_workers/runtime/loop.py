@@ -23,6 +23,7 @@ from gpujobs_workers.runtime.confinement import Confinement
 from gpujobs_workers.runtime.discovery import discover_devices
 from gpujobs_workers.runtime.engine import Engine
 from gpujobs_workers.runtime.models import LoadedModels
+from gpujobs_workers.runtime.models.probe import warm_up
 from gpujobs_workers.runtime.trial import try_kernel
 
 Handler = Callable[[Request, list[memoryview]], tuple[Any, ...]]
@@ -112,7 +113,7 @@ def _start_engine(
         raise WorkerLost("the front end did not say to go on")
 
     engine = open_engine(device)
-    engine.models = LoadedModels(engine.gpu, engine.copy_to_host)
+    engine.models = LoadedModels(engine.gpu, engine.copy_to_host, engine.most_idle_bytes)
     engine.descriptor, engine.hold_device = channel.descriptors.__getitem__, hold_device
     engine.give_up = lambda error: channel.reply(Failed.from_error(error, fatal=True, ran=engine.ran))
     channel.pin, channel.on_forget = engine.pin, engine.forget
@@ -120,6 +121,8 @@ def _start_engine(
         confinement.restrict_calls()
         channel.is_exposed = device.type == "cpu"
         engine.admit_users_code()
+        if opening.expects_models:
+            warm_up(engine.models, engine.gpu)
     else:
         if opening.kernel_cache:
             folder, most_bytes = opening.kernel_cache

@@ -32,8 +32,6 @@ class Primitives(Engine, Generic[Memory, Kernel]):
         self.copies: dict[int, Memory] = {}
         """The device's copies of stored arrays, by handle. The front end decides which copies exist."""
         self.largest_buffer_bytes = largest_buffer_bytes
-        self.most_idle_bytes = device.total_bytes // 32
-        """The most idle memory that a pool keeps between jobs. Other workers on the card may need the rest."""
 
     @abc.abstractmethod
     def working(self) -> contextlib.AbstractContextManager[None]:

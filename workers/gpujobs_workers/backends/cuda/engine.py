@@ -118,7 +118,6 @@ class CudaEngine(ScheduledEngine[Any, Any]):
         library.call(call, [buffer.ptr for buffer in buffers])
 
     def infer(self, infer: Infer, buffers: Sequence[Any], job: RunContext) -> None:
-        self.wait()  # ONNX Runtime has a stream of its own.
         addresses = [buffer.ptr for buffer in buffers]
         results = self.models.run(job, infer.step, list(zip(infer.inputs, addresses, strict=False)), infer.outputs)
         for target, result in zip(addresses[len(infer.inputs) :], results, strict=True):

@@ -6,7 +6,7 @@ from typing import Any
 
 from cuda.bindings import driver
 
-from gpujobs.core.errors import WorkerLost
+from gpujobs_workers.runtime.cuda_driver import checked
 
 _DESCRIPTOR = driver.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
 _READ = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READ
@@ -17,7 +17,7 @@ _VOID_BYTES = 256 << 20
 
 def is_supported(ordinal: int) -> bool:
     attribute = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED
-    return bool(_checked(driver.cuDeviceGetAttribute(attribute, _checked(driver.cuDeviceGet(ordinal)))))
+    return bool(checked(driver.cuDeviceGetAttribute(attribute, checked(driver.cuDeviceGet(ordinal)))))
 
 
 class SharedMemory:
@@ -30,42 +30,34 @@ class SharedMemory:
         wanted.requestedHandleTypes = _DESCRIPTOR
         self._locate(wanted)
         minimum = driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
-        size = self._size = nbytes + -nbytes % _checked(driver.cuMemGetAllocationGranularity(wanted, minimum))
+        size = self._size = nbytes + -nbytes % checked(driver.cuMemGetAllocationGranularity(wanted, minimum))
 
         undo = contextlib.ExitStack()
         weakref.finalize(self, undo.close)
-        self._handle = _checked(
+        self._handle = checked(
             driver.cuMemCreate(size, wanted, 0)
             if fd is None
             else driver.cuMemImportFromShareableHandle(fd, _DESCRIPTOR)
         )
         undo.callback(driver.cuMemRelease, self._handle)
-        reserved = _checked(driver.cuMemAddressReserve(_VOID_BYTES + size + _VOID_BYTES, 0, 0, 0))
+        reserved = checked(driver.cuMemAddressReserve(_VOID_BYTES + size + _VOID_BYTES, 0, 0, 0))
         undo.callback(driver.cuMemAddressFree, reserved, _VOID_BYTES + size + _VOID_BYTES)
         self.ptr = int(reserved) + _VOID_BYTES
-        _checked(driver.cuMemMap(self.ptr, size, 0, self._handle, 0))
+        checked(driver.cuMemMap(self.ptr, size, 0, self._handle, 0))
         undo.callback(driver.cuMemUnmap, self.ptr, size)
         self._allow(_READ_WRITE if fd is None else _READ)
 
     def export(self) -> int:
         self._allow(_READ)
-        return int(_checked(driver.cuMemExportToShareableHandle(self._handle, _DESCRIPTOR, 0)))
+        return int(checked(driver.cuMemExportToShareableHandle(self._handle, _DESCRIPTOR, 0)))
 
     def _allow(self, flags: Any) -> None:
         access = driver.CUmemAccessDesc()
         access.flags = flags
         self._locate(access)
-        _checked(driver.cuMemSetAccess(self.ptr, self._size, [access], 1))
+        checked(driver.cuMemSetAccess(self.ptr, self._size, [access], 1))
         self.is_read_only: bool = flags == _READ
 
     def _locate(self, description: Any) -> None:
         description.location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
         description.location.id = self._ordinal
-
-
-def _checked(result: tuple[Any, ...]) -> Any:
-    if result[0] == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
-        raise MemoryError
-    if result[0]:
-        raise WorkerLost(f"the CUDA driver failed: {result[0].name}")
-    return result[-1]

@@ -22,8 +22,10 @@ _HELD_BYTES, _HELD_S = 1 << 30, 60
 
 
 class LoadedModels:
-    def __init__(self, gpu: int | None, copy_to_host: Callable[[TensorType, int], Array]) -> None:
+    def __init__(self, gpu: int | None, copy_to_host: Callable[[TensorType, int], Array], most_kept_bytes: int) -> None:
+        """The models may keep this much of a GPU's memory between their runs, besides their weights."""
         self._gpu = gpu
+        self._most_kept_bytes = most_kept_bytes
         self._copy_to_host = copy_to_host
         self._interrupts = Interrupts()
         self._sessions: dict[tuple[int, int | None], ModelSession] = {}
@@ -77,7 +79,10 @@ class LoadedModels:
         try:
             session = self._session_for(job, step, self._gpu)
             try:
-                return session.run(dict(zip(step.names, inputs, strict=True)))
+                others_bytes = sum([other.kept_bytes for other in self._sessions.values() if other is not session])
+                may_replay = not (self._held or is_interrupted())
+                named = dict(zip(step.names, inputs, strict=True))
+                return session.serve(named, self._most_kept_bytes - others_bytes, may_replay=may_replay)
             except RunFailed:
                 if self._gpu is None or is_interrupted() or all(tensor.size for tensor, _ in inputs):
                     raise
@@ -114,10 +119,15 @@ class LoadedModels:
         return session
 
     def _open(self, handle: int, model: "ModelSource", gpu: int | None, *, tf32: bool = False) -> "ModelSession":
-        from gpujobs_workers.runtime.models.session import ModelSession
+        if gpu is None:
+            from gpujobs_workers.runtime.models.session import ModelSession
 
-        session = self._sessions[handle, gpu] = ModelSession(model, gpu, tf32=tf32)
-        return session
+            self._sessions[handle, gpu] = ModelSession(model, None)
+        else:
+            from gpujobs_workers.runtime.models.gpu_session import GpuSession
+
+            self._sessions[handle, gpu] = GpuSession(model, gpu, tf32=tf32)
+        return self._sessions[handle, gpu]
 
 
 def _held_bytes(results: "list[ModelOutput]") -> int:

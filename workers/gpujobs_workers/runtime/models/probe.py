@@ -1,12 +1,13 @@
 """Tests whether ONNX Runtime computes on a GPU. The test runs in a subprocess, so a crash only disables models."""
 
+import contextlib
 import re
 import subprocess
 import sys
 from importlib.util import find_spec
 from pathlib import Path
 
-from gpujobs.core.errors import Error
+from gpujobs.core.errors import Error, OutOfMemory
 from gpujobs_workers.paths import without_paths
 from gpujobs_workers.runtime.models import LoadedModels
 
@@ -15,7 +16,8 @@ _MODEL = """
 <ir_version: 8, opset_import: ["" : 17]>
 probe (float[1, 1, 2, 2] x) => (float[1, 1, 1, 1] by_cublas) {
     by_cudnn = Conv(x, x)
-    by_its_own_kernel = Sqrt(by_cudnn)
+    root = Sqrt(by_cudnn)
+    by_its_own_kernel = Div(by_cudnn, root)
     by_cublas = MatMul(by_its_own_kernel, by_cudnn)
 }"""
 _EXPECTED = 27.0
@@ -37,10 +39,12 @@ def why_no_models(gpu: int) -> str | None:
     return said[-1000:] or f"ONNX Runtime's CUDA provider crashed, with status {done.returncode}"
 
 
-def warm_up(models: LoadedModels) -> None:
-    """Load a model and forget it, since a process's first load takes twenty times as long as a small model's."""
-    models.load(_NO_HANDLE, memoryview(_encoded_model()), is_batched=False, tf32=False)
-    models.forget([_NO_HANDLE])
+def warm_up(models: LoadedModels, gpu: int | None) -> None:
+    """Load and run a model, since a process's first takes many times as long as a small one does after that."""
+    with contextlib.suppress(OutOfMemory):  # Stored arrays only make room for a job's own model.
+        models.load(_NO_HANDLE, memoryview(_encoded_model()), is_batched=False, tf32=False)
+        models.forget([_NO_HANDLE])
+        try_out(gpu)
 
 
 def try_out(gpu: int | None) -> str | None:

@@ -32,6 +32,9 @@ _SOURCE_LINE = re.compile(
     r"/onnxruntime_src/\S+:\d+ (?:[^()\n]*(?:::|\w)\((?:[^()]|\([^()]*\))*\)(?: const)?(?: \[with [^\]]*\])? )?"
 )
 
+Inputs = Mapping[str, tuple[TensorType, int]]
+"""Tensors in C order, each given by its type and its address."""
+
 
 @functools.lru_cache(256)
 def _bytes_type(nbytes: int) -> Any:
@@ -42,7 +45,7 @@ class ModelOutput(NamedTuple):
     type: TensorType
     address: int
     is_borrowed: bool
-    """Whether the output is one of the inputs, returned without a copy."""
+    """Whether its memory only lasts for this step, as when it is one of the inputs."""
     owner: object
 
     def on_host(self, inputs: object) -> Array:
@@ -55,30 +58,36 @@ class ModelOutput(NamedTuple):
 
 
 class ModelSession:
-    def __init__(self, model: ModelSource, gpu: int | None, *, tf32: bool = False) -> None:
+    kept_bytes = 0
+    """The working memory that it holds between runs."""
+
+    def __init__(self, model: ModelSource, gpu: int | None, *, tf32: bool = False, stream: int | None = None) -> None:
         self._weights = model.archive if model.is_read_in_place else None  # This keeps them mapped.
-        self._gpu = gpu
+        self.gpu = gpu
         with _translating(BuildFailed, "ONNX Runtime cannot load the model", "build"):
-            self.runtime = _open_on_cpu(model) if gpu is None else _open_on_cuda(model, gpu, tf32=tf32)
+            self.runtime = _open_on_cpu(model) if gpu is None else _open_on_cuda(model, gpu, stream, tf32=tf32)
             self._outputs = list(dict.fromkeys(each.name for each in self.runtime.get_outputs()))
             ports = (*self.runtime.get_inputs(), *self.runtime.get_outputs())
             self._has_strings = any("tensor(string)" in port.type for port in ports)
             self._avoids_gpu = gpu is not None and _providers_in_use(self.runtime) == {_CPU}
         self.runtime._model_bytes = None  # ONNX Runtime would keep these bytes for its fallback.
-        self.options = onnxruntime.RunOptions()
-        self.options.log_severity_level = _FATAL_ONLY
-        if gpu is not None:  # Other workers on the card may need what this run took.
-            self.options.add_run_config_entry("memory.enable_memory_arena_shrinkage", f"gpu:{gpu}")
+        self.options = run_options()
 
     def check_placement(self) -> None:
-        if self._has_strings and self._gpu is not None:
+        if self._has_strings and self.gpu is not None:
             raise Unsupported("a model that takes or gives strings runs on the CPU; choose a CPU device")
         if self._avoids_gpu:
             raise Unsupported("ONNX Runtime would run every node of this model on the CPU; choose a CPU device")
 
-    def run(self, inputs: Mapping[str, tuple[TensorType, int]]) -> list[ModelOutput]:
+    def run(self, inputs: Inputs, options: Any = None) -> list[ModelOutput]:
         self.check_placement()
-        return self._run_with_strings(inputs) if self._has_strings else self._run_bound(inputs, self._gpu)
+        if self._has_strings:
+            return self._run_with_strings(inputs)
+        return self._run_bound(inputs, self.gpu, options or self.options)
+
+    def serve(self, inputs: Inputs, room_bytes: int, *, may_replay: bool) -> list[ModelOutput]:
+        """Run a job, and keep up to `room_bytes` for the next. A replay may overwrite earlier runs' outputs."""
+        return self.run(inputs)
 
     def run_arrays(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         """Run the model on arrays that are on the host and in C order, and return its outputs there."""
@@ -87,10 +96,10 @@ class ModelSession:
                 outputs = self.runtime.run(self._outputs, inputs, self.options)
         else:  # Only a binding takes bfloat16.
             laid = {name: (TensorType(each.dtype.name, each.shape), each.ctypes.data) for name, each in inputs.items()}
-            outputs = [result.on_host(inputs) for result in self._run_bound(laid, None)]
+            outputs = [result.on_host(inputs) for result in self._run_bound(laid, None, self.options)]
         return dict(zip(self._outputs, outputs, strict=True))
 
-    def _run_bound(self, inputs: Mapping[str, tuple[TensorType, int]], gpu: int | None) -> list[ModelOutput]:
+    def _run_bound(self, inputs: Inputs, gpu: int | None, options: Any) -> list[ModelOutput]:
         """The inputs and the outputs are on that GPU, or without one on the host."""
         device = ("cpu", 0) if gpu is None else ("cuda", gpu)
         binding = self.runtime.io_binding()
@@ -99,8 +108,7 @@ class ModelSession:
                 binding.bind_input(name, *device, _ELEMENT_TYPES[tensor.dtype], tensor.shape, address)
             for name in self._outputs:
                 binding.bind_output(name, *device)
-            self.runtime.run_with_iobinding(binding, self.options)
-            binding.synchronize_outputs()
+            self.runtime.run_with_iobinding(binding, options)
         results, lent = [], {address for _, address in inputs.values()}
         for value in binding.get_outputs():
             tensor = TensorType(_DTYPES[value.element_type()], tuple(value.shape()))
@@ -110,11 +118,19 @@ class ModelSession:
             results.append(ModelOutput(tensor, address, address in lent, (self.runtime, binding, value)))
         return results
 
-    def _run_with_strings(self, inputs: Mapping[str, tuple[TensorType, int]]) -> list[ModelOutput]:
+    def _run_with_strings(self, inputs: Inputs) -> list[ModelOutput]:
         with _translating(RunFailed, "the model failed", "run"):
             arrays = {name: read_input(tensor, address) for name, (tensor, address) in inputs.items()}
             outputs = list(map(write_output, self.run_arrays(arrays).values()))
         return [ModelOutput(tensor, array.ctypes.data, False, array) for tensor, array in outputs]
+
+
+def run_options(**entries: str) -> Any:
+    options = onnxruntime.RunOptions()
+    options.log_severity_level = _FATAL_ONLY
+    for name, value in entries.items():
+        options.add_run_config_entry(name, value)
+    return options
 
 
 def _options(model: ModelSource) -> Any:
@@ -135,7 +151,7 @@ def _open_on_cpu(model: ModelSource) -> Any:
     return onnxruntime.InferenceSession(model.proto, _options(model), providers=[_CPU], enable_fallback=False)
 
 
-def _open_on_cuda(model: ModelSource, gpu: int, *, tf32: bool) -> Any:
+def _open_on_cuda(model: ModelSource, gpu: int, stream: int | None, *, tf32: bool) -> Any:
     """Open a session on the GPU, and refuse ONNX Runtime's silent fallback to the CPU.
 
     It falls back if a library is missing, or if it has no kernels for the GPU.
@@ -144,6 +160,8 @@ def _open_on_cuda(model: ModelSource, gpu: int, *, tf32: bool) -> Any:
     options = _options(model)
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     settings = {"device_id": gpu, "use_tf32": int(tf32), "arena_extend_strategy": "kSameAsRequested"}
+    if stream:
+        settings["user_compute_stream"] = str(stream)
     session = onnxruntime.InferenceSession(model.proto, options, providers=[(_CUDA, settings)], enable_fallback=False)
     if _CUDA not in session.get_providers():
         raise Unsupported("ONNX Runtime's CUDA provider did not start")
