@@ -1,4 +1,4 @@
-"""A small transformer and a ResNet over HTTP, beside ONNX Runtime in this process on the same device.
+"""A small transformer and two ResNets over HTTP, beside ONNX Runtime in this process on the same device.
 
 It measures what one request's round trip adds, what share of the in-process rate many single-row clients get, and how
 soon a small model answers beside an endless one.
@@ -20,13 +20,14 @@ import onnx.parser
 from benchmarks import networks, servers
 from benchmarks.client import Client, npy, request
 from benchmarks.networks import Feed, Network
+from gpujobs_service.jobs.batching import padded_rows
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import onnxruntime
 
 CLIENTS = 32
-BATCHING = {"no batching": "", "`max_batch=32`": "max_batch=32", "and `max_wait_ms=2`": "max_batch=32&max_wait_ms=2"}
+BATCHING = {"no batching": "", "`max_batch=32`": "max_batch=32"}
 DATATYPES = {"int64": "INT64", "float32": "FP32"}
 SMALL = "(float[n] x) => (float[n] y) { y = Mul(x, x) }"
 ENDLESS = """(float[n] x) => (float[n] y) <int64 count = {4611686018427387904}, bool yes = {1}> {
@@ -152,13 +153,16 @@ def batching(port: int, network: Network, local: onnxruntime.InferenceSession, q
     in_process = CLIENTS * 1000 / median_ms(lambda: local.run(None, whole), seconds)
     print(f"\n| {network.title}: {CLIENTS} clients | rows a second | of in-process | median, ms | 99%, ms |")
     print(f"|---|---|---|---|---|\n| in the caller's process, {CLIENTS} rows at a time | {in_process:,.0f} | | | |")
-    for name, settings in BATCHING.items():
+    for title, settings in BATCHING.items():
         upload(port, "measured", network.file, f"{query}&{settings}")
         settle()
-        many_clients(port, feeds, expected, seconds / 2)  # Each new size of batch is planned, and on a GPU, tuned.
+        with contextlib.closing(Client(port)) as client:  # cuDNN plans a convolution once for each size of batch.
+            for count in {padded_rows(count) for count in range(1, CLIENTS + 1 if settings else 2)}:
+                client.exchange(as_job({name: rows[:count] for name, rows in whole.items()}))
+        many_clients(port, feeds, expected, seconds / 2)
         rate, times = many_clients(port, feeds, expected, seconds)
         median, worst = np.percentile(times, [50, 99])
-        print(f"| {name} | {rate:,.0f} | {rate / in_process:.0%} | {median:.1f} | {worst:.1f} |")
+        print(f"| {title} | {rate:,.0f} | {rate / in_process:.0%} | {median:.1f} | {worst:.1f} |")
 
 
 def beside_an_endless_model(device: str) -> None:
@@ -203,7 +207,8 @@ def main() -> None:
     query = f"tf32={str(options.tf32).lower()}"
     with servers.gpujobs("--devices", options.device) as server:
         print(f"{server.get('/devices')['devices'][0]['name']}, ONNX Runtime {onnxruntime.__version__}")
-        for network in (networks.transformer(options.tokens, options.model), networks.resnet(options.pixels)):
+        resnets = networks.resnet(18, options.pixels), networks.resnet(50, options.pixels)
+        for network in (networks.transformer(options.tokens, options.model), *resnets):
             local = open_session(network.file, options.device, tf32=options.tf32)
             upload(server.port, "measured", network.file, query)
             one_client(server.port, network, local, options.rounds)

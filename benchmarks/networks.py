@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import onnx
@@ -35,8 +35,8 @@ def transformer(tokens: int, path: Path | None) -> Network:
     return Network(f"MiniLM-L6, {tokens} tokens", model.SerializeToString(), feed)
 
 
-def resnet(pixels: int) -> Network:
-    """ResNet-18 with its normalisations folded in, as exporters leave it. Its weights are random."""
+def resnet(depth: Literal[18, 50], pixels: int) -> Network:
+    """A ResNet with its normalisations folded in, as exporters leave it. Its weights are random."""
     random = np.random.default_rng(0)
     nodes: list[str] = []
     weights: dict[str, np.ndarray] = {}
@@ -56,11 +56,19 @@ def resnet(pixels: int) -> Network:
     x = node("Relu", convolve("pixels", 3, 64, 7, 2))
     x = node("MaxPool<kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1]>", x)
     given = 64
-    for made in (64, 64, 128, 128, 256, 256, 512, 512):
-        stride = made // given
-        residual = convolve(node("Relu", convolve(x, given, made, 3, stride)), made, made, 3, 1)
-        x = node("Relu", node("Add", residual, x if stride == 1 else convolve(x, given, made, 1, stride)))
-        given = made
+    for stage, blocks in enumerate((2, 2, 2, 2) if depth == 18 else (3, 4, 6, 3)):
+        for block in range(blocks):
+            width, stride = 64 << stage, 2 if stage and not block else 1
+            plain, bottleneck = (
+                [(width, 3, stride), (width, 3, 1)],
+                [(width, 1, 1), (width, 3, stride), (4 * width, 1, 1)],
+            )
+            residual, channels = x, given
+            for made, size, step in plain if depth == 18 else bottleneck:
+                residual = convolve(x if residual is x else node("Relu", residual), channels, made, size, step)
+                channels = made
+            x = node("Relu", node("Add", residual, x if channels == given else convolve(x, given, channels, 1, stride)))
+            given = channels
     x = node("Gemm<transB = 1>", node("Flatten", node("GlobalAveragePool", x)), weight(1000, given), weight(1000))
     ports = f"(float[n, 3, {pixels}, {pixels}] pixels) => (float[n, 1000] {x})"
     model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["" : 17]> resnet {ports} {{ {" ".join(nodes)} }}')
@@ -69,4 +77,4 @@ def resnet(pixels: int) -> Network:
     def feed(rows: int) -> Feed:
         return {"pixels": np.random.default_rng().standard_normal((rows, 3, pixels, pixels), "f4")}
 
-    return Network(f"ResNet-18, {pixels} pixels a side", model.SerializeToString(), feed)
+    return Network(f"ResNet-{depth}, {pixels} pixels a side", model.SerializeToString(), feed)
