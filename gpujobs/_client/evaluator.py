@@ -41,19 +41,14 @@ class _JobAhead(threading.Thread):
         self.outcome: Outcome | None = None
         self.pid = os.getpid()
         self._runner = runner
-        self._is_sent = threading.Event()
-
-    def send(self) -> None:
-        """Return once the request has left. Beside a busy caller, the thread would wait 5 ms after each system call."""
-        self.start()
-        self._is_sent.wait()
+        self.is_sent = threading.Event()
 
     def run(self) -> None:
         try:
             with contextlib.suppress(Error):
-                self.outcome = self._runner.session.deliver(self._runner.run_stage(self.stage, self._is_sent.set))
+                self.outcome = self._runner.session.deliver(self._runner.run_stage(self.stage, self.is_sent.set))
         finally:
-            self._is_sent.set()
+            self.is_sent.set()
 
 
 class Evaluator:
@@ -164,8 +159,9 @@ class Evaluator:
     def _start(self, stage: Stage) -> None:
         if stage.outputs or stage.kept or stage.writes:
             ahead = _JobAhead(stage, self._runner)
-            ahead.send()
+            ahead.start()
             self._ahead = ahead
+            ahead.is_sent.wait()  # Beside a busy caller, the thread would wait 5 ms after each of its system calls.
 
     def _catch_up(self) -> None:
         """Wait for the job that was sent ahead. Only this applies its results, so a program's jobs never vary."""

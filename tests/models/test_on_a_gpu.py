@@ -110,7 +110,7 @@ def test_only_what_stays_on_the_device_is_recorded(card, name):
     x = cupy.ones((2, 8), "f4")
     session = GpuSession(ModelSource(parse((REPLAYED | NOT_REPLAYED)[name]).SerializeToString()), 0, tf32=False)
     for _ in range(12):
-        [y] = session.serve({"x": (TensorType("float32", x.shape), x.data.ptr)}, 1 << 40, may_replay=True)
+        [y] = session.serve({"x": (TensorType("float32", x.shape), x.data.ptr)}, may_replay=True)
     assert y.is_borrowed == (name in REPLAYED)
 
 

@@ -43,6 +43,7 @@ def templates(dtype):
     x = {"data": [[0, 0]] if "complex" in dtype else [0], "dtype": dtype, "shape": [4096, 4096], "strides": [0, 0]}
     steps = [("transpose", {}), ("max", {"axis": 0}), ("sum", {"axis": 1}), ("matmul", {"inputs": ["x", "x"]})]
     if "complex" not in dtype:
+        steps += [("std", {"axis": -1}), ("roll", {"shift": 1, "axis": 0})]
         steps += ("softmax", {}), ("layer_norm", {"weight": [1] * 4096, "bias": [0] * 4096}), ("top_k", {"k": 999})
     if dtype in ("float16", "complex128"):
         steps += ("cumprod", {"axis": 0}), ("sort", {"axis": None}), ("searchsorted", {"inputs": [[0], "x"]})

@@ -106,3 +106,10 @@ def test_an_index_that_leaves_its_axis_in_a_late_pass_is_noticed(gpu, computer):
 
     assert send(299).is_success
     refused(send(300), "run_failed", "size 300")
+
+
+def test_a_wrong_index_fails_the_job_before_an_endless_loop(gpu, computer):
+    body = [{"op": "cos", "inputs": ["b"], "outputs": ["b"]}]
+    steps = [{"op": "take", "inputs": ["a", "i"], "outputs": ["b"]}, {"op": "repeat", "count": 10**6, "steps": body}]
+    job = {"steps": steps, "device": computer["id"], "timeout_s": 20}
+    refused(gpu.send(job, a=np.zeros(3, "f4"), i=np.full(100_000, 3)), "run_failed", "size 3")

@@ -1,7 +1,7 @@
 """Softmax, layer norm and variance take one pass if a row fits in a team's registers, and else plain reductions."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from gpujobs.core.dtypes import ITEMSIZE, KIND, widened
 from gpujobs_kernels.arithmetic import FROM_BITS, apply, binary, bits, constant, convert, widen
@@ -22,8 +22,8 @@ _SHORTEST_ROW = 32
 
 
 def softmax(builder: Builder, x: Tensor, axis: int) -> Tensor:
-    if axis == len(x.shape) - 1 and (result := _one_pass(builder, "softmax", x)):
-        return result
+    if axis == len(x.shape) - 1 and (held := _hold_rows(builder, x)):
+        return _normalize(builder, held, is_softmax=True)
     wide = widen(x)
     raised = apply(wide.dtype, "exp(a - b)", wide, reduce(builder, "maximum", wide, [axis]).broadcast(x.shape))
     return convert(binary("divide", raised, reduce(builder, "add", raised, [axis]).broadcast(x.shape)), x.dtype)
@@ -31,8 +31,8 @@ def softmax(builder: Builder, x: Tensor, axis: int) -> Tensor:
 
 def layer_norm(builder: Builder, x: Tensor, *given: Tensor, eps: float, has_weight: bool, has_bias: bool) -> Tensor:
     weight, bias = given[0] if has_weight else None, given[-1] if has_bias else None
-    if result := _one_pass(builder, "layer_norm", x, eps, weight, bias):
-        return result
+    if held := _hold_rows(builder, x):
+        return _normalize(builder, held, weight, bias, eps)
     last = len(x.shape) - 1
     centred, scale = scaled_deviations(builder, x, [last], eps)
     square = mean_square(builder, centred, [last])
@@ -47,47 +47,68 @@ def layer_norm(builder: Builder, x: Tensor, *given: Tensor, eps: float, has_weig
 def spread(builder: Builder, op: Literal["var", "std"], x: Tensor, axes: Sequence[int], ddof: float) -> Tensor:
     last = len(x.shape) - 1
     are_rows = list(axes) == [last] and x.shape[last] >= _SHORTEST_ROW and axes_by_stride(x)[-1] == last
-    if are_rows and KIND[x.dtype] == "f" and (result := _one_pass(builder, op, x, max(x.shape[last] - ddof, 0))):
-        return result
-    return (variance if op == "var" else standard_deviation)(builder, x, axes, ddof)
+    if not (are_rows and KIND[x.dtype] == "f" and (held := _hold_rows(builder, x))):
+        return (variance if op == "var" else standard_deviation)(builder, x, axes, ddof)
+    result, slot = allocate(builder, x.dtype, x.shape[:-1])
+    divisor = max(x.shape[last] - ddof, 0)
+    held.launch(builder, "spread.cl", [slot], divisor, ROOT=int(op == "std"), ENCODE=f"encode_{x.dtype}")
+    return result
 
 
-def _one_pass(
-    builder: Builder, op: str, x: Tensor, number: float = 0, weight: Tensor | None = None, bias: Tensor | None = None
-) -> Tensor | None:
-    """`number` is layer norm's `eps`, or what a variance's sum of squares is divided by."""
-    is_spread = op in ("var", "std")
-    target, wide = builder.target, widened(x.dtype)
-    # Only CUDA can be told to fit a kernel's registers to a group of 1,024.
-    most_threads = 1024 if target.runtime == "cuda" else target.threads
+class _HeldRows(NamedTuple):
+    """A tensor whose rows each fit in the registers of a `team` of threads, at so many `packs` for each."""
+
+    x: Tensor
+    runner: Runner
+    packs: int
+    team: int
+
+    def launch(self, builder: Builder, template: str, slots: Sequence[int], number: float, **macros: object) -> None:
+        """The template's parameters start with these slots, and end with the number."""
+        target, each, wide = builder.target, self.runner, widened(self.x.dtype)
+        macros |= {"SAFE_SCALE": f"safe_scale_{wide}", "FROM_BITS(bits)": FROM_BITS[wide].format("bits")}
+        parts = map(read_source, ("team.cl", "held_row.cl", template))
+        source = each.source(target, *parts, MOST_THREADS=_largest_team(builder), PACKS=self.packs, **macros)
+        aligned = each.aligned and each.columns % each.width == 0
+        numbers = (*each.numbers, each.rows, each.columns, self.team, aligned, bits(wide, number))
+        threads = max(self.team, target.threads)
+        builder.launch(source, (*slots, *each.slots), numbers, ceil_div(each.rows * self.team, threads), threads)
+
+
+def _hold_rows(builder: Builder, x: Tensor) -> _HeldRows | None:
     each = Runner(x, [len(x.shape) - 1])
-    packs = 2 if target.is_cpu else min(128 // ITEMSIZE[wide] // each.width, 8)
+    packs = 2 if builder.target.is_cpu else min(128 // ITEMSIZE[widened(x.dtype)] // each.width, 8)
     team = power_of_two(ceil_div(each.columns, packs * each.width))
-    if team > most_threads:
-        return None
+    return _HeldRows(x, each, packs, team) if team <= _largest_team(builder) else None
 
-    result, slot = allocate(builder, x.dtype, x.shape[:-1] if is_spread else x.shape)
+
+def _largest_team(builder: Builder) -> int:
+    """Only CUDA can be told to fit a kernel's registers to a group of 1,024."""
+    return 1024 if builder.target.runtime == "cuda" else builder.target.threads
+
+
+def _normalize(
+    builder: Builder,
+    held: _HeldRows,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 0,
+    *,
+    is_softmax: bool = False,
+) -> Tensor:
+    dtype = held.x.dtype
+    result, slot = allocate(builder, dtype, held.x.shape)
     vectors = [as_buffer(builder, vector) if vector else builder.new_slot(0) for vector in (weight, bias)]
-    source = each.source(
-        target,
-        read_source("team.cl"),
-        read_source("normalize.cl"),
-        MOST_THREADS=most_threads,
-        PACKS=packs,
-        SOFTMAX=int(op == "softmax"),
-        SPREAD=int(is_spread),
-        ROOT=int(op == "std"),
+    held.launch(
+        builder,
+        "normalize.cl",
+        [slot, *vectors],
+        eps,
+        SOFTMAX=int(is_softmax),
         HAS_WEIGHT=int(weight is not None),
         HAS_BIAS=int(bias is not None),
-        MAY_LEAVE_RANGE=int(may_leave_range(x.dtype)),
-        SAFE_SCALE=f"safe_scale_{wide}",
-        ENCODE=f"encode_{x.dtype}",
-        DECODE=f"decode_{x.dtype}",
-        result_pack_t=f"pack_{x.dtype}",
-        **{"FROM_BITS(bits)": FROM_BITS[wide].format("bits")},
+        MAY_LEAVE_RANGE=int(may_leave_range(dtype)),
+        DECODE=f"decode_{dtype}",
+        result_pack_t=f"pack_{dtype}",
     )
-    aligned = each.aligned and each.columns % each.width == 0
-    numbers = (*each.numbers, each.rows, each.columns, team, bits(wide, number), aligned)
-    threads = max(team, target.threads)
-    builder.launch(source, (slot, *vectors, *each.slots), numbers, ceil_div(each.rows * team, threads), threads)
     return result

@@ -1,9 +1,4 @@
-// Compute softmax, layer norm, or each row's variance or its root, in one pass over memory.
-// A team holds a whole row in its registers, and each of its threads holds PACKS packs.
-
-#define ADD(a, b) ((a) + (b))
-DEFINE_TEAM(team_sum, value_t, ADD)
-DEFINE_TEAM(team_max, value_t, fmax)
+// Compute softmax or layer norm of each held row.
 
 // A sum and a largest magnitude are combined together, so that they share their barriers.
 typedef struct ALIGNED(2 * sizeof(value_t)) { value_t sum, most; } summary;
@@ -14,26 +9,17 @@ INLINE summary merge(summary a, summary b) {
 }
 DEFINE_TEAM(team_summary, summary, merge)
 
-#define COLUMN(i) ((i * (int)team + member) * WIDTH)
-#define EACH_VALUE EACH(i, PACKS) EACH_LANE
-#define IS_INSIDE (COLUMN(i) + lane < (int)columns)
-
 KERNEL_UP_TO(MOST_THREADS) run(__global stored_t* restrict out, __global const stored_t* restrict weight,
                                __global const stored_t* restrict bias, PARAMETERS,
-                               long rows, long columns, long team, long number_bits, long aligned) {
+                               long rows, long columns, long team, long aligned, long eps_bits) {
     SHARED value_t shared[MOST_THREADS];
 
     const int member = get_local_id(0) & (team - 1);
     const long own_row = (long)get_group_id(0) * (get_local_size(0) / (int)team) + get_local_id(0) / (int)team;
     const long row = own_row < rows ? own_row : 0;
 
-    // A pack past the end reads the first one instead. With no branch, a thread's reads are all in flight at once.
     value_t x[PACKS][WIDTH];
-    if (aligned) EACH(i, PACKS) evaluate(ARGUMENTS, row, COLUMN(i) < (int)columns ? COLUMN(i) : 0, WIDTH, true, x[i]);
-    else EACH(i, PACKS) {
-        const int column = COLUMN(i) < (int)columns ? COLUMN(i) : 0;
-        evaluate(ARGUMENTS, row, column, lanes_within(column, columns), false, x[i]);
-    }
+    read_row(ARGUMENTS, row, columns, team, member, aligned, x);
 
     value_t sum = 0;
 #if SOFTMAX
@@ -50,16 +36,8 @@ KERNEL_UP_TO(MOST_THREADS) run(__global stored_t* restrict out, __global const s
         x[i][lane] -= first[0];
         if (IS_INSIDE) sum += x[i][lane];
     }
-    const value_t eps = SPREAD ? 0 : FROM_BITS(number_bits);
-#if SPREAD && MAY_LEAVE_RANGE
-    // Even the plain sum may have left the range, so it is taken again once the values are scaled.
-    value_t most = sum = 0;
-    EACH_VALUE most = fmax(most, fabs(x[i][lane]));
-    most = team_max(shared, most, member, team);
-    const value_t unit = SAFE_SCALE(most * most);
-    EACH_VALUE if (IS_INSIDE) sum = fma(x[i][lane], unit, sum);
-    const value_t mean = team_sum(shared, sum, member, team) / (int)columns;
-#elif MAY_LEAVE_RANGE
+    const value_t eps = FROM_BITS(eps_bits);
+#if MAY_LEAVE_RANGE
     SHARED summary summaries[MOST_THREADS];
     summary whole = {sum, 0};
     EACH_VALUE whole.most = fmax(whole.most, fabs(x[i][lane]));
@@ -73,14 +51,9 @@ KERNEL_UP_TO(MOST_THREADS) run(__global stored_t* restrict out, __global const s
         x[i][lane] = IS_INSIDE ? fma(x[i][lane], unit, -mean) : 0;
         sum = fma(x[i][lane], x[i][lane], sum);
     }
-    sum = team_sum(shared, sum, member, team);
-    const value_t scale = 1 / sqrt(sum / (int)columns + eps * unit * unit);
+    const value_t scale = 1 / sqrt(team_sum(shared, sum, member, team) / (int)columns + eps * unit * unit);
 #endif
 
-#if SPREAD
-    const value_t variance = sum / FROM_BITS(number_bits);
-    if (member == 0 && own_row < rows) out[row] = ENCODE(ROOT ? sqrt(variance) / unit : variance / unit / unit);
-#else
     EACH(i, PACKS) if (own_row < rows && COLUMN(i) < (int)columns) {
         const int count = lanes_within(COLUMN(i), columns);
         result_pack_t given;
@@ -101,5 +74,4 @@ KERNEL_UP_TO(MOST_THREADS) run(__global stored_t* restrict out, __global const s
 #endif
         STORE_RESULT(out + row * columns + COLUMN(i), x[i], count, aligned)
     }
-#endif
 }

@@ -59,6 +59,7 @@ class _Group:
     """These jobs wait while the next batch is joined. Their callers' next requests would keep it from the device."""
 
     def answer(self) -> None:
+        """Answer the finished jobs. This is due before a server waits for anything but a join, and when it ends."""
         for member, share in self.finished:
             if not member.share.done():
                 member.share.set_result(share)

@@ -6,7 +6,8 @@ from gpujobs.core.errors import RunFailed
 from gpujobs_kernels.instructions import Refuse
 from gpujobs_workers.runtime.primitives import Memory, Primitives
 
-_MOST_PENDING = 256
+_MOST_PENDING = 32
+"""A loop that checks something in each pass runs no more than this many in vain."""
 
 
 class PendingChecks(Generic[Memory]):

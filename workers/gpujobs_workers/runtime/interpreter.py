@@ -209,8 +209,8 @@ class Interpreter(Generic[Memory]):
         self._read_clock = self._engine.stop_clock()
 
 
-_NEEDING_CHECKED_VALUES = frozenset({do.LibraryCall, do.UserLaunch, do.GuardedLoop, do.LoopLaunch, do.Infer})
-"""These run others' code, which might fail or hang on values that a check is about to refuse."""
+_NEEDING_CHECKED_VALUES = frozenset({do.LibraryCall, do.UserLaunch, do.GuardedLoop, do.LoopLaunch, do.Infer, do.Loop})
+"""These run others' code, which might fail or hang on values that a check is about to refuse, or run for long."""
 
 _HANDLERS: dict[type[do.Instruction], Callable[[Any, Any], None]] = {
     do.Attach: Interpreter._attach,

@@ -59,7 +59,7 @@ class Launcher(abc.ABC, Generic[Memory, Module]):
     def profile(self, module: Module, step: KernelStep) -> Profile:
         """Describe a launch that has been made, but for its counters."""
 
-    def read_counters(self, replay: Callable[[Clock], None]) -> Counters:
+    def read_counters(self, replay: Callable[[Clock], None], notes: list[str]) -> Counters:
         """Measure a launch. Each call of `replay` makes it again, inside the context that it is given."""
         raise NoCounters("OpenCL has no way to read them")
 
@@ -180,15 +180,10 @@ class Launcher(abc.ABC, Generic[Memory, Module]):
         replay = functools.partial(self._launch_guarded, module, launch, _values(step, job), slots)
         replay(contextlib.nullcontext)  # This finds any fault before a profiler is in the way.
         profile = with_notes(self.profile(module, step))
-        is_alone = self._engine.hold_device(True).alone
         try:
-            profile["counters"] = self.read_counters(replay)
+            profile["counters"] = self.read_counters(replay, profile["notes"])
         except NoCounters as reason:
             profile["notes"].append(f"Hardware counters were not read: {reason}.")
-        finally:
-            self._engine.hold_device(False)
-        if profile["counters"] and not is_alone:
-            profile["notes"].append("Other work was on the card, and may be among the counts.")
         return profile
 
     def _inspect_each(self, buffers: Sequence[Guarded[Memory]]) -> None:

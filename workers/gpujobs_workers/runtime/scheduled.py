@@ -87,6 +87,9 @@ class ScheduledEngine(Primitives[Memory, Kernel]):
                         interpreters[-1].run()
                     staging.download()
                     checks.settle()
+                except MemoryError:
+                    checks.settle()  # An earlier step's error comes first.
+                    raise
                 finally:
                     if launcher:
                         launcher.guards.release_all()

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import math
 import struct
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -177,8 +178,16 @@ class CudaLauncher(Launcher[Any, _Module]):
             notes=[],
         )
 
-    def read_counters(self, replay: Callable[[Clock], None]) -> Counters:
-        return read_counters(runtime.getDevice(), replay)
+    def read_counters(self, replay: Callable[[Clock], None], notes: list[str]) -> Counters:
+        granted = self._engine.hold_device(True)
+        deadline = time.monotonic() + granted.seconds
+        try:
+            counters = read_counters(runtime.getDevice(), replay)
+        finally:
+            self._engine.hold_device(False)
+        if not granted.alone or time.monotonic() > deadline:
+            notes.append("Other work may have been on the card, and among the counts.")
+        return counters
 
     @contextlib.contextmanager
     def _loading(self) -> Iterator[None]:

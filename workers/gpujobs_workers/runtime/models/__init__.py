@@ -29,7 +29,7 @@ class LoadedModels:
         self._copy_to_host = copy_to_host
         self._interrupts = Interrupts()
         self._sessions: dict[tuple[int, int | None], ModelSession] = {}
-        """The sessions, by the model's handle and the GPU that they run on. The front end says which to forget."""
+        """The sessions, by the model's handle and their GPU, with the least recently used first."""
         self._held: TTLCache[str, list[ModelOutput]] = TTLCache(_HELD_BYTES, _HELD_S, getsizeof=_held_bytes)
         """The results of the model that a job is cut at, by the job's id. If they are gone, the model runs again."""
 
@@ -79,10 +79,10 @@ class LoadedModels:
         try:
             session = self._session_for(job, step, self._gpu)
             try:
-                others_bytes = sum([other.kept_bytes for other in self._sessions.values() if other is not session])
                 may_replay = not (self._held or is_interrupted())
-                named = dict(zip(step.names, inputs, strict=True))
-                return session.serve(named, self._most_kept_bytes - others_bytes, may_replay=may_replay)
+                results = session.serve(dict(zip(step.names, inputs, strict=True)), may_replay=may_replay)
+                self._limit_kept_memory()
+                return results
             except RunFailed:
                 if self._gpu is None or is_interrupted() or all(tensor.size for tensor, _ in inputs):
                     raise
@@ -92,6 +92,13 @@ class LoadedModels:
             raise
         finally:
             note_step(None)
+
+    def _limit_kept_memory(self) -> None:
+        excess = sum([session.kept_bytes for session in self._sessions.values()]) - self._most_kept_bytes
+        for session in self._sessions.values():
+            if excess > 0 and session.kept_bytes:
+                excess -= session.kept_bytes
+                session.release_memory()
 
     def _infer_on_cpu(
         self, job: RunContext, step: ModelStep, inputs: Sequence[tuple[TensorType, int]]
@@ -114,6 +121,7 @@ class LoadedModels:
             since = time.perf_counter()
             session = self._open(handle, read_source(job.model(step.model)), gpu)
             job.ran.build_s += time.perf_counter() - since
+        self._sessions[handle, gpu] = self._sessions.pop((handle, gpu))
         note_step(step.index)
         self._interrupts.watch(session.options)
         return session

@@ -7,7 +7,7 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
-from gpujobs.core.errors import Error, OutOfMemory
+from gpujobs.core.errors import Error
 from gpujobs_workers.paths import without_paths
 from gpujobs_workers.runtime.models import LoadedModels
 
@@ -41,10 +41,10 @@ def why_no_models(gpu: int) -> str | None:
 
 def warm_up(models: LoadedModels, gpu: int | None) -> None:
     """Load and run a model, since a process's first takes many times as long as a small one does after that."""
-    with contextlib.suppress(OutOfMemory):  # Stored arrays only make room for a job's own model.
+    with contextlib.suppress(Error):  # The worker may be needed for kernels, and a model's job will hear for itself.
         models.load(_NO_HANDLE, memoryview(_encoded_model()), is_batched=False, tf32=False)
-        models.forget([_NO_HANDLE])
-        try_out(gpu)
+    models.forget([_NO_HANDLE])
+    try_out(gpu)
 
 
 def try_out(gpu: int | None) -> str | None:

@@ -85,18 +85,21 @@ class ModelSession:
             return self._run_with_strings(inputs)
         return self._run_bound(inputs, self.gpu, options or self.options)
 
-    def serve(self, inputs: Inputs, room_bytes: int, *, may_replay: bool) -> list[ModelOutput]:
-        """Run a job, and keep up to `room_bytes` for the next. A replay may overwrite earlier runs' outputs."""
+    def serve(self, inputs: Inputs, *, may_replay: bool) -> list[ModelOutput]:
+        """Run a job. A replay may overwrite the outputs of earlier runs."""
         return self.run(inputs)
 
-    def run_arrays(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+    def release_memory(self) -> None:
+        """Give back the working memory that it holds."""
+
+    def run_arrays(self, inputs: Mapping[str, Array], options: Any = None) -> dict[str, Array]:
         """Run the model on arrays that are on the host and in C order, and return its outputs there."""
         if self._has_strings:
             with _translating(RunFailed, "the model failed", "run"):
                 outputs = self.runtime.run(self._outputs, inputs, self.options)
         else:  # Only a binding takes bfloat16.
             laid = {name: (TensorType(each.dtype.name, each.shape), each.ctypes.data) for name, each in inputs.items()}
-            outputs = [result.on_host(inputs) for result in self._run_bound(laid, None, self.options)]
+            outputs = [result.on_host(inputs) for result in self._run_bound(laid, None, options or self.options)]
         return dict(zip(self._outputs, outputs, strict=True))
 
     def _run_bound(self, inputs: Inputs, gpu: int | None, options: Any) -> list[ModelOutput]:
