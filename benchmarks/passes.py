@@ -1,6 +1,7 @@
 """How the time and the memory of a NumPy loop grow with its passes. Each pass trains on another slice of the data."""
 
 import argparse
+import statistics
 import time
 from typing import Any
 
@@ -11,6 +12,7 @@ import gpujobs
 from benchmarks import servers
 
 ROWS, WIDTH, BATCH = 1 << 16, 64, 256
+ROUNDS = 3
 
 
 def train(x: Any, y: Any, passes: int, *, is_watched: bool) -> np.ndarray:
@@ -46,9 +48,12 @@ def main() -> None:
         for name, is_watched in {"unwatched": False, "its loss fetched in each pass": True}.items():
             train(*remote, options.passes, is_watched=is_watched)
             for passes in (options.passes, 10 * options.passes):
-                since = time.perf_counter()
-                w = train(*remote, passes, is_watched=is_watched)
-                elapsed_ms = 1000 * (time.perf_counter() - since)
+                times_ms = []
+                for _ in range(ROUNDS):
+                    since = time.perf_counter()
+                    w = train(*remote, passes, is_watched=is_watched)
+                    times_ms.append(1000 * (time.perf_counter() - since))
+                elapsed_ms = statistics.median(times_ms)
                 np.testing.assert_allclose(w, train(x, y, passes, is_watched=False), 1e-3, 1e-3)
                 service_mib = resident_mib(server.process, *server.process.children(recursive=True))
                 client_mib = resident_mib(psutil.Process())

@@ -61,7 +61,8 @@ def with_jax(workload: Workload, inputs: Sequence[Array]) -> Run | None:
     jax = importlib.import_module("jax")
     jax.config.update("jax_enable_x64", True)
     jax.config.update("jax_default_matmul_precision", "highest")  # The others do not round to TF32 either.
-    jitted = jax.jit(types.FunctionType(workload.for_jax.__code__, {"np": jax.numpy, "float": lambda value: value}))
+    names = workload.for_jax.__globals__ | {"np": jax.numpy, "float": lambda value: value}
+    jitted = jax.jit(types.FunctionType(workload.for_jax.__code__, names))
     arrays = jax.block_until_ready([jax.device_put(array) for array in inputs])
     return lambda: np.asarray(jitted(*arrays))
 

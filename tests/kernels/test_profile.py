@@ -71,11 +71,19 @@ def test_the_limits_are_those_of_nvidias_own_calculator(tmp_path):
     assert len(seen) == 4
 
 
+def profiled(gpu, job, **fields):
+    """Return the record. Other tests crash and debug kernels on the card, which can spoil a reading of its counters."""
+    for _ in range(5):
+        if "try again" not in (response := gpu.post(job, **fields)).text:
+            break
+    return succeeded(response)
+
+
 def test_cuda_says_what_limits_occupancy(gpu, cuda):
     job = {"op": "kernel", "language": "cuda", "source": "__global__ void k() {}", "grid": 1, "profile": True}
 
     def occupancy(**fields):
-        return succeeded(gpu.post(job, device=cuda, **fields))["reports"][0]["profile"]["occupancy"]
+        return profiled(gpu, job, device=cuda, **fields)["reports"][0]["profile"]["occupancy"]
 
     assert (occupancy(block=256)["fraction"], occupancy(block=256)["limited_by"]) == (1, ["block_size"])
     assert occupancy(block=32)["limited_by"] == ["block_count"]
@@ -93,7 +101,7 @@ def test_counters_tell_memory_from_compute_and_from_waiting(gpu, cuda):
         make = {"op": "random_uniform", "shape": [blocks * 256, 4], "dtype": "float32", "outputs": ["x"]}
         args = [{"in": "x"}, {"out": {"shape": make["shape"]}}, rounds]
         step = {"op": "kernel", "language": "cuda", "source": source, "args": args, "grid": blocks, "block": 256}
-        [report] = succeeded(gpu.post(steps=[make, step | {"profile": True}], outputs=[], device=cuda))["reports"]
+        [report] = profiled(gpu, {"steps": [make, step | {"profile": True}]}, outputs=[], device=cuda)["reports"]
         if "for administrators" in " ".join(report["profile"]["notes"]):
             pytest.skip("the driver does not let counters be read")
         assert report["profile"]["counters"], report["profile"]["notes"]
@@ -107,7 +115,7 @@ def test_counters_tell_memory_from_compute_and_from_waiting(gpu, cuda):
 
 def test_replays_change_no_result_and_print_nothing(gpu, dialect):
     step = dialect.step('KERNEL k(GLOBAL int* x) { x[0] += 1; printf("once"); }', {"inout": [5]}, profile=True)
-    answer = succeeded(gpu.post(step))
+    answer = profiled(gpu, step, device=dialect.device)
     assert (answer["outputs"][0]["data"], answer["reports"][0]["stdout"]) == ([6], "once")
 
 

@@ -59,7 +59,7 @@ class Launcher(abc.ABC, Generic[Memory, Module]):
     def profile(self, module: Module, step: KernelStep) -> Profile:
         """Describe a launch that has been made, but for its counters."""
 
-    def read_counters(self, replay: Callable[[Clock], None], notes: list[str]) -> Counters:
+    def read_counters(self, replay: Callable[[Clock], None]) -> Counters:
         """Measure a launch. Each call of `replay` makes it again, inside the context that it is given."""
         raise NoCounters("OpenCL has no way to read them")
 
@@ -181,7 +181,7 @@ class Launcher(abc.ABC, Generic[Memory, Module]):
         replay(contextlib.nullcontext)  # This finds any fault before a profiler is in the way.
         profile = with_notes(self.profile(module, step))
         try:
-            profile["counters"] = self.read_counters(replay, profile["notes"])
+            profile["counters"] = self.read_counters(replay)
         except NoCounters as reason:
             profile["notes"].append(f"Hardware counters were not read: {reason}.")
         return profile

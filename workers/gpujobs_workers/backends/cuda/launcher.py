@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import math
 import struct
-import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -15,7 +14,7 @@ from cuda.bindings import driver as bindings
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpujobs.core.errors import BuildFailed, InvalidLaunch, KernelFault
+from gpujobs.core.errors import BuildFailed, InvalidLaunch, KernelFault, WorkerLost
 from gpujobs.core.graph import Geometry, KernelStep
 from gpujobs.core.profiles import Counters, Profile
 from gpujobs.core.programs import KernelInfo, Program
@@ -32,7 +31,7 @@ from gpujobs_workers.runtime import compute_sanitizer
 from gpujobs_workers.runtime.guards import Guarded, Regions, suspects
 from gpujobs_workers.runtime.launcher import Clock, Launcher, check_sizes, in_three
 from gpujobs_workers.runtime.primitives import Primitives
-from gpujobs_workers.runtime.profiles import cuda_occupancy
+from gpujobs_workers.runtime.profiles import NoCounters, cuda_occupancy
 from gpujobs_workers.runtime.programs import build_failed, tidy
 from gpujobs_workers.runtime.sanitizer import HostArgument
 
@@ -178,16 +177,19 @@ class CudaLauncher(Launcher[Any, _Module]):
             notes=[],
         )
 
-    def read_counters(self, replay: Callable[[Clock], None], notes: list[str]) -> Counters:
-        granted = self._engine.hold_device(True)
-        deadline = time.monotonic() + granted.seconds
+    def read_counters(self, replay: Callable[[Clock], None]) -> Counters:
         try:
-            counters = read_counters(runtime.getDevice(), replay)
+            if not self._engine.hold_device(True).alone:
+                raise NoCounters("other work was on the card; try again")
+            try:
+                return read_counters(runtime.getDevice(), replay)
+            finally:
+                self._engine.wait()
+        except (KernelFault, *CUDA_ERRORS):  # The same launch has just succeeded without counters.
+            reason = "the card failed while its counters were read, as it can beside another program; try again"
+            raise WorkerLost(reason) from None
         finally:
             self._engine.hold_device(False)
-        if not granted.alone or time.monotonic() > deadline:
-            notes.append("Other work may have been on the card, and among the counts.")
-        return counters
 
     @contextlib.contextmanager
     def _loading(self) -> Iterator[None]:
