@@ -42,9 +42,9 @@ def assert_passes(case, actual, expected):
         np.testing.assert_allclose(ours, theirs, rtol, case.atol)
 
 
-def run_locally(model, inputs, *, on_gpu=False):
+def run_locally(model, inputs):
     """Through OrtValues, since `run` does not know bfloat16."""
-    session, wrap = local_session(model, on_gpu=on_gpu), onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type
+    session, wrap = local_session(model), onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type
     if any(each.dtype == object for each in inputs):
         return session.run(None, dict(zip([each.name for each in session.get_inputs()], inputs, strict=True)))
     inputs = [np.array(each, order="C") for each in inputs]
@@ -58,14 +58,6 @@ def run_locally(model, inputs, *, on_gpu=False):
     ]
 
 
-def passes_locally(case, model, inputs, expected, *, on_gpu=False):
-    try:
-        assert_passes(case, run_locally(model, inputs, on_gpu=on_gpu), expected)
-    except Exception:
-        return False
-    return True
-
-
 @pytest.fixture
 def client(gpu):
     with gpujobs.Client(gpu.url, device=_DEVICE) as client:
@@ -77,25 +69,23 @@ def test_what_onnx_runtime_passes_passes_over_http(gpu, client):
     with warnings.catch_warnings(action="ignore"):
         cases = load_model_tests(kind="node")
     chosen = cases if os.environ.get("ONNX_CASES") == "all" else random.Random(0).sample(cases, _SAMPLE)
-    ours = eligible = providers_faults = 0
+    ours = eligible = 0
     failures = {}
     for case in chosen:
         [(inputs, expected)] = [map(as_arrays, each) for each in case.data_sets]
         if inputs is None or expected is None:
             continue
         ours, model = ours + 1, case.model.SerializeToString()
-        if not passes_locally(case, model, inputs, expected):
+        try:
+            assert_passes(case, run_locally(model, inputs), expected)
+        except Exception:
             continue
         eligible += 1
         try:
             assert (response := upload(gpu, model, "case", device=_DEVICE)).is_success, response.text
             assert_passes(case, list(client.infer("case", inputs).values()), expected)
         except (AssertionError, gpujobs.Error) as error:
-            if _DEVICE.startswith("cuda") and not passes_locally(case, model, inputs, expected, on_gpu=True):
-                providers_faults += 1
-            else:
-                failures[case.name] = str(error)[:300]
+            failures[case.name] = str(error)[:300]
     print(f"{len(chosen)} cases, {ours} of our dtypes, {eligible} pass locally, {len(failures)} of those fail here")
-    print(f"{providers_faults} more fail both here and under the CUDA provider in this process")
     assert not failures
     assert eligible > len(chosen) // 2

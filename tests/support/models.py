@@ -87,14 +87,11 @@ def all_stopped(gpu, selector):
         yield
 
 
-def local_session(model, *, on_gpu=False):
+def local_session(model):
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     options.intra_op_num_threads = 1
-    if on_gpu:
-        onnxruntime.preload_dlls()
-    provider = ("CUDAExecutionProvider", {"use_tf32": 0}) if on_gpu else "CPUExecutionProvider"
-    return onnxruntime.InferenceSession(model, options, providers=[provider], enable_fallback=False)
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 
 def run_locally(model, **inputs):
