@@ -202,7 +202,8 @@ MAIN = [
 ROUND_TRIPS = [Workload(history, lambda n: (_normal(max(16384 // n, 200), 16384),), None)]
 OTHERS = [
     Workload(option_prices, lambda n: tuple(100 * np.exp(_normal(2, (1 << 24) // n) / 5)), option_prices),
-    Workload(life, lambda n: ((_normal(8192 // n, 8192) > 0.5).astype("u1"),), life, tolerance=0),
+    # XLA takes minutes to compile its 400 rolls.
+    Workload(life, lambda n: ((_normal(8192 // n, 8192) > 0.5).astype("u1"),), None, tolerance=0),
     Workload(perceptron, _classes, perceptron),
     Workload(conjugate_gradient, lambda n: (_normal(4096 // n, 4096),), conjugate_gradient),
     Workload(pagerank, _links, None),
