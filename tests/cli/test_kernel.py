@@ -136,7 +136,7 @@ def test_the_sanitizers_findings_have_the_users_own_file_names(cli, cpu):
     assert "counters were not read" in told
 
 
-def test_occupancy_is_printed_with_what_limits_it():
+def test_occupancy_and_counters_are_printed_with_what_limits_them():
     card = {"major": 9, "minor": 0, "warpSize": 32, "regsPerMultiprocessor": 65536, "reservedSharedMemPerBlock": 1024}
     card |= {
         "maxThreadsPerMultiProcessor": 2048,
@@ -145,9 +145,17 @@ def test_occupancy_is_printed_with_what_limits_it():
     }
     launch = {"block_size": 256, "registers": 128, "shared_bytes": 8192}
     profile = launch | {"blocks": 9, "max_block": 512, "warp_size": 32, "multiprocessors": 132, "private_bytes": 0}
-    told = profile_text(profile | {"occupancy": cuda_occupancy(card, 2, **launch), "notes": []})
+    profile |= {"occupancy": cuda_occupancy(card, 2, **launch), "counters": None, "notes": []}
+    told = profile_text(profile)
     assert "25%, limited by registers\n" in told
     assert told.endswith("registers 2, shared memory 25, block size 8, block count 32")
+    counters = {"memory": 0.91, "dram": 0.8, "compute": 0.12, "occupancy": 0.23, "limited_by": "memory"}
+    assert profile_text(profile | {"counters": counters}).splitlines()[-4:] == [
+        "active warps     23%",
+        "memory           91% of its peak; DRAM 80%",
+        "compute          12% of its peak",
+        "limited by       memory",
+    ]
 
 
 def test_the_example_is_swept_over_its_tile_size(cli, dialect, suffix):
