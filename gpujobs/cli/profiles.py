@@ -16,7 +16,7 @@ def profile_text(profile: Profile) -> str:
         rows["occupancy"] = occupancy_text(occupancy)
         allowed = ", ".join(f"{_words(resource)} {limit}" for resource, limit in occupancy["limits"].items())
         rows["blocks at once"] = f"{occupancy['blocks']} on each multiprocessor; each limit allows: {allowed}"
-    if counters := profile["counters"]:
+    if counters := profile.get("counters"):
         rows["active warps"] = f"{counters['occupancy']:.0%}"
         rows["memory"] = f"{counters['memory']:.0%} of its peak; DRAM {counters['dram']:.0%}"
         rows["compute"] = f"{counters['compute']:.0%} of its peak"

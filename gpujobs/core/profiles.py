@@ -1,6 +1,6 @@
 """What `"profile": true` reports about a kernel's launch. CUDA's words are used for OpenCL too."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NotRequired
 
 from msgspec import Meta
 from typing_extensions import TypedDict
@@ -47,5 +47,5 @@ class Profile(TypedDict):
     shared_bytes: int
     private_bytes: int | None
     occupancy: Occupancy | None
-    counters: Counters | None
+    counters: NotRequired[Counters]
     notes: Annotated[list[Annotated[str, Meta(max_length=1000)]], Meta(max_length=16)]

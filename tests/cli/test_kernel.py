@@ -145,7 +145,7 @@ def test_occupancy_and_counters_are_printed_with_what_limits_them():
     }
     launch = {"block_size": 256, "registers": 128, "shared_bytes": 8192}
     profile = launch | {"blocks": 9, "max_block": 512, "warp_size": 32, "multiprocessors": 132, "private_bytes": 0}
-    profile |= {"occupancy": cuda_occupancy(card, 2, **launch), "counters": None, "notes": []}
+    profile |= {"occupancy": cuda_occupancy(card, 2, **launch), "notes": []}
     told = profile_text(profile)
     assert "25%, limited by registers\n" in told
     assert told.endswith("registers 2, shared memory 25, block size 8, block count 32")

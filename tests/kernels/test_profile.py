@@ -104,7 +104,7 @@ def test_counters_tell_memory_from_compute_and_from_waiting(gpu, cuda):
         [report] = profiled(gpu, {"steps": [make, step | {"profile": True}]}, outputs=[], device=cuda)["reports"]
         if "for administrators" in " ".join(report["profile"]["notes"]):
             pytest.skip("the driver does not let counters be read")
-        assert report["profile"]["counters"], report["profile"]["notes"]
+        assert "counters" in report["profile"], report["profile"]["notes"]
         return report["profile"]["counters"]
 
     copy, arithmetic, lone_block = counters(1 << 16, 0), counters(1 << 13, 4000), counters(1, 4000)
@@ -126,9 +126,16 @@ def test_opencl_tells_its_sizes_and_what_it_does_not_know(gpu, opencl):
     profile = report["profile"]
     assert (profile["block_size"], profile["blocks"], profile["shared_bytes"] // 1024) == (3, 1, 1)
     assert profile["multiprocessors"] == gpu.device(opencl)["properties"]["compute_units"]
-    assert (profile["occupancy"], profile["registers"], profile["counters"]) == (None, None, None)
+    assert (profile["occupancy"], profile["registers"]) == (None, None)
     for phrase in ("does not tell a kernel's registers", "3, is not a multiple of", "counters were not read"):
         assert phrase in " ".join(profile["notes"])
+
+
+def test_a_job_is_listed_with_a_profile_that_has_no_counters(gpu, cpu):
+    answer = succeeded(gpu.post(cpu.step("KERNEL k() {}", profile=True), device=cpu.device))
+    [listed] = [job for job in gpu.http.get("/jobs").json()["jobs"] if job["id"] == answer["id"]]
+    assert listed["reports"] == answer["reports"]
+    assert "counters" not in listed["reports"][0]["profile"]
 
 
 def test_a_step_in_a_loop_is_not_profiled(gpu, cpu):

@@ -173,7 +173,6 @@ class CudaLauncher(Launcher[Any, _Module]):
             shared_bytes=shared,
             private_bytes=driver.funcGetAttribute(driver.CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES, function),
             occupancy=cuda_occupancy(card, at_once, block_size=block_size, registers=registers, shared_bytes=shared),
-            counters=None,
             notes=[],
         )
 

@@ -178,7 +178,6 @@ class OpenclLauncher(Launcher[Any, _Module]):
             # PoCL gives the same figure for every kernel.
             private_bytes=None if self._is_pocl else kernel.get_work_group_info(asked.PRIVATE_MEM_SIZE, device),
             occupancy=None,
-            counters=None,
             notes=notes,
         )
 
