@@ -16,6 +16,7 @@ BODY, LITERALS, FIRST_ARRAY = range(3)
 """The blocks of bytes that inputs lie in: the request's body as it arrived, the values decoded from its JSON,
 and then each stored array that the job reads."""
 
+FOURIER_OPS = frozenset(kind + rank for kind in ("fft", "ifft", "rfft", "irfft") for rank in ("", "2", "n"))
 TENSOR_MAP_BYTES = 128
 ALIGNMENT = 64
 

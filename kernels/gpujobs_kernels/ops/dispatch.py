@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from gpujobs.core.dtypes import KIND, widened
 from gpujobs.core.elementwise import ELEMENTWISE
-from gpujobs.core.graph import OpStep, TensorType
+from gpujobs.core.graph import FOURIER_OPS, OpStep, TensorType
 from gpujobs_kernels.arithmetic import apply, constant, convert, widen, zeros
 from gpujobs_kernels.instructions import LibraryCall, Refuse
 from gpujobs_kernels.ir import Tensor
@@ -56,13 +56,12 @@ OVERWRITING = frozenset({"assign_strided", "scatter"})
 _READING_MEMORY = frozenset({"matmul", "einsum", "take", "roll", "top_k", "compare", "repeat", "kernel"})
 GENERATED_OPS = CREATING | PASSING_THROUGH | ABSORBING | OVERWRITING | _READING_MEMORY
 
-_TRANSFORMS = frozenset(kind + rank for kind in ("fft", "ifft", "rfft", "irfft") for rank in ("", "2", "n"))
 _COMBINE = {"sum": "add", "prod": "multiply", "any": "add", "max": "maximum", "min": "minimum", "all": "minimum"}
 
 
 def lower_op(builder: Builder, step: OpStep, inputs: list[Tensor], results: Sequence[TensorType]) -> list[Tensor]:
     result = results[0]
-    if step.op in _TRANSFORMS:
+    if step.op in FOURIER_OPS:
         return [_transform(builder, step, inputs[0], result)]
     if step.is_library:
         return _call_library(builder, step, inputs, results)

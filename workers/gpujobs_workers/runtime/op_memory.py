@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from gpujobs.core.dtypes import ITEMSIZE, KIND, widened
 from gpujobs.core.elementwise import ELEMENTWISE
-from gpujobs.core.graph import Graph, OpStep, TensorType
+from gpujobs.core.graph import FOURIER_OPS, Graph, OpStep, TensorType
 
 _NEVER_WIDENED_WHOLE = frozenset(
     {*ELEMENTWISE, "clip", "gelu", "round", "where", "astype", "reshape", "take", "concatenate"}
@@ -63,7 +63,7 @@ def _temporary_bytes(step: OpStep, inputs: list[TensorType], result: TensorType)
         case "solve", [a, b]:  # LAPACK works in double precision, on its own copy of one system at a time.
             system = [TensorType(a.dtype, operand.shape[-2:]) for operand in (a, b)]
             return sum(map(_double_bytes, (a, b, result, *system)))
-        case name, [x] if name.rstrip("2n") in ("fft", "ifft", "rfft", "irfft"):
+        case name, [x] if name in FOURIER_OPS:
             return _fft_bytes(x, result, step.params["points"], step.params["axes"])
         case "svd", [x] if step.params["compute_uv"] and step.params["full_matrices"]:  # u or vh may be huge.
             return 4 * _double_bytes(TensorType(x.dtype, (*x.shape[:-2], sum(x.shape[-2:]), sum(x.shape[-2:]))))

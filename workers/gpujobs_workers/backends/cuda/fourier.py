@@ -7,13 +7,15 @@ from typing import Any
 import cupy
 from cupy.cuda import cufft
 
+from gpujobs.core.graph import FOURIER_OPS
+
 _TYPES = {
     "float32": cufft.CUFFT_R2C,
     "float64": cufft.CUFFT_D2Z,
     "complex64": cufft.CUFFT_C2C,
     "complex128": cufft.CUFFT_Z2Z,
 }
-OPS = frozenset(kind + rank for kind in ("fft", "ifft", "rfft") for rank in ("", "2", "n"))
+OPS = frozenset(op for op in FOURIER_OPS if not op.startswith("irfft"))
 """These leave their input as it is, which `irfft` does not."""
 
 
