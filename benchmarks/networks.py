@@ -59,10 +59,8 @@ def resnet(depth: Literal[18, 50], pixels: int) -> Network:
     for stage, blocks in enumerate((2, 2, 2, 2) if depth == 18 else (3, 4, 6, 3)):
         for block in range(blocks):
             width, stride = 64 << stage, 2 if stage and not block else 1
-            plain, bottleneck = (
-                [(width, 3, stride), (width, 3, 1)],
-                [(width, 1, 1), (width, 3, stride), (4 * width, 1, 1)],
-            )
+            plain = [(width, 3, stride), (width, 3, 1)]
+            bottleneck = [(width, 1, 1), (width, 3, stride), (4 * width, 1, 1)]
             residual, channels = x, given
             for made, size, step in plain if depth == 18 else bottleneck:
                 residual = convolve(x if residual is x else node("Relu", residual), channels, made, size, step)
