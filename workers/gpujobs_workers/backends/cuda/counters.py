@@ -8,8 +8,10 @@ from ctypes import c_char_p, c_double, c_int, c_size_t, c_uint8, c_uint16, c_uin
 from typing import Any, NamedTuple
 
 from cuda import pathfinder
+from cuda.bindings import driver
 
 from gpujobs.core.profiles import Counters
+from gpujobs_workers.runtime.cuda_driver import checked
 from gpujobs_workers.runtime.launcher import Clock
 from gpujobs_workers.runtime.profiles import NoCounters, judge_counters
 
@@ -34,7 +36,8 @@ def read_counters(ordinal: int, replay: Callable[[Clock], None]) -> Counters:
     """Call `replay` once for each set of counters that the card can hold. It puts the context around its launch."""
     metrics = _metrics(ordinal)
     percentages = (c_double * len(_METRICS))()
-    profiler = c_void_p(_call("RangeProfilerEnable", context=_current_context(), made=c_void_p()).made)
+    context = c_void_p(int(checked(driver.cuCtxGetCurrent())))
+    profiler = c_void_p(_call("RangeProfilerEnable", context=context, made=c_void_p()).made)
     try:
         readings = _collect(profiler, metrics.configuration, replay)
     finally:
@@ -109,12 +112,6 @@ def _collect(profiler: c_void_p, configuration: Any, replay: Callable[[Clock], N
             _call("RangeProfilerDecodeData", profiler=profiler, dropped=c_size_t())
             return readings
     raise NoCounters(f"CUPTI wanted more than {_MOST_PASSES} launches")
-
-
-def _current_context() -> c_void_p:
-    context = c_void_p()
-    ctypes.CDLL("libcuda.so.1").cuCtxGetCurrent(ctypes.byref(context))
-    return context
 
 
 def _call(function: str, **fields: Any) -> Any:
