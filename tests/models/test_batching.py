@@ -49,6 +49,22 @@ def test_concurrent_jobs_run_as_one_and_each_gets_its_own_rows(gpu, runner, back
         assert (record["device"], record["reports"]) == (runner, [{"step": 0, "batch": {"jobs": 5, "rows": 15}}])
 
 
+@pytest.mark.parametrize("order", ["<f4", ">f4"])
+def test_long_rows_beside_short_ones_are_joined_wherever_they_lie_in_their_requests(gpu, runner, background, order):
+    graph = "(float[n, m] x, float[n, 1] by) => (float[n, m] y) { y = Mul(x, by) }"
+    model = store(gpu, graph, max_batch=16, max_wait_ms=1000)
+    sent = [(sample((rows, 50_001), "f4", rows), sample((rows, 1), "f4", -rows % 7)) for rows in (1, 2, 3, 4)]
+    answers = []
+    for x, by in sent:
+        inputs = {"by": by.tolist() if len(x) % 2 else "by", "x": "x"}
+        arrays = {"x": x.astype(order)} | ({} if len(x) % 2 else {"by": by})
+        answers.append(background(gpu.send, step(model, device=runner) | {"inputs": inputs}, **arrays))
+    for (x, by), answer in zip(sent, answers, strict=True):
+        record, [y] = read_multipart(answer.result())
+        assert_same(y, x * by)
+        assert record["reports"] == [{"step": 0, "batch": {"jobs": 4, "rows": 10}}]
+
+
 def test_the_rows_that_fill_a_batch_up_reach_nobody(gpu, runner, background):
     model = store(gpu, SQUARE, max_batch=16, max_wait_ms=500)
     answers = together(background, gpu, [step(model, x, device=runner) for x in ([1, 2, 3], [4, 5])])
@@ -115,7 +131,7 @@ def test_a_bad_request_does_not_fail_its_neighbours(gpu, background):
 
 
 def test_nor_does_one_that_never_ends(gpu, background):
-    model = store(gpu, SPIN_EACH, max_batch=3, **PATIENT)
+    model = store(gpu, SPIN_EACH, max_batch=3, device="numpy", **PATIENT)
     *good, bad = together(background, gpu, [step(model, [n], device="numpy", timeout_s=1) for n in (1, 2, FOR_EVER)])
     assert [values(each) for each in good] == [[1], [2]]
     refused(bad, "timeout")
@@ -135,7 +151,7 @@ def test_a_model_with_a_fixed_first_axis_cannot_be_batched(gpu):
 
 def test_waiting_jobs_are_bounded_and_can_be_cancelled(tmp_path, background):
     with Server(tmp_path, "--devices", "numpy", "--max-queued-jobs", 2) as gpu:
-        model = store(gpu, SPIN_EACH, max_batch=3, **PATIENT)
+        model = store(gpu, SPIN_EACH, max_batch=3, device="numpy", **PATIENT)
         body = json.dumps(step(model, [FOR_EVER])).encode()
         staying = background(gpu.post, step(model, [1]))
         with gpu.connect("POST /jobs", body, Content_Length=len(body)):

@@ -10,15 +10,15 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 import msgspec
-import numpy as np
 
 from gpujobs.core.check.plan import Batchable
-from gpujobs.core.graph import BODY, TensorType, pack
+from gpujobs.core.graph import BODY, pack
 from gpujobs.core.inference import Inference, TensorAt
 from gpujobs.core.models import Batching
 from gpujobs.core.options import JobOptions
 from gpujobs.core.records import BatchReport
 from gpujobs.core.wire.answer import Media
+from gpujobs_service.jobs.batch_rows import SentRows, as_pieces, join, split, with_rows
 from gpujobs_service.jobs.job import Job, as_error
 from gpujobs_service.jobs.members import JobSteps, Member, Share, running_for
 from gpujobs_service.jobs.plan_cache import PreparedPlan
@@ -28,7 +28,7 @@ from gpujobs_service.service import Service
 from gpujobs_workers.cancelling import in_thread
 from gpujobs_workers.devices.device import Device
 from gpujobs_workers.ipc.framing import INLINE_BYTES
-from gpujobs_workers.memory.buffers import Block, ResourceScope, view_of
+from gpujobs_workers.memory.buffers import Block, Buffer, ResourceScope, view_of
 
 T = TypeVar("T")
 
@@ -40,6 +40,7 @@ class _Member(Member):
         super().__init__(job)
         self.batchable = batchable
         self.rows = rows
+        self.sent = [SentRows(self.blocks[source.block], tensor, source) for _, tensor, source in batchable.inputs]
 
 
 @dataclass
@@ -167,25 +168,36 @@ class Batcher:
                 return None
             for member in members:
                 member.job.batch = BatchReport(jobs=len(members), rows=rows)
-            return await _in_bulk(len(outputs), lambda: _split(members, list(batch.output_types), view_of(outputs)))
+            counts = [member.rows for member in members]
+            return await _in_bulk(len(outputs), lambda: split(counts, list(batch.output_types), view_of(outputs)))
 
     async def _execute(
         self, batch: Job, group: _Group, members: list[_Member], rows: int, resources: ResourceScope
     ) -> Block:
         resources.pin(group.stored.file)
         inputs = members[0].batchable.inputs
-        types = [_with_rows(tensor, rows) for _, tensor, _ in inputs]
+        types = [with_rows(tensor, rows) for _, tensor, _ in inputs]
         starts, nbytes = pack(types)
         resources.account.expedite()  # Its members hold what it would wait for.
         resources.account.charge(nbytes)
-        body = resources.take(nbytes) if nbytes > INLINE_BYTES else bytearray(nbytes)
         laid = [TensorAt(tensor, BODY, start) for tensor, start in zip(types, starts, strict=True)]
-        await _in_bulk(nbytes, lambda: _join(members, laid, view_of(body)))
+        layout = [(whole, [member.sent[position] for member in members]) for position, whole in enumerate(laid)]
+        for member in members:  # One that is cancelled must not give back a buffer that is still being read.
+            for block in member.blocks:
+                if isinstance(block, Buffer):
+                    resources.pin(block)
+        body: Block = b""
+        pieces = None if self._service.settings.ray else as_pieces(layout)  # A node is sent one block.
+        if not pieces:
+            body = resources.take(nbytes) if nbytes > INLINE_BYTES else bytearray(nbytes)
+            await _in_bulk(nbytes, lambda: join(layout, view_of(body)))
         group.answer()
 
         named = tuple((name, tensor) for (name, _, _), tensor in zip(inputs, laid, strict=True))
         inference = msgspec.structs.replace(group.inference, inputs=named)
-        compose(batch, inference, group.options, body, resources).models = {inference.model: group.stored}
+        work = compose(batch, inference, group.options, body, resources)
+        work.models = {inference.model: group.stored}
+        work.pieces = pieces or ()
         await self._runner.accept(batch)
         return await self._runner.execute(batch, Media.MULTIPART)
 
@@ -206,33 +218,6 @@ def _rows(batchable: Batchable) -> int:
     """0 unless all its inputs have the same number."""
     sizes = {tensor.shape[0] if tensor.shape else 0 for _, tensor, _ in batchable.inputs}
     return sizes.pop() if len(sizes) == 1 else 0
-
-
-def _with_rows(tensor: TensorType, rows: int) -> TensorType:
-    return TensorType(tensor.dtype, (rows, *tensor.shape[1:]))
-
-
-def _join(members: list[_Member], laid: list[TensorAt], body: memoryview) -> None:
-    for position, whole in enumerate(laid):
-        sent = [(member.blocks, *member.batchable.inputs[position][1:]) for member in members]
-        parts = [source.array(view_of(blocks[source.block]), tensor) for blocks, tensor, source in sent]
-        padding = [parts[-1][-1:]] * (whole.type.shape[0] - sum(map(len, parts)))
-        np.concatenate(parts + padding, out=whole.type.array_at(body, whole.start))
-
-
-def _split(members: list[_Member], types: list[TensorType], outputs: memoryview) -> list[Share]:
-    if len(members) == 1:
-        return [Share(types, bytearray(outputs))]
-    wholes = [tensor.array_at(outputs, start) for tensor, start in zip(types, pack(types)[0], strict=True)]
-    shares, first = [], 0
-    for member in members:
-        own = [_with_rows(tensor, member.rows) for tensor in types]
-        starts, nbytes = pack(own)
-        shares.append(Share(own, bytearray(nbytes)))
-        for tensor, start, whole in zip(own, starts, wholes, strict=True):
-            np.copyto(tensor.array_at(memoryview(shares[-1].outputs), start), whole[first : first + member.rows])
-        first += member.rows
-    return shares
 
 
 async def _in_bulk(nbytes: int, work: Callable[[], T]) -> T:

@@ -34,7 +34,7 @@ from gpujobs_service.registry.promises import Promise, Snapshot
 from gpujobs_workers.ipc.messages import RunResult
 from gpujobs_workers.memory.buffers import Block, ResourceScope
 from gpujobs_workers.scheduling.call import CallContext
-from gpujobs_workers.scheduling.execution import Execution
+from gpujobs_workers.scheduling.execution import Execution, Pieces
 
 log = logging.getLogger("gpujobs")
 
@@ -69,6 +69,7 @@ class Work:
     executed: PreparedPlan
     """The plan that was run last. It is another only if the job is cut into segments."""
     literals: Block = b""
+    pieces: Pieces = ()
     promises: Sequence[Promise] = ()
     has_dependencies = False
     """Whether it still has to wait for other jobs."""

@@ -268,7 +268,7 @@ class Runner:
             stored = work.arrays or {}
             arrays = [carried[key] if isinstance(key, str) else stored[work.array_ids[key]] for key in plan.arrays]
         estimate = None if prepared.spec.is_timed else prepared.estimates[device.id]
-        bound = BoundPlan(plan, work.body, literals, arrays, code, estimate)
+        bound = BoundPlan(plan, work.body, literals, arrays, code, estimate, work.pieces)
         context.result = None
         if work.triton_programs:
             bound = await Linker(self._service, job, device, bound).link()

@@ -123,11 +123,19 @@ class KeepRef(Struct, array_like=True):
     """Whether the copy's descriptor comes with the reply."""
 
 
+class Piece(Struct, array_like=True, gc=False):
+    """The `size` bytes at `at` in a body, which are at `start` in a block of their own."""
+
+    at: int
+    start: int
+    size: int
+
+
 class Run(Message):
     """Run a graph.
 
     The call's blocks are the outputs (empty if they are returned inline), the body, the literals, each host array, each
-    build and each model.
+    piece's block, each build and each model.
     """
 
     graph: bytes
@@ -141,6 +149,8 @@ class Run(Message):
     """The job's id. The segment after a cut uses it to find the results of the model that the cut is at."""
     resumes: bool = False
     """Whether this worker ran the segment before. If not, any results that it has of the job are another cut's."""
+    pieces: list[Piece] = []
+    """If there are any, they stand for the body. So a batch's large inputs are read from its jobs' own requests."""
 
 
 class Printed(Struct, array_like=True):

@@ -125,6 +125,7 @@ class Buffer(Mapped):
         self.pool = pool
         self.owner = owner
         self.capacity = self.size = len(self.whole)
+        self._is_due_back = False
 
     def __len__(self) -> int:
         return self.size
@@ -134,10 +135,18 @@ class Buffer(Mapped):
         return self.whole[: self.size]
 
     def release(self) -> None:
-        if self.pool:
-            self.pool.give_back(self)
-        else:
+        """It goes back to its pool, or is closed, once it is not pinned."""
+        if not self.pool:
             self.close()
+        elif self.pins:
+            self._is_due_back = True
+        else:
+            self.pool.give_back(self)
+
+    def _rest(self) -> None:
+        if self._is_due_back:
+            self._is_due_back = False
+            self.release()
 
 
 class Window:

@@ -4,8 +4,10 @@ import secrets
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from gpujobs.core.dtypes import Array
-from gpujobs.core.graph import FIRST_ARRAY, LITERALS, TensorType
+from gpujobs.core.graph import BODY, FIRST_ARRAY, LITERALS, TensorType
 from gpujobs_workers.ipc.messages import KeepRef, Run, RunResult
 
 
@@ -23,7 +25,7 @@ class RunContext:
         """If `outputs` is None, the outputs are written to `inline`."""
         self.run = run
         self.blocks = blocks
-        """The body, the literals, each stored array's bytes on the host if it has any, each build, and each model."""
+        """The call's blocks, from the body on."""
         self.layout = layout
         self.inline = bytearray(layout.nbytes if outputs is None else 0)
         self.output_block = self.inline if outputs is None else outputs
@@ -47,8 +49,27 @@ class RunContext:
     def staying(self) -> list[KeepRef]:
         return [kept for kept in self.run.keeping if kept.copy is not None]
 
+    def pieces(self, block: int, start: int, size: int) -> list[tuple[int, memoryview]]:
+        """Return the bytes of an input, in one piece or several, each with its offset in the input."""
+        if block != BODY or not self.run.pieces:
+            return [(0, self.blocks[block][start : start + size])]
+        return [
+            (piece.at - start, lent[piece.start : piece.start + piece.size])
+            for piece, lent in zip(self.run.pieces, self.blocks[FIRST_ARRAY + len(self.run.arrays) :], strict=False)
+            if start <= piece.at < start + size
+        ]
+
+    def join_pieces(self) -> None:
+        """Make the body one block."""
+        size = max(piece.at + piece.size for piece in self.run.pieces)
+        body = np.empty(size, np.uint8).data
+        for at, piece in self.pieces(BODY, 0, size):
+            body[at : at + len(piece)] = piece
+        self.blocks = [body, *self.blocks[BODY + 1 :]]
+
     def binary(self, build: str) -> memoryview:
-        return self.blocks[FIRST_ARRAY + len(self.run.arrays) + [ref.key for ref in self.run.builds].index(build)]
+        first = FIRST_ARRAY + len(self.run.arrays) + len(self.run.pieces)
+        return self.blocks[first + [ref.key for ref in self.run.builds].index(build)]
 
     def model(self, position: int) -> memoryview:
         return self.blocks[position - len(self.run.models)]

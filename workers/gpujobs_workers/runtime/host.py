@@ -80,6 +80,8 @@ class HostEngine(Engine):
             # Linux would grant the memory, and kill something later.
             if peak_bytes > _WORTH_CHECKING_BYTES and peak_bytes > self.free_bytes():
                 raise self.busy(peak_bytes)
+            if job.run.pieces:
+                job.join_pieces()
             arrays = {each.value: each.array(job.blocks[each.block], graph.types[each.value]) for each in graph.inputs}
             outputs = job.outputs
             try:

@@ -7,6 +7,9 @@ import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic
 
+import numpy as np
+
+from gpujobs.core.dtypes import ITEMSIZE
 from gpujobs.core.graph import FIRST_ARRAY
 from gpujobs_kernels import instructions as do
 from gpujobs_kernels.ir import Draw, Parameter, Scalar, Shifted
@@ -100,8 +103,12 @@ class Interpreter(Generic[Memory]):
         self._slots[attach.slots[0]] = memory
 
     def _upload(self, upload: do.Upload) -> None:
-        values = upload.input.elements(self._job.blocks[upload.input.block], upload.dtype)
-        self._engine.upload(self._slots[upload.slots[0]], values)
+        engine, source, memory = self._engine, upload.input, self._slots[upload.slots[0]]
+        if not self._job.run.pieces:
+            engine.upload(memory, source.elements(self._job.blocks[source.block], upload.dtype))
+            return
+        for at, piece in self._job.pieces(source.block, source.start, source.count * ITEMSIZE[upload.dtype]):
+            engine.upload(engine.part(memory, at, len(piece)), np.frombuffer(piece, np.uint8))
 
     def _download(self, download: do.Download) -> None:
         self._staging.download_other(self._slots[download.slots[0]], self._job, download.position)

@@ -46,7 +46,7 @@ class Primitives(Engine, Generic[Memory, Kernel]):
 
     @abc.abstractmethod
     def part(self, memory: Memory, start: int, nbytes: int) -> Memory:
-        """Return a sub-buffer that is valid while `memory` is held. `start` is a multiple of `PART_ALIGNMENT`."""
+        """Return a sub-buffer that is valid while `memory` is held. OpenCL needs `start` at a `PART_ALIGNMENT`."""
 
     @abc.abstractmethod
     def trim(self) -> None:

@@ -88,7 +88,8 @@ class StagingArea(Generic[Memory]):
             slots = {}
             for slot, offset, nbytes, block, start, length in staged.inputs:
                 offset += inputs_at
-                gathered[offset : offset + length] = job.blocks[block][start : start + length]
+                for at, piece in job.pieces(block, start, length):
+                    gathered[offset + at : offset + at + len(piece)] = piece
                 slots[slot] = part(self._device_inputs, offset, nbytes)
             for slot, offset, nbytes, download in staged.outputs:
                 offset += outputs_at

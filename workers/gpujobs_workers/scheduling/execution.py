@@ -13,12 +13,14 @@ from gpujobs.core.graph import TensorType
 from gpujobs_workers.arrays.storage import Storage
 from gpujobs_workers.devices.device import Device
 from gpujobs_workers.ipc.framing import INLINE_BYTES
-from gpujobs_workers.ipc.messages import BuildRef
+from gpujobs_workers.ipc.messages import BuildRef, Piece
 from gpujobs_workers.memory.buffers import Block, ResourceScope, Window
 from gpujobs_workers.scheduling.call import PIPELINE_S, Call, CallContext, Estimate, Models, Wait
 
 ArrayValue = tuple[Storage, TensorType]
 """A stored array, with the type that it had when the job was accepted."""
+Pieces = Sequence[tuple[Piece, Block]]
+"""A body that has been left in the blocks that its parts came in."""
 
 _SHORTEST_S = 1e-6
 _SHORTEST_PIPELINED_TIMEOUT_S = 1.0
@@ -43,6 +45,7 @@ class BoundPlan(Struct, gc=False):
     code: UserCode | None
     estimate: Estimate | None
     """None if the job has to run alone whatever its length."""
+    pieces: Pieces = ()
 
 
 class Execution(Call, ABC):
@@ -57,7 +60,7 @@ class Execution(Call, ABC):
         if bound.code:
             self.models = bound.code.models
             self.job = bound.code.job
-        is_small = max(plan.output_bytes, len(bound.body), len(bound.literals)) <= INLINE_BYTES
+        is_small = max(plan.output_bytes, len(bound.body), len(bound.literals)) <= INLINE_BYTES and not bound.pieces
         if bound.arrays or plan.kept_types:
             kept_bytes = sum([tensor.nbytes + 64 for tensor in plan.kept_types])
             needed = kept_bytes + sum([tensor.nbytes for _, tensor in bound.arrays])

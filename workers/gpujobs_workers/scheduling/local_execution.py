@@ -91,6 +91,9 @@ class LocalExecution(Execution):
             if wait := self._admit(self._nbytes):
                 return wait
             self.blocks[0] = self._resources.take(self._nbytes)
+        if bound.pieces:
+            run.pieces = [piece for piece, _ in bound.pieces]
+            self.blocks += [block for _, block in bound.pieces]
         if code := bound.code:
             run.job = code.job
             run.builds = list(code.builds)
