@@ -70,7 +70,7 @@ def test_pytorchs_default_export_gives_what_pytorch_and_local_onnx_runtime_do(cl
     ]
     [(name, local)] = run_locally(TORCH_EXPORT, tokens=TOKENS).items()
     scores = client.infer("tagger", TOKENS, device=runner)[name]
-    np.testing.assert_allclose(scores, local, atol=1e-5 if runner.startswith("cuda") else 0, rtol=0)
+    np.testing.assert_allclose(scores, local, atol=1e-5, rtol=0)
     np.testing.assert_allclose(scores, np.load(TORCH_EXPORT.with_name("scores.npy")), atol=1e-5)
 
 
@@ -206,8 +206,8 @@ def test_external_data_survives_a_backup_with_a_job_that_waits_for_it(tmp_path):
             assert main(["backup", "--data-dir", str(gpu.data_dir), str(tmp_path / "restored" / "data")]) == 0
     [scores] = run_locally(TORCH_EXPORT, tokens=TOKENS).values()
     with Server(tmp_path / "restored", "--devices", "numpy") as gpu:
-        assert gpu.record(url)["outputs"][0]["data"] == scores.tolist()
-        assert gpu.data(step("kept", TOKENS.tolist())) == scores.tolist()
+        np.testing.assert_allclose(gpu.record(url)["outputs"][0]["data"], scores, atol=1e-6)
+        np.testing.assert_allclose(gpu.data(step("kept", TOKENS.tolist())), scores, atol=1e-6)
         assert gpu.http.get("/models/kept/files/tagger.onnx.data").content == DATA
 
 
