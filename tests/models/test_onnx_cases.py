@@ -6,6 +6,7 @@ A seeded sample is run. For all of them: ONNX_CASES=all scripts/test tests/model
 import ctypes
 import os
 import random
+import re
 import warnings
 
 import numpy as np
@@ -14,11 +15,14 @@ import pytest
 from onnx.backend.test.loader import load_model_tests
 
 import gpujobs
+from gpujobs_workers.runtime.models.cuda_faults import avoid_faults
 from tests.support.harness import DTYPES
 from tests.support.models import local_session, onnxruntime, upload
 
 _SAMPLE = 200
 _DEVICE = os.environ.get("ONNX_CASES_DEVICE", "cpu")
+_ONLY_ON_A_CPU = re.compile(r"batchnorm_\w+_training_mode|attention_4d_\w*fp16|logsoftmax_\w+_float16_\S+_expanded")
+"""The CUDA provider refuses the first. The others allow for less rounding than float16 has between two nodes."""
 
 
 def as_arrays(values):
@@ -64,28 +68,47 @@ def client(gpu):
         yield client
 
 
-@pytest.mark.timeout(1200)
-def test_what_onnx_runtime_passes_passes_over_http(gpu, client):
+@pytest.fixture(scope="module")
+def cases():
     with warnings.catch_warnings(action="ignore"):
-        cases = load_model_tests(kind="node")
-    chosen = cases if os.environ.get("ONNX_CASES") == "all" else random.Random(0).sample(cases, _SAMPLE)
-    ours = eligible = 0
-    failures = {}
-    for case in chosen:
+        return load_model_tests(kind="node")
+
+
+def passing_locally(cases):
+    """Yield the cases that have only our dtypes, and that ONNX Runtime passes on the CPU."""
+    for case in cases:
         [(inputs, expected)] = [map(as_arrays, each) for each in case.data_sets]
         if inputs is None or expected is None:
             continue
-        ours, model = ours + 1, case.model.SerializeToString()
+        model = case.model.SerializeToString()
         try:
             assert_passes(case, run_locally(model, inputs), expected)
         except Exception:
             continue
-        eligible += 1
+        yield case, model, inputs, expected
+
+
+@pytest.mark.timeout(1200)
+def test_what_onnx_runtime_passes_passes_over_http(gpu, client, cases):
+    chosen = cases if os.environ.get("ONNX_CASES") == "all" else random.Random(0).sample(cases, _SAMPLE)
+    eligible = list(passing_locally(chosen))
+    failures = {}
+    for case, model, inputs, expected in eligible:
         try:
             assert (response := upload(gpu, model, "case", device=_DEVICE)).is_success, response.text
             assert_passes(case, list(client.infer("case", inputs).values()), expected)
         except (AssertionError, gpujobs.Error) as error:
             failures[case.name] = str(error)[:300]
-    print(f"{len(chosen)} cases, {ours} of our dtypes, {eligible} pass locally, {len(failures)} of those fail here")
-    assert not failures
-    assert eligible > len(chosen) // 2
+    print(f"{len(chosen)} cases, {len(eligible)} pass locally, {len(failures)} of those fail here: {list(failures)}")
+    assert not {name: why for name, why in failures.items() if _DEVICE == "cpu" or not _ONLY_ON_A_CPU.search(name)}
+    assert len(eligible) > len(chosen) // 2
+
+
+def test_the_nodes_that_replace_faulty_ones_on_a_gpu_pass_the_same_cases(cases):
+    changed = set()
+    suspects = [case for case in cases if re.search("attention|reduce_m", case.name) and "expanded" not in case.name]
+    for case, model, inputs, expected in passing_locally(suspects):
+        if (rewritten := avoid_faults(model)) != model:
+            changed.add(case.model.graph.node[0].op_type)
+            assert_passes(case, run_locally(rewritten, inputs), expected)
+    assert changed == {"Attention", "ReduceMax", "ReduceMin"}

@@ -22,7 +22,7 @@ from gpujobs_workers.runtime.compiler import compile_without_device
 from gpujobs_workers.runtime.confinement import Confinement
 from gpujobs_workers.runtime.discovery import discover_devices
 from gpujobs_workers.runtime.engine import Engine
-from gpujobs_workers.runtime.models import LoadedModels
+from gpujobs_workers.runtime.models import MULTIPROCESSORS_FOR_PRODUCTS, LoadedModels
 from gpujobs_workers.runtime.models.probe import warm_up
 from gpujobs_workers.runtime.trial import try_kernel
 
@@ -113,7 +113,8 @@ def _start_engine(
         raise WorkerLost("the front end did not say to go on")
 
     engine = open_engine(device)
-    engine.models = LoadedModels(engine.gpu, engine.copy_to_host, engine.most_idle_bytes)
+    is_wide = device.properties.get("multiprocessors", 0) >= MULTIPROCESSORS_FOR_PRODUCTS
+    engine.models = LoadedModels(engine.gpu, engine.copy_to_host, engine.most_idle_bytes, wants_products=is_wide)
     engine.descriptor, engine.hold_device = channel.descriptors.__getitem__, hold_device
     engine.give_up = lambda error: channel.reply(Failed.from_error(error, fatal=True, ran=engine.ran))
     channel.pin, channel.on_forget = engine.pin, engine.forget

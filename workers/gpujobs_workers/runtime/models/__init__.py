@@ -15,21 +15,28 @@ from gpujobs_workers.runtime.context import RunContext
 from gpujobs_workers.runtime.interrupts import Interrupts
 
 if TYPE_CHECKING:
-    from gpujobs_workers.runtime.models.session import ModelOutput, ModelSession
-    from gpujobs_workers.runtime.models.source import ModelSource
+    from gpujobs_workers.runtime.models.session import Inputs, ModelOutput
+    from gpujobs_workers.runtime.models.variants import Variant, Variants
 
+MULTIPROCESSORS_FOR_PRODUCTS = 100
+"""A card with fewer has less to gain from writing convolutions as products, and less bandwidth to pay for that."""
 _HELD_BYTES, _HELD_S = 1 << 30, 60
+
+CopyToHost = Callable[[TensorType, int], Array]
 
 
 class LoadedModels:
-    def __init__(self, gpu: int | None, copy_to_host: Callable[[TensorType, int], Array], most_kept_bytes: int) -> None:
+    def __init__(
+        self, gpu: int | None, copy_to_host: CopyToHost, most_kept_bytes: int, *, wants_products: bool = False
+    ) -> None:
         """The models may keep this much of a GPU's memory between their runs, besides their weights."""
         self._gpu = gpu
+        self._wants_products = wants_products
         self._most_kept_bytes = most_kept_bytes
         self._copy_to_host = copy_to_host
         self._interrupts = Interrupts()
-        self._sessions: dict[tuple[int, int | None], ModelSession] = {}
-        """The sessions, by the model's handle and their GPU, with the least recently used first."""
+        self._models: dict[int, Variants] = {}
+        """The models by their handles, with the least recently used first."""
         self._held: TTLCache[str, list[ModelOutput]] = TTLCache(_HELD_BYTES, _HELD_S, getsizeof=_held_bytes)
         """The results of the model that a job is cut at, by the job's id. If they are gone, the model runs again."""
 
@@ -37,9 +44,12 @@ class LoadedModels:
         from gpujobs_workers.runtime.models.interface import read_interface
         from gpujobs_workers.runtime.models.rows import check_rows_are_independent
         from gpujobs_workers.runtime.models.source import check_source
+        from gpujobs_workers.runtime.models.variants import Variants
 
         source, declared = check_source(model)
-        session = self._open(handle, source, self._gpu, tf32=tf32)
+        wants_products = self._wants_products and not tf32  # cuDNN's kernels for TF32 are as quick.
+        variants = self._models[handle] = Variants(source, self._gpu, tf32=tf32, wants_products=wants_products)
+        [session] = variants.sessions.values()
         interface = read_interface(declared, session.runtime)
         session.check_placement()  # This comes second, since another device would not help a bad interface.
         if is_batched:
@@ -48,8 +58,7 @@ class LoadedModels:
 
     def forget(self, handles: Sequence[int]) -> None:
         for handle in handles:
-            for gpu in {self._gpu, None}:
-                self._sessions.pop((handle, gpu), None)
+            self._models.pop(handle, None)
 
     def run(
         self, job: RunContext, step: ModelStep, inputs: Sequence[tuple[TensorType, int]], planned: Sequence[TensorType]
@@ -75,67 +84,66 @@ class LoadedModels:
             self._held[job.run.job] = results
         return []
 
-    def _infer(self, job: RunContext, step: ModelStep, inputs: Sequence[tuple[TensorType, int]]) -> "list[ModelOutput]":
+    def _infer(self, job: RunContext, step: ModelStep, given: Sequence[tuple[TensorType, int]]) -> "list[ModelOutput]":
+        handle, inputs = job.run.models[step.model], dict(zip(step.names, given, strict=True))
+        model = self._models[handle] = self._models.pop(handle)
+        variant = model.choose(inputs)
         try:
-            session = self._session_for(job, step, self._gpu)
             try:
-                may_replay = not (self._held or is_interrupted())
-                results = session.serve(dict(zip(step.names, inputs, strict=True)), may_replay=may_replay)
-                self._limit_kept_memory()
-                return results
+                return self._serve(job, step, model, variant, inputs)
             except RunFailed:
-                if self._gpu is None or is_interrupted() or all(tensor.size for tensor, _ in inputs):
+                has_empty_input = not all(tensor.size for tensor, _ in given)
+                if is_interrupted() or not (variant.products or (has_empty_input and self._gpu is not None)):
                     raise
-            return self._infer_on_cpu(job, step, inputs)
+            if has_empty_input:
+                return self._infer_on_cpu(job, step, model, inputs)
+            # The products may have been chosen for sizes that the package onnx infers, but ONNX Runtime does not give.
+            results = self._serve(job, step, model, variant._replace(products=()), inputs)
+            model.give_up_products()
+            return results
         except Error as error:
             error.step = step.index
             raise
         finally:
             note_step(None)
 
-    def _limit_kept_memory(self) -> None:
-        excess = sum([session.kept_bytes for session in self._sessions.values()]) - self._most_kept_bytes
-        for session in self._sessions.values():
-            if excess > 0 and session.kept_bytes:
-                excess -= session.kept_bytes
-                session.release_memory()
-
     def _infer_on_cpu(
-        self, job: RunContext, step: ModelStep, inputs: Sequence[tuple[TensorType, int]]
+        self, job: RunContext, step: ModelStep, model: "Variants", inputs: "Inputs"
     ) -> "list[ModelOutput]":
         """Repeat a run on the CPU, since some of ONNX Runtime's CUDA kernels, such as Compress, fail on empty tensors.
 
         ONNX Runtime clears CUDA's last error as it reports it. If the context is broken, the copies fail and end the
         worker.
         """
-        arrays = [self._copy_to_host(tensor, address) for tensor, address in inputs]
-        on_host = [(tensor, array.ctypes.data) for (tensor, _), array in zip(inputs, arrays, strict=True)]
-        results = self._session_for(job, step, None).run(dict(zip(step.names, on_host, strict=True)))
+        from gpujobs_workers.runtime.models.variants import Variant
+
+        arrays = {name: self._copy_to_host(tensor, address) for name, (tensor, address) in inputs.items()}
+        on_host = {name: (tensor, arrays[name].ctypes.data) for name, (tensor, _) in inputs.items()}
+        results = self._serve(job, step, model, Variant(gpu=None), on_host)
         return [result._replace(is_borrowed=False, owner=(result.owner, arrays)) for result in results]
 
-    def _session_for(self, job: RunContext, step: ModelStep, gpu: int | None) -> "ModelSession":
-        handle = job.run.models[step.model]
-        if (session := self._sessions.get((handle, gpu))) is None:
+    def _serve(
+        self, job: RunContext, step: ModelStep, model: "Variants", variant: "Variant", inputs: "Inputs"
+    ) -> "list[ModelOutput]":
+        if (session := model.sessions.get(variant)) is None:
             from gpujobs_workers.runtime.models.source import read_source
 
             since = time.perf_counter()
-            session = self._open(handle, read_source(job.model(step.model)), gpu)
+            session = model.open(variant, read_source(job.model(step.model)))
             job.ran.build_s += time.perf_counter() - since
-        self._sessions[handle, gpu] = self._sessions.pop((handle, gpu))
         note_step(step.index)
         self._interrupts.watch(session.options)
-        return session
+        results = session.serve(inputs, may_replay=not (self._held or is_interrupted()))
+        self._limit_kept_memory()
+        return results
 
-    def _open(self, handle: int, model: "ModelSource", gpu: int | None, *, tf32: bool = False) -> "ModelSession":
-        if gpu is None:
-            from gpujobs_workers.runtime.models.session import ModelSession
-
-            self._sessions[handle, gpu] = ModelSession(model, None)
-        else:
-            from gpujobs_workers.runtime.models.gpu_session import GpuSession
-
-            self._sessions[handle, gpu] = GpuSession(model, gpu, tf32=tf32)
-        return self._sessions[handle, gpu]
+    def _limit_kept_memory(self) -> None:
+        sessions = [session for model in self._models.values() for session in model.sessions.values()]
+        excess = sum([session.kept_bytes for session in sessions]) - self._most_kept_bytes
+        for session in sessions:
+            if excess > 0 and session.kept_bytes:
+                excess -= session.kept_bytes
+                session.release_memory()
 
 
 def _held_bytes(results: "list[ModelOutput]") -> int:

@@ -13,7 +13,7 @@ from onnx import ModelProto, TensorProto
 from gpujobs.core.errors import BuildFailed, Unsupported, brief
 from gpujobs.core.model_files import FORM_EXAMPLE, MODEL_FILE, file_name
 from gpujobs.core.models import LARGEST_MODEL_BYTES, ModelPart
-from gpujobs_workers.runtime.models.interface import find_all
+from gpujobs_workers.runtime.models.graphs import find_all
 
 ARCHIVE = "archive"
 """The one location that is left in a model. It stands for the stored file, which ONNX Runtime is given in memory."""

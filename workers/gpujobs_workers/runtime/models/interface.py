@@ -1,18 +1,14 @@
 """Reads a loaded model's inputs and outputs."""
 
 import re
-from collections.abc import Iterator, Mapping, Set
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Mapping, Set
+from typing import Any, NamedTuple
 
 import msgspec
-from google.protobuf.message import Message
-from onnx import TensorProto
 
 from gpujobs.core.dtypes import KIND, NUMPY, STRING
 from gpujobs.core.errors import BuildFailed, Unsupported, brief
 from gpujobs.core.models import Interface, Labels
-
-M = TypeVar("M", bound=Message)
 
 _TENSOR = re.compile(r"(optional\()?tensor\((\w+)\)\)?")
 _DTYPES = {"float": "float32", "double": "float64", "string": STRING} | {
@@ -68,15 +64,3 @@ def _port(found: Any, side: str, declared: Declared) -> dict[str, Any]:
         "is_optional": is_optional,
         "labels": declared.labels.get(found.name, ()),
     }
-
-
-def find_all(message: Message, kind: type[M]) -> Iterator[M]:
-    """Yield the messages of one kind wherever they are: in initializers, attributes, branches or functions."""
-    if isinstance(message, kind):
-        yield message
-    if isinstance(message, TensorProto):  # Listing its fields would copy its data.
-        return
-    for field, value in message.ListFields():
-        if field.message_type:
-            for each in [value] if isinstance(value, Message) else value:
-                yield from find_all(each, kind)

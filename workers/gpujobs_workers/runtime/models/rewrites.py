@@ -3,7 +3,7 @@
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
 
 from gpujobs.core.models import Labels
-from gpujobs_workers.runtime.models.interface import find_all
+from gpujobs_workers.runtime.models.graphs import find_all
 
 _REWRITTEN_OPS = (b"ZipMap", b"StringNormalizer")
 

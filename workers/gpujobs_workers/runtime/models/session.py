@@ -18,12 +18,14 @@ from gpujobs.core.errors import BuildFailed, Error, OutOfMemory, Phase, RunFaile
 from gpujobs.core.graph import TensorType
 from gpujobs.core.models import MOST_AXES
 from gpujobs_workers.paths import without_paths
+from gpujobs_workers.runtime.models.cuda_faults import avoid_faults, has_means_of_halves
 from gpujobs_workers.runtime.models.external_data import ARCHIVE
+from gpujobs_workers.runtime.models.host_scalars import pass_scalars_as_arguments
 from gpujobs_workers.runtime.models.source import ModelSource
 from gpujobs_workers.runtime.models.strings import read_input, write_output
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
-_FATAL_ONLY = 4
+_ERRORS, _FATAL_ONLY = 3, 4
 _ELEMENT_TYPES = {name: helper.np_dtype_to_tensor_dtype(dtype) for name, dtype in NUMPY.items()}
 _DTYPES = {number: name for name, number in _ELEMENT_TYPES.items()}
 _NO_MEMORY = r"bad_alloc|Failed to allocate|out of memory|allocation failed|ALLOC(ATION)?_FAILED"
@@ -159,13 +161,15 @@ def _open_on_cuda(model: ModelSource, gpu: int, stream: int | None, *, tf32: boo
 
     It falls back if a library is missing, or if it has no kernels for the GPU.
     """
-    _find_libraries()
+    _prepare_cuda()
     options = _options(model)
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    options.use_deterministic_compute = has_means_of_halves(model.proto)
     settings = {"device_id": gpu, "use_tf32": int(tf32), "arena_extend_strategy": "kSameAsRequested"}
     if stream:
         settings["user_compute_stream"] = str(stream)
-    session = onnxruntime.InferenceSession(model.proto, options, providers=[(_CUDA, settings)], enable_fallback=False)
+    proto = pass_scalars_as_arguments(avoid_faults(model.proto))
+    session = onnxruntime.InferenceSession(proto, options, providers=[(_CUDA, settings)], enable_fallback=False)
     if _CUDA not in session.get_providers():
         raise Unsupported("ONNX Runtime's CUDA provider did not start")
     return session
@@ -176,8 +180,9 @@ def _providers_in_use(session: Any) -> set[str]:
 
 
 @functools.cache
-def _find_libraries() -> None:
+def _prepare_cuda() -> None:
     onnxruntime.preload_dlls()  # The libraries that pip installed are not on the loader's path.
+    onnxruntime.set_default_logger_severity(_ERRORS)  # Each session would warn that CUDA is not a plugin.
 
 
 @contextlib.contextmanager

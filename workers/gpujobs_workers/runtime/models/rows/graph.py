@@ -5,21 +5,18 @@ it removes that axis, pairs it with itself, or works along it. Where a shape can
 """
 
 import contextlib
-import math
 from collections import ChainMap
 from collections.abc import Mapping, MutableMapping
 from typing import NamedTuple
 
 import onnx.inliner
 import onnx.version_converter
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, shape_inference
+from onnx import GraphProto, ModelProto, NodeProto
 
 from gpujobs.core.errors import brief
-from gpujobs_workers.runtime.models.interface import find_all
+from gpujobs_workers.runtime.models.graphs import Sizes, find_all, infer_types, opset_of, strip
 
 _BATCHES = (3, 5)
-_MOST_VALUES_OF_A_SHAPE = 256
-"""Inference needs the values of shapes and axes, but not those of weights."""
 _FOLLOWS_RESHAPES = 14
 """The first opset in which inference follows a computed shape into `Reshape`."""
 _READING_SHAPES = {"Shape", "Size", "EyeLike", "RandomNormalLike", "RandomUniformLike"}
@@ -28,7 +25,6 @@ _ALONG_AN_AXIS = {"Softmax", "LogSoftmax", "Hardmax", "LpNormalization", "TopK"}
 _FROM_AN_AXIS_ON = {"LayerNormalization", "RMSNormalization"}
 _SELECTING = {"Gather", "Slice"}
 
-_Sizes = list[int | None]
 _Evidence = MutableMapping[str, str | None]
 """For each value that depends on the inputs' values, why it depends on several rows, or None if it does not."""
 
@@ -44,13 +40,13 @@ _UNKNOWN = _Shape(0, set(), is_complete=False)
 
 def mixing_in_graph(model: ModelProto, row_shapes: Mapping[str, tuple[int, ...]]) -> str | None:
     """Say how the model mixes rows, given the shape of one row of each input. This strips it of its weights."""
-    _strip(model)
+    model = strip(model)
     with contextlib.suppress(Exception):  # A function that cannot be inlined is like any op that is not known.
         model = onnx.inliner.inline_local_functions(model)
-    if any(not opset.domain and opset.version < _FOLLOWS_RESHAPES for opset in model.opset_import):
+    if 0 < opset_of(model) < _FOLLOWS_RESHAPES:
         with contextlib.suppress(Exception):
             model = onnx.version_converter.convert_version(model, _FOLLOWS_RESHAPES)
-        _strip(model)
+        model = strip(model)
     fewer, more = (_infer(model, rows, row_shapes) for rows in _BATCHES)
     shapes = {name: _compare(sizes, more[name]) for name, sizes in fewer.items() if name in more}
     return _follow(model.graph, dict.fromkeys(row_shapes), shapes, is_in_loop=False)
@@ -100,38 +96,12 @@ def _name(node: NodeProto) -> str:
     return f"its {node.op_type[:100]} node {brief(node.name or node.output[0])}"
 
 
-def _strip(model: ModelProto) -> None:
-    """Leave only the types of the weights, and none of the shapes that the exporter declared, which may be wrong."""
-    for tensor in find_all(model, TensorProto):
-        if math.prod(tensor.dims) > _MOST_VALUES_OF_A_SHAPE:
-            tensor.CopyFrom(TensorProto(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims))
-    for graph in find_all(model, GraphProto):
-        graph.ClearField("value_info")
-        for value in graph.output:
-            if value.type.HasField("tensor_type"):
-                value.type.tensor_type.ClearField("shape")
+def _infer(model: ModelProto, rows: int, row_shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Sizes]:
+    types = infer_types(model, {name: (rows, *shape) for name, shape in row_shapes.items()})
+    return {name: sizes for name, (_, sizes) in types.items() if sizes is not None}
 
 
-def _infer(model: ModelProto, rows: int, row_shapes: Mapping[str, tuple[int, ...]]) -> dict[str, _Sizes]:
-    for value in model.graph.input:
-        if value.name in row_shapes and value.type.HasField("tensor_type"):
-            shape = [rows, *row_shapes[value.name]]
-            value.type.CopyFrom(helper.make_tensor_type_proto(value.type.tensor_type.elem_type, shape))
-    with contextlib.suppress(shape_inference.InferenceError, onnx.checker.ValidationError):
-        model = shape_inference.infer_shapes(model, data_prop=True)
-    sizes: dict[str, _Sizes] = {}
-    repeated: set[str] = set()  # Two branches can use one name for values of different shapes.
-    for graph in find_all(model, GraphProto):
-        for value in (*graph.input, *graph.value_info, *graph.output):
-            if value.type.tensor_type.HasField("shape"):
-                axes = value.type.tensor_type.shape.dim
-                found = [axis.dim_value if axis.HasField("dim_value") else None for axis in axes]
-                if sizes.setdefault(value.name, found) != found:
-                    repeated.add(value.name)
-    return {name: found for name, found in sizes.items() if name not in repeated}
-
-
-def _compare(fewer: _Sizes, more: _Sizes) -> _Shape:
+def _compare(fewer: Sizes, more: Sizes) -> _Shape:
     if len(fewer) != len(more):
         return _UNKNOWN
     known = {axis: pair for axis, pair in enumerate(zip(fewer, more, strict=True)) if None not in pair}

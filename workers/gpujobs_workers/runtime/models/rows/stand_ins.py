@@ -3,29 +3,20 @@
 A random node gets fixed draws, so that runs can be compared. An encoder of categories stops refusing unknown ones.
 """
 
-from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
 
-from gpujobs_workers.runtime.models.interface import find_all
+from gpujobs_workers.runtime.models.graphs import attributes_of, find_all, replace_nodes
 
 _NEARLY_ZERO = 1e-30
 
 
 def use_stand_ins(model: ModelProto) -> bool:
     """Change the model in place, and return whether it needed any."""
-    is_changed = False
-    bodies: list[GraphProto | FunctionProto] = [*find_all(model, GraphProto), *model.functions]
-    for body in bodies:
-        for position in reversed(range(len(body.node))):
-            if stand_ins := _stand_ins(body.node[position]):
-                is_changed = True
-                del body.node[position]
-                for node in reversed(stand_ins):
-                    body.node.insert(position, node)
-    return is_changed
+    return replace_nodes([*find_all(model, GraphProto), *model.functions], _stand_ins)
 
 
-def _stand_ins(node: NodeProto) -> list[NodeProto]:
-    """The nodes that take this one's place. There are none if it can stay."""
+def _stand_ins(node: NodeProto) -> list[NodeProto] | None:
+    """The nodes that take this one's place, or None if it can stay."""
     if node.op_type == "OneHotEncoder" and any(each.name == "zeros" and not each.i for each in node.attribute):
         lenient = helper.make_node(node.op_type, node.input, node.output, node.name, domain=node.domain)
         lenient.attribute.extend(each for each in node.attribute if each.name != "zeros")
@@ -33,8 +24,8 @@ def _stand_ins(node: NodeProto) -> list[NodeProto]:
     if node.op_type == "Dropout" and any(node.input[2:]):  # The third input turns training on.
         return [helper.make_node("Dropout", node.input[:1], node.output)]
     if not node.op_type.startswith(("RandomNormal", "RandomUniform", "Bernoulli", "Multinomial")):
-        return []
-    given = {each.name: helper.get_attribute_value(each) for each in node.attribute if not each.ref_attr_name}
+        return None
+    given = attributes_of(node)
     fixed = f"{node.output[0]}/fixed"
     if node.op_type == "Bernoulli":
         if "dtype" not in given:

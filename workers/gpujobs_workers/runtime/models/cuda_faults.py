@@ -1,0 +1,145 @@
+"""Replaces the nodes that ONNX Runtime's CUDA provider gets wrong, refuses or crashes on, with equivalent ones."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import onnx.inliner
+from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, helper
+
+from gpujobs_workers.runtime.models.graphs import (
+    InferredType,
+    NodeWriter,
+    attributes_of,
+    declared_types,
+    find_all,
+    is_standard,
+    opset_of,
+    replace_nodes,
+)
+
+_EXTREMES = ("ReduceMax", "ReduceMin")
+_HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
+_DOMAIN = "gpujobs"
+_UNKNOWN = InferredType(TensorProto.UNDEFINED, None)
+_HAS_WHERE = 9
+_STEP = 1 << 12
+"""An int64 that is divided by this is exact as a float64."""
+
+
+def avoid_faults(proto: bytes) -> bytes:
+    """Return an encoded model that means the same. Each stage parses its own copy, so that few are held at once."""
+    if not any(op.encode() in proto for op in ("Attention", *_EXTREMES)):
+        return proto
+    if _has_node(proto, _is_unusual_attention):
+        proto = _expand_attention(_inlined(proto))
+    if _has_node(proto, lambda node: is_standard(node, *_EXTREMES)):
+        proto = _make_extremes_exact(_inlined(proto))
+    return proto
+
+
+def has_means_of_halves(proto: bytes) -> bool:
+    """The provider's quick kernel rounds such a sum to 16 bits before it divides: 1,000 hundreds have a mean of inf.
+
+    Casts would keep it from fusing normalizations, so these models get its deterministic kernels instead.
+    """
+    if b"ReduceMean" not in proto:
+        return False
+    return any(element_type in _HALVES for element_type, _ in declared_types(proto).values())
+
+
+def _expand_attention(proto: bytes) -> bytes:
+    types, model = declared_types(proto), ModelProto.FromString(proto)
+    replace_nodes(list(find_all(model, GraphProto)), lambda node: _call_definition(node, types, model))
+    return bytes(model.SerializeToString())
+
+
+def _make_extremes_exact(proto: bytes) -> bytes:
+    types, model = declared_types(proto), ModelProto.FromString(proto)
+    replace_nodes(list(find_all(model, GraphProto)), lambda node: _exact_extreme(node, types, opset_of(model)))
+    return bytes(model.SerializeToString())
+
+
+def _is_unusual_attention(node: NodeProto) -> bool:
+    """The provider crashes on a sliding window, and only gives out the scores as they are before any mask."""
+    if not is_standard(node, "Attention"):
+        return False
+    given = attributes_of(node)
+    has_window = given.get("left_window_size", -1) != -1 or given.get("right_window_size", -1) != -1
+    return has_window or (any(node.output[3:]) and given.get("qk_matmul_output_mode", 0) != 0)
+
+
+def _call_definition(node: NodeProto, types: Mapping[str, InferredType], model: ModelProto) -> list[NodeProto] | None:
+    """Have such a node call the standard's own definition of it, which is added to the model's functions."""
+    if not _is_unusual_attention(node):
+        return None
+    inputs = [helper.make_tensor_type_proto(*types.get(name, _UNKNOWN)).SerializeToString() for name in node.input]
+    schema: Any = onnx.defs.get_schema(node.op_type, opset_of(model))
+    definition = FunctionProto.FromString(schema.get_context_dependent_function(node.SerializeToString(), inputs))
+    definition.domain = _DOMAIN
+    definition.name = f"{node.op_type}_{len(model.functions)}"
+    definition.ClearField("opset_import")
+    definition.opset_import.add(version=opset_of(model))
+    model.functions.append(definition)
+    if all(opset.domain != _DOMAIN for opset in model.opset_import):
+        model.opset_import.add(domain=_DOMAIN, version=1)
+    call = helper.make_node(definition.name, node.input, node.output, node.name, domain=_DOMAIN)
+    call.attribute.extend(node.attribute)
+    return [call]
+
+
+def _exact_extreme(node: NodeProto, types: Mapping[str, InferredType], opset: int) -> list[NodeProto] | None:
+    if not is_standard(node, *_EXTREMES):
+        return None
+    element_type = types.get(node.input[0], _UNKNOWN).element_type
+    if element_type in (TensorProto.FLOAT, TensorProto.DOUBLE):
+        return _extreme_of_floats(node, helper.tensor_dtype_to_np_dtype(element_type))
+    return _extreme_of_int64(node) if element_type == TensorProto.INT64 and opset >= _HAS_WHERE else None
+
+
+def _extreme_of_floats(original: NodeProto, dtype: np.dtype[np.generic]) -> list[NodeProto]:
+    """cuDNN starts from the last finite number, and so gives that as the maximum of values that are all -inf.
+
+    Twice the maximum of their halves overflows in just that case. Adding 1 makes up for a bit that halving may lose.
+    """
+    writer = NodeWriter(original.output[0])
+    node, is_max, values = writer.node, original.op_type == "ReduceMax", original.input[0]
+    half = _reduce(writer, original, node("Mul", values, writer.constant(np.array(0.5, dtype))))
+    bound = node("Add" if is_max else "Sub", node("Add", half, half), writer.constant(np.array(1, dtype)))
+    node("Min" if is_max else "Max", _reduce(writer, original, values), bound)
+    return writer.finish()
+
+
+def _extreme_of_int64(original: NodeProto) -> list[NodeProto]:
+    """The provider compares them as float64, so this finds the best quotient first, and then its best remainder."""
+    writer = NodeWriter(original.output[0])
+    node, is_max, values = writer.node, original.op_type == "ReduceMax", original.input[0]
+    step, loser = (writer.constant(np.array(number)) for number in (_STEP, (-2 if is_max else 2) * _STEP))
+    # Of no values, the best quotient is the most extreme int64. Its base then wraps to 0.
+    offset = writer.constant(np.array(0 if is_max else 1))
+
+    def base(quotient: str) -> str:
+        return node("Mul", node("Add", quotient, offset), step)
+
+    quotients = node("Div", values, step)
+    is_best = node("Equal", quotients, _reduce(writer, original, quotients, keepdims=1))
+    remainders = node("Where", is_best, node("Sub", values, base(quotients)), loser)
+    node("Add", base(_reduce(writer, original, quotients)), _reduce(writer, original, remainders))
+    return writer.finish()
+
+
+def _reduce(writer: NodeWriter, original: NodeProto, values: str, **changes: int) -> str:
+    """Reduce other values as the original node does."""
+    reduced = writer.node(original.op_type, values, *original.input[1:], **changes)
+    writer.last.attribute.extend(each for each in original.attribute if each.name not in changes)
+    return reduced
+
+
+def _has_node(proto: bytes, is_sought: Callable[[NodeProto], bool]) -> bool:
+    return any(map(is_sought, find_all(ModelProto.FromString(proto), NodeProto)))
+
+
+def _inlined(proto: bytes) -> bytes:
+    """The types inside a function depend on its caller."""
+    model = ModelProto.FromString(proto)
+    return bytes(onnx.inliner.inline_local_functions(model).SerializeToString()) if model.functions else proto
