@@ -151,7 +151,7 @@ def test_a_model_with_a_fixed_first_axis_cannot_be_batched(gpu):
 
 def test_waiting_jobs_are_bounded_and_can_be_cancelled(tmp_path, background):
     with Server(tmp_path, "--devices", "numpy", "--max-queued-jobs", 2) as gpu:
-        model = store(gpu, SPIN_EACH, max_batch=3, device="numpy", **PATIENT)
+        model = store(gpu, SPIN_EACH, max_batch=3, **PATIENT)
         body = json.dumps(step(model, [FOR_EVER])).encode()
         staying = background(gpu.post, step(model, [1]))
         with gpu.connect("POST /jobs", body, Content_Length=len(body)):
