@@ -1,5 +1,7 @@
 """Convolutions that are written as matrix products. Only a GPU gains by that, but a CPU can check the graphs."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import onnx
 import pytest
@@ -7,11 +9,11 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from onnx import helper, numpy_helper
 
-from gpujobs.core.errors import BuildFailed
+from gpujobs.core.errors import BuildFailed, OutOfMemory
 from gpujobs.core.graph import ModelStep, TensorType
 from gpujobs_workers.ipc.messages import Run
 from gpujobs_workers.runtime.context import Layout, RunContext
-from gpujobs_workers.runtime.models import LoadedModels
+from gpujobs_workers.runtime.models import LoadedModels, variants
 from gpujobs_workers.runtime.models.convolutions import Convolutions, write_as_products
 from tests.support.models import parse, run_locally, store
 
@@ -70,7 +72,7 @@ def test_a_product_gives_what_its_convolution_does(size, window, strides, dilati
     pads = data.draw(st.lists(st.integers(0, 3), min_size=4, max_size=4)) if rule == "NOTSET" else None
     if rule.startswith("SAME"):
         dilations = 1, 1  # ONNX Runtime's CPU provider takes no others here.
-        assume(min(np.subtract(window, strides)) >= 0)
+        assume(max(strides) <= min(window) + 1)  # The others keep their convolution.
     else:
         assume(all(np.add(size, np.reshape(pads or [0] * 4, (2, 2)).sum(0)) > np.subtract(window, 1) * dilations))
     model = network(f"{IMAGES} {{ y = Conv(x, {data.draw(st.sampled_from(['w', 'w, bias']))}) }}", window, opset)
@@ -94,6 +96,20 @@ def test_large_images_large_batches_and_weights_that_a_job_can_give_keep_their_c
     assert not products_of(model, images(100, 20, 20))
     model.graph.input.append(helper.make_tensor_value_info("w", onnx.TensorProto.FLOAT, [5, CHANNELS, 3, 3]))
     assert not products_of(model, images(1, 20, 20))
+
+
+def test_so_do_strides_that_leave_pixels_out_and_sizes_that_a_job_can_give():
+    sparse = network(f'{IMAGES} {{ y = Conv<auto_pad = "SAME_UPPER", strides = [4, 4]>(x, w) }}', window=(1, 1))
+    assert not products_of(sparse, images(1, 8, 8))
+    body = f"<int64[4] shape = {{0, {CHANNELS}, 4, 6}}> {{ shaped = Reshape(x, shape)  y = {PADDED}(shaped, w) }}"
+    assert products_of(network(f"{IMAGES} {body}"), images(1, 3, 8))
+    assert not products_of(network(f"{IMAGES.replace(' x)', ' x, int64[4] shape)')} {body}"), images(1, 3, 8))
+
+
+def test_weights_that_are_listed_among_the_values_as_pytorch_lists_them_hide_no_shape():
+    model = network(f"{IMAGES} {{ y = {PADDED}(x, w) }}")
+    model.graph.value_info.append(helper.make_tensor_value_info("w", onnx.TensorProto.FLOAT, [5, CHANNELS, 3, 3]))
+    assert_rewritten(model, images(2, 5, 4))
 
 
 class Worker:
@@ -141,6 +157,13 @@ def test_products_for_a_size_that_was_inferred_wrongly_are_given_up(start):
     assert [product.input_size for product in products_of(model, x)] == [(4, 4)]
     assert_agrees(model, x, y := worker.run(x))
     assert (y.shape[2:], worker.forms()) == ((3, 3), [0])
+
+
+def test_so_are_products_that_there_is_no_memory_for(start, monkeypatch):
+    worker = start(model := network(f"{IMAGES} {{ y = {PADDED}(x, w) }}"))
+    monkeypatch.setattr(variants, "write_as_products", Mock(side_effect=OutOfMemory("the card is full")))
+    assert_agrees(model, x := images(2, 5, 5), worker.run(x))
+    assert worker.forms() == [0]
 
 
 def test_a_broken_model_is_refused_in_its_own_terms(start):

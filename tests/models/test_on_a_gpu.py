@@ -5,12 +5,10 @@ import sys
 import numpy as np
 import psutil
 import pytest
-from onnx.parser import parse_function
 
 from gpujobs.core.graph import TensorType
 from gpujobs_workers.runtime.models import probe
-from gpujobs_workers.runtime.models.cuda_faults import avoid_faults
-from gpujobs_workers.runtime.models.host_scalars import pass_scalars_as_arguments
+from gpujobs_workers.runtime.models.cuda_rewrites import rewrite_for_cuda
 from gpujobs_workers.runtime.models.source import ModelSource
 from tests.support.harness import Server, assert_same, refused, succeeded
 from tests.support.models import parse, run_locally, step, store
@@ -42,15 +40,6 @@ NOT_REPLAYED = {
         shape = Shape(x)  sizes = Gather(shape, places)  by = Cast<to = 1>(sizes)  scaled = Div(x, by)
         y = ReduceSum<keepdims = 0>(scaled, first) }}""",
 }
-EXTREMES = {
-    name: [
-        [-np.inf] * 3,
-        [-np.inf, float(limits.min), -np.inf],
-        [np.inf, 1, 2],
-        [0, float(limits.smallest_subnormal), 0],
-    ]
-    for name, limits in [("float", np.finfo("f4")), ("double", np.finfo("f8"))]
-} | {"int64": [[2**63 - 3, 2**63 - 1, -(2**63)], [2**60 + 4095, 2**60 + 4097, 2**60 + 4096], [-1, -4095, 1], [7, 7, 7]]}
 # On the CPU no array can be moved, so here each move gives the workers more address space instead.
 WITH_ARRAYS_TO_MOVE = """
 import runpy, psutil
@@ -135,7 +124,7 @@ def test_only_what_stays_on_the_device_is_recorded(card, name):
 @pytest.mark.parametrize("name", REPLAYED | NOT_REPLAYED)
 def test_a_single_number_from_a_shape_is_made_on_the_device_with_the_same_result(name):
     model = parse((REPLAYED | NOT_REPLAYED)[name]).SerializeToString()
-    rewritten, x = pass_scalars_as_arguments(model), np.random.default_rng(0).standard_normal((6, 8), "f4")
+    rewritten, x = rewrite_for_cuda(model).proto, np.random.default_rng(0).standard_normal((6, 8), "f4")
     assert (rewritten != model) == name.endswith(("float from a shape", "integer from a shape"))
     assert_same(run_locally(rewritten, x=x)["y"], run_locally(model, x=x)["y"])
 
@@ -156,33 +145,3 @@ def test_a_large_run_gives_its_memory_back(tmp_path, card):
         assert gpu.data(step(model, [nbytes // 8])) == [nbytes // 8]
         used = {each.pid: each.usedGpuMemory for each in pynvml.nvmlDeviceGetComputeRunningProcesses(handle)}
         assert used[pid] < nbytes
-
-
-@pytest.mark.parametrize("axis", [0, 1])
-@pytest.mark.parametrize(("op", "reference"), [("ReduceMax", np.max), ("ReduceMin", np.min)])
-@pytest.mark.parametrize("dtype", EXTREMES)
-def test_the_extremes_of_extreme_values_are_exact(gpu, runner, dtype, op, reference, axis):
-    x = np.array(EXTREMES[dtype], {"float": "f4", "double": "f8", "int64": "i8"}[dtype])
-    x = np.moveaxis(np.concatenate([x, ~x if dtype == "int64" else -x]), 1, axis).copy()
-    model = parse(f"({dtype}[n, m] x) => ({dtype}[k] y) {{ y = own.reduced(x) }}")
-    body = f"axes = Constant<value_ints = [{axis}]>()  y = {op}<keepdims = 0>(x, axes)"
-    model.functions.append(parse_function(f'<domain: "own", opset_import: ["" : 21]> reduced (x) => (y) {{ {body} }}'))
-    model.opset_import.add(domain="own", version=1)
-    rewritten = avoid_faults(model.SerializeToString())
-    assert_same(run_locally(rewritten, x=x)["y"], reference(x, axis))
-    assert_same(gpu.run("onnx", x, model=store(gpu, model, device=runner), device=runner), reference(x, axis))
-
-
-@pytest.mark.parametrize(("op", "identity"), [("ReduceMax", -(2**63)), ("ReduceMin", 2**63 - 1)])
-def test_the_extreme_of_no_integers_is_the_furthest_from_it(gpu, runner, op, identity):
-    model = parse(f"(int64[n] x) => (int64[1] y) {{ y = {op}(x) }}")
-    x, expected = np.zeros(0, "i8"), np.array([identity])
-    assert_same(run_locally(avoid_faults(model.SerializeToString()), x=x)["y"], expected)
-    assert_same(gpu.run("onnx", x, model=store(gpu, model, device=runner), device=runner), expected)
-
-
-@pytest.mark.parametrize(("length", "value"), [(1000, 100), (100_000, 2**-10)])
-def test_the_mean_of_many_halves_neither_overflows_nor_vanishes(gpu, runner, length, value):
-    model = store(gpu, "(float16[n, m] x) => (float16[n, 1] y) <int64[1] last = {1}> { y = ReduceMean(x, last) }")
-    y = gpu.run("onnx", np.full((4, length), value, "f2"), model=model, device=runner)
-    assert_same(y, np.full((4, 1), value, "f2"))

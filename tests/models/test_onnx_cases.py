@@ -15,7 +15,7 @@ import pytest
 from onnx.backend.test.loader import load_model_tests
 
 import gpujobs
-from gpujobs_workers.runtime.models.cuda_faults import avoid_faults
+from gpujobs_workers.runtime.models.cuda_rewrites import rewrite_for_cuda
 from tests.support.harness import DTYPES
 from tests.support.models import local_session, onnxruntime, upload
 
@@ -108,7 +108,7 @@ def test_the_nodes_that_replace_faulty_ones_on_a_gpu_pass_the_same_cases(cases):
     changed = set()
     suspects = [case for case in cases if re.search("attention|reduce_m", case.name) and "expanded" not in case.name]
     for case, model, inputs, expected in passing_locally(suspects):
-        if (rewritten := avoid_faults(model)) != model:
+        if (rewritten := rewrite_for_cuda(model).proto) != model:
             changed.add(case.model.graph.node[0].op_type)
             assert_passes(case, run_locally(rewritten, inputs), expected)
     assert changed == {"Attention", "ReduceMax", "ReduceMin"}

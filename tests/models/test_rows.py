@@ -80,6 +80,15 @@ def test_a_model_whose_rows_may_affect_each_other_cannot_be_batched(gpu, body, p
     assert upload(gpu, matrix_model(body)).status_code == 201
 
 
+def test_nor_can_one_that_lists_its_weights_among_its_values_as_pytorch_does(gpu):
+    body = f"p = MatMul(x, w)  {BEYOND_ANY_TRIAL.replace('(x)', '(p)')}  minus = Neg(p)  y = Where(huge, minus, p)"
+    model = parse(f"(float[n, 2] x) => (float[n, 2] y) <float[2, 2] w = {{1, 0, 0, 1}}> {{ {body} }}")
+    model.graph.value_info.append(onnx.helper.make_tensor_value_info("w", onnx.TensorProto.FLOAT, [2, 2]))
+    [reduction] = [node for node in model.graph.node if node.op_type == "ReduceMax"]
+    reduction.attribute[0].i = 1  # A scalar's shape would be known without the operand's.
+    refused(upload(gpu, model, max_batch=4), "invalid_job", "ReduceMax")
+
+
 def test_nor_can_one_that_drops_rows(gpu):
     refused(upload(gpu, POSITIVES, max_batch=4), "invalid_job", "one row for each row")
 

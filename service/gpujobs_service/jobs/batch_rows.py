@@ -53,9 +53,9 @@ def as_pieces(layout: Layout) -> list[tuple[Piece, Block]] | None:
                 return None
             pieces.append((Piece(at, rows.source.start, rows.type.nbytes), rows.block))
             at += rows.type.nbytes
-        last_row = rows.source.start + rows.type.nbytes - row_bytes
+        block, tensor, source = sent[-1]
         padding = range(at, whole.start + whole.type.nbytes, row_bytes or 1)
-        pieces += [(Piece(place, last_row, row_bytes), rows.block) for place in padding]
+        pieces += [(Piece(place, source.start + tensor.nbytes - row_bytes, row_bytes), block) for place in padding]
     return pieces
 
 

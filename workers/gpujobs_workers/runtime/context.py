@@ -49,13 +49,17 @@ class RunContext:
     def staying(self) -> list[KeepRef]:
         return [kept for kept in self.run.keeping if kept.copy is not None]
 
+    @property
+    def _first_piece(self) -> int:
+        return FIRST_ARRAY + len(self.run.arrays)
+
     def pieces(self, block: int, start: int, size: int) -> list[tuple[int, memoryview]]:
         """Return the bytes of an input, in one piece or several, each with its offset in the input."""
         if block != BODY or not self.run.pieces:
             return [(0, self.blocks[block][start : start + size])]
         return [
             (piece.at - start, lent[piece.start : piece.start + piece.size])
-            for piece, lent in zip(self.run.pieces, self.blocks[FIRST_ARRAY + len(self.run.arrays) :], strict=False)
+            for piece, lent in zip(self.run.pieces, self.blocks[self._first_piece :], strict=False)
             if start <= piece.at < start + size
         ]
 
@@ -68,7 +72,7 @@ class RunContext:
         self.blocks = [body, *self.blocks[BODY + 1 :]]
 
     def binary(self, build: str) -> memoryview:
-        first = FIRST_ARRAY + len(self.run.arrays) + len(self.run.pieces)
+        first = self._first_piece + len(self.run.pieces)
         return self.blocks[first + [ref.key for ref in self.run.builds].index(build)]
 
     def model(self, position: int) -> memoryview:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from cachetools import TTLCache
 
 from gpujobs.core.dtypes import Array
-from gpujobs.core.errors import Error, RunFailed, brief
+from gpujobs.core.errors import Error, OutOfMemory, RunFailed, brief
 from gpujobs.core.graph import ModelStep, TensorType
 from gpujobs.core.models import Interface
 from gpujobs_workers.ipc.transcript import is_interrupted, note_step
@@ -87,25 +87,32 @@ class LoadedModels:
     def _infer(self, job: RunContext, step: ModelStep, given: Sequence[tuple[TensorType, int]]) -> "list[ModelOutput]":
         handle, inputs = job.run.models[step.model], dict(zip(step.names, given, strict=True))
         model = self._models[handle] = self._models.pop(handle)
-        variant = model.choose(inputs)
         try:
             try:
-                return self._serve(job, step, model, variant, inputs)
+                return self._infer_on_device(job, step, model, inputs)
             except RunFailed:
-                has_empty_input = not all(tensor.size for tensor, _ in given)
-                if is_interrupted() or not (variant.products or (has_empty_input and self._gpu is not None)):
+                if self._gpu is None or is_interrupted() or all(tensor.size for tensor, _ in given):
                     raise
-            if has_empty_input:
-                return self._infer_on_cpu(job, step, model, inputs)
-            # The products may have been chosen for sizes that the package onnx infers, but ONNX Runtime does not give.
-            results = self._serve(job, step, model, variant._replace(products=()), inputs)
-            model.give_up_products()
-            return results
+            return self._infer_on_cpu(job, step, model, inputs)
         except Error as error:
             error.step = step.index
             raise
         finally:
             note_step(None)
+
+    def _infer_on_device(
+        self, job: RunContext, step: ModelStep, model: "Variants", inputs: "Inputs"
+    ) -> "list[ModelOutput]":
+        """Products may lack memory, or be for sizes that the package onnx infers but ONNX Runtime does not give."""
+        variant = model.choose(inputs)
+        try:
+            return self._serve(job, step, model, variant, inputs)
+        except (RunFailed, OutOfMemory):
+            if not variant.products or is_interrupted():
+                raise
+        results = self._serve(job, step, model, variant._replace(products=()), inputs)
+        model.give_up_products()
+        return results
 
     def _infer_on_cpu(
         self, job: RunContext, step: ModelStep, model: "Variants", inputs: "Inputs"

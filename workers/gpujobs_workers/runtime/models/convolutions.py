@@ -18,12 +18,13 @@ from gpujobs.core.dtypes import Array, Shape
 from gpujobs_workers.runtime.models.graphs import (
     NodeWriter,
     attributes_of,
-    find_all,
+    fixed_weights,
+    graphs_in,
     infer_types,
     is_standard,
     opset_of,
+    outline,
     replace_nodes,
-    strip,
 )
 
 _SHORTEST_SUM = 64
@@ -50,7 +51,7 @@ class Convolutions:
     """Those of a model's convolutions that may be worth writing as products."""
 
     def __init__(self, proto: bytes) -> None:
-        self._model = strip(ModelProto.FromString(proto))
+        self._model = outline(ModelProto.FromString(proto))
         self._filters = _filter_shapes(self._model)
 
     def __bool__(self) -> bool:
@@ -148,16 +149,23 @@ def _filter_shapes(model: ModelProto) -> dict[str, Shape]:
     for node in model.graph.node:
         if is_standard(node, "Conv") and len(node.input) > 1 and node.output and node.input[1] in constants:
             shape = constants[node.input[1]]
-            if len(shape) == 4 and math.prod(shape[1:]) >= _SHORTEST_SUM and attributes_of(node).get("group", 1) == 1:
+            if len(shape) == 4 and math.prod(shape[1:]) >= _SHORTEST_SUM and _is_plain(node, shape[2:]):
                 shapes[node.output[0]] = shape
     return shapes
 
 
+def _is_plain(convolution: NodeProto, window: Shape) -> bool:
+    """With `SAME`, a stride that is well past the window leaves pixels out, and runtimes differ on which."""
+    attributes = attributes_of(convolution)
+    is_sparse = max(attributes.get("strides", ()), default=1) > min(window) + 1
+    return attributes.get("group", 1) == 1 and not (is_sparse and attributes.get("auto_pad", b"").startswith(b"SAME"))
+
+
 def _foldable_normalizations(model: ModelProto) -> dict[str, NodeProto]:
     """Return each batch normalization that is fixed and is the only reader of its input, by the name of that."""
-    constants = _constants(model)
-    readers = Counter(name for node in find_all(model, NodeProto) for name in node.input)
-    readers.update(value.name for value in model.graph.output)
+    constants, graphs = _constants(model), graphs_in(model.graph)
+    readers = Counter(name for graph in graphs for node in graph.node for name in node.input)
+    readers.update(value.name for graph in graphs for value in graph.output)
     return {
         node.input[0]: node
         for node in model.graph.node
@@ -168,9 +176,8 @@ def _foldable_normalizations(model: ModelProto) -> dict[str, NodeProto]:
 
 
 def _constants(model: ModelProto) -> dict[str, Shape]:
-    """Return the shapes of the float32 weights that no job can replace. Old files list every weight as an input."""
-    replaceable = {value.name for value in model.graph.input} if model.ir_version >= 4 else set()
-    weights = [weight for weight in model.graph.initializer if weight.name not in replaceable]
+    """Return the shapes of the float32 weights that no job can replace."""
+    weights = fixed_weights(model)
     return {weight.name: tuple(weight.dims) for weight in weights if weight.data_type == TensorProto.FLOAT}
 
 

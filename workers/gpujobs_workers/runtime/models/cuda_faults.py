@@ -1,63 +1,50 @@
 """Replaces the nodes that ONNX Runtime's CUDA provider gets wrong, refuses or crashes on, with equivalent ones."""
 
-from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-import onnx.inliner
-from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, helper
+import onnx
+from onnx import FunctionProto, ModelProto, NodeProto, TensorProto, helper
 
 from gpujobs_workers.runtime.models.graphs import (
-    InferredType,
+    UNKNOWN,
     NodeWriter,
+    Types,
     attributes_of,
-    declared_types,
-    find_all,
+    graphs_in,
     is_standard,
     opset_of,
     replace_nodes,
 )
 
 _EXTREMES = ("ReduceMax", "ReduceMin")
+FAULTY_OPS = ("Attention", "ReduceMean", *_EXTREMES)
+
 _HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _DOMAIN = "gpujobs"
-_UNKNOWN = InferredType(TensorProto.UNDEFINED, None)
-_HAS_WHERE = 9
+_HAS_BROADCASTING_MIN, _HAS_WHERE = 8, 9
 _STEP = 1 << 12
 """An int64 that is divided by this is exact as a float64."""
 
 
-def avoid_faults(proto: bytes) -> bytes:
-    """Return an encoded model that means the same. Each stage parses its own copy, so that few are held at once."""
-    if not any(op.encode() in proto for op in ("Attention", *_EXTREMES)):
-        return proto
-    if _has_node(proto, _is_unusual_attention):
-        proto = _expand_attention(_inlined(proto))
-    if _has_node(proto, lambda node: is_standard(node, *_EXTREMES)):
-        proto = _make_extremes_exact(_inlined(proto))
-    return proto
+def expand_attention(model: ModelProto, types: Types) -> bool:
+    """Have each unusual `Attention` call the standard's definition of it. Return whether there was any."""
+    return replace_nodes(graphs_in(model.graph), lambda node: _call_definition(node, types, model))
 
 
-def has_means_of_halves(proto: bytes) -> bool:
+def make_extremes_exact(model: ModelProto, types: Types) -> bool:
+    """Return whether the model has changed."""
+    opset = opset_of(model)
+    return replace_nodes(graphs_in(model.graph), lambda node: _exact_extreme(node, types, opset))
+
+
+def has_means_of_halves(model: ModelProto, types: Types) -> bool:
     """The provider's quick kernel rounds such a sum to 16 bits before it divides: 1,000 hundreds have a mean of inf.
 
-    Casts would keep it from fusing normalizations, so these models get its deterministic kernels instead.
+    Casts would keep it from fusing normalizations, so these models need its deterministic kernels instead.
     """
-    if b"ReduceMean" not in proto:
-        return False
-    return any(element_type in _HALVES for element_type, _ in declared_types(proto).values())
-
-
-def _expand_attention(proto: bytes) -> bytes:
-    types, model = declared_types(proto), ModelProto.FromString(proto)
-    replace_nodes(list(find_all(model, GraphProto)), lambda node: _call_definition(node, types, model))
-    return bytes(model.SerializeToString())
-
-
-def _make_extremes_exact(proto: bytes) -> bytes:
-    types, model = declared_types(proto), ModelProto.FromString(proto)
-    replace_nodes(list(find_all(model, GraphProto)), lambda node: _exact_extreme(node, types, opset_of(model)))
-    return bytes(model.SerializeToString())
+    means = (node for graph in graphs_in(model.graph) for node in graph.node if is_standard(node, "ReduceMean"))
+    return any(_type_of_operand(node, types) in (*_HALVES, TensorProto.UNDEFINED) for node in means)
 
 
 def _is_unusual_attention(node: NodeProto) -> bool:
@@ -69,13 +56,14 @@ def _is_unusual_attention(node: NodeProto) -> bool:
     return has_window or (any(node.output[3:]) and given.get("qk_matmul_output_mode", 0) != 0)
 
 
-def _call_definition(node: NodeProto, types: Mapping[str, InferredType], model: ModelProto) -> list[NodeProto] | None:
-    """Have such a node call the standard's own definition of it, which is added to the model's functions."""
+def _call_definition(node: NodeProto, types: Types, model: ModelProto) -> list[NodeProto] | None:
     if not _is_unusual_attention(node):
         return None
-    inputs = [helper.make_tensor_type_proto(*types.get(name, _UNKNOWN)).SerializeToString() for name in node.input]
+    inputs = [helper.make_tensor_type_proto(*types.get(name, UNKNOWN)).SerializeToString() for name in node.input]
     schema: Any = onnx.defs.get_schema(node.op_type, opset_of(model))
     definition = FunctionProto.FromString(schema.get_context_dependent_function(node.SerializeToString(), inputs))
+    if not definition.node:  # The types of its inputs are not known.
+        return None
     definition.domain = _DOMAIN
     definition.name = f"{node.op_type}_{len(model.functions)}"
     definition.ClearField("opset_import")
@@ -88,11 +76,11 @@ def _call_definition(node: NodeProto, types: Mapping[str, InferredType], model: 
     return [call]
 
 
-def _exact_extreme(node: NodeProto, types: Mapping[str, InferredType], opset: int) -> list[NodeProto] | None:
+def _exact_extreme(node: NodeProto, types: Types, opset: int) -> list[NodeProto] | None:
     if not is_standard(node, *_EXTREMES):
         return None
-    element_type = types.get(node.input[0], _UNKNOWN).element_type
-    if element_type in (TensorProto.FLOAT, TensorProto.DOUBLE):
+    element_type = _type_of_operand(node, types)
+    if element_type in (TensorProto.FLOAT, TensorProto.DOUBLE) and opset >= _HAS_BROADCASTING_MIN:
         return _extreme_of_floats(node, helper.tensor_dtype_to_np_dtype(element_type))
     return _extreme_of_int64(node) if element_type == TensorProto.INT64 and opset >= _HAS_WHERE else None
 
@@ -135,11 +123,7 @@ def _reduce(writer: NodeWriter, original: NodeProto, values: str, **changes: int
     return reduced
 
 
-def _has_node(proto: bytes, is_sought: Callable[[NodeProto], bool]) -> bool:
-    return any(map(is_sought, find_all(ModelProto.FromString(proto), NodeProto)))
-
-
-def _inlined(proto: bytes) -> bytes:
-    """The types inside a function depend on its caller."""
-    model = ModelProto.FromString(proto)
-    return bytes(onnx.inliner.inline_local_functions(model).SerializeToString()) if model.functions else proto
+def _type_of_operand(node: NodeProto, types: Types) -> int:
+    """A reduction's result has the same type, and may be declared where the operand is not."""
+    found = (types.get(name, UNKNOWN).element_type for name in (*node.input[:1], *node.output))
+    return next(filter(None, found), TensorProto.UNDEFINED)

@@ -1,21 +1,27 @@
 """Searches and edits a model's graph, and infers the types of its values."""
 
 import contextlib
+import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterator, Mapping, MutableSequence, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import onnx
+import onnx.inliner
 from google.protobuf.message import Message
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, helper
 
 from gpujobs.core.dtypes import Array, Shape
 
 M = TypeVar("M", bound=Message)
+T = TypeVar("T")
 
 _MOST_VALUES_OF_A_SHAPE = 256
 """Inference needs the values of shapes and axes, but not those of weights."""
+_HAS_DEFAULTS = 4
+"""Before this version of the format, every weight was listed as an input, and none could be given."""
 
 Sizes = tuple[int | None, ...]
 
@@ -24,6 +30,10 @@ class InferredType(NamedTuple):
     element_type: int
     sizes: Sizes | None
     """None if not even the rank is known."""
+
+
+UNKNOWN = InferredType(TensorProto.UNDEFINED, None)
+Types = Mapping[str, InferredType]
 
 
 class NodeWriter:
@@ -38,7 +48,7 @@ class NodeWriter:
         return self._nodes[-1]
 
     def node(self, op: str, *inputs: str, **attributes: Any) -> str:
-        name = f"{self._result}/{op}_{len(self._nodes)}"
+        name = f"{self._result}/gpujobs/{op}_{len(self._nodes)}"
         self._nodes.append(helper.make_node(op, inputs, [name], **attributes))
         return name
 
@@ -61,6 +71,12 @@ def find_all(message: Message, kind: type[M]) -> Iterator[M]:
         if field.message_type:
             for each in [value] if isinstance(value, Message) else value:
                 yield from find_all(each, kind)
+
+
+def graphs_in(graph: GraphProto) -> list[GraphProto]:
+    """Return the graph and all the branches and loops inside it. This is much quicker than `find_all`."""
+    inner = [attribute.g for node in graph.node for attribute in node.attribute if attribute.HasField("g")]
+    return [graph, *itertools.chain.from_iterable(map(graphs_in, inner))]
 
 
 def attributes_of(node: NodeProto) -> dict[str, Any]:
@@ -91,47 +107,89 @@ def replace_nodes(
     return is_changed
 
 
-def strip(model: ModelProto) -> ModelProto:
-    """Take the values of its weights out of a model, and its inner shapes, which exporters get wrong.
+def fixed_weights(model: ModelProto) -> list[TensorProto]:
+    """Return the main graph's initializers, except for those that are only an input's default."""
+    inputs = {value.name for value in model.graph.input} if model.ir_version >= _HAS_DEFAULTS else set()
+    return [weight for weight in model.graph.initializer if weight.name not in inputs]
 
-    Returns a copy, since a message keeps the memory of all that it has held.
+
+def inline_functions(model: ModelProto) -> ModelProto:
+    """Return the model with its own functions written out. The inliner would lose their attributes' defaults."""
+    if not model.functions:
+        return model
+    defaults = {(each.domain, each.name, each.overload): each.attribute_proto for each in model.functions}
+    for node in find_all(model, NodeProto):
+        given = {attribute.name for attribute in node.attribute}
+        own = defaults.get((node.domain, node.op_type, node.overload), ())
+        node.attribute.extend(attribute for attribute in own if attribute.name not in given)
+    return onnx.inliner.inline_local_functions(model)
+
+
+def outline(model: ModelProto, *, keeps_defaults: bool = False) -> ModelProto:
+    """Return a copy for inference, without the values of weights or the inner shapes, which exporters get wrong.
+
+    An input's default is only kept on request, since a job can give another value.
     """
-    for tensor in find_all(model, TensorProto):
-        if math.prod(tensor.dims) > _MOST_VALUES_OF_A_SHAPE:
-            tensor.CopyFrom(TensorProto(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims))
-    for graph in find_all(model, GraphProto):
+    copy = ModelProto()
+    copy.CopyFrom(model)
+    for graph in graphs_in(copy.graph):
+        constants = [attribute.t for node in graph.node for attribute in node.attribute if attribute.HasField("t")]
+        for tensor in (*graph.initializer, *constants):
+            if math.prod(tensor.dims) > _MOST_VALUES_OF_A_SHAPE:
+                tensor.CopyFrom(TensorProto(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims))
+        # The types of results are kept for ops that inference does not know. Any other entry would hide a shape.
+        results = {name for node in graph.node for name in node.output}
+        _keep(graph.value_info, results)
         for value in (*graph.value_info, *graph.output):
-            for tensor_type in find_all(value, TypeProto.Tensor):
-                tensor_type.ClearField("shape")
-    copy: ModelProto = ModelProto.FromString(model.SerializeToString())
-    return copy
+            if value.name in results and value.type.HasField("tensor_type"):
+                value.type.tensor_type.ClearField("shape")
+    for value in copy.graph.input:
+        for axis in value.type.tensor_type.shape.dim:
+            if axis.dim_value < 0:
+                axis.Clear()
+    if not keeps_defaults:
+        _keep(copy.graph.initializer, {weight.name for weight in fixed_weights(copy)})
+    compact: ModelProto = ModelProto.FromString(copy.SerializeToString())  # A message keeps all that it has held.
+    return compact
 
 
-def infer_types(stripped: ModelProto, input_shapes: Mapping[str, Shape]) -> dict[str, InferredType]:
-    """Return what can be inferred of each tensor in a stripped model, when some of its inputs have these shapes."""
+def infer_types(outlined: ModelProto, input_shapes: Mapping[str, Shape]) -> dict[str, InferredType]:
+    """Return what can be inferred of each tensor in an outline, when some of its inputs have these shapes."""
     model = ModelProto()
-    model.CopyFrom(stripped)
+    model.CopyFrom(outlined)
     for value in model.graph.input:
         if value.name in input_shapes and value.type.HasField("tensor_type"):
             element_type = value.type.tensor_type.elem_type
             value.type.CopyFrom(helper.make_tensor_type_proto(element_type, input_shapes[value.name]))
     with contextlib.suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
         model = onnx.shape_inference.infer_shapes(model, data_prop=True)
-    types: dict[str, InferredType] = {}
-    for graph in find_all(model, GraphProto):
-        values = (*graph.input, *graph.value_info, *graph.output)
-        own = {weight.name: InferredType(weight.data_type, tuple(weight.dims)) for weight in graph.initializer}
-        own |= {value.name: _inferred(value.type.tensor_type) for value in values if value.type.HasField("tensor_type")}
-        for name, found in own.items():
-            if (earlier := types.setdefault(name, found)) != found:  # Two branches can use one name.
-                is_alike = earlier.element_type == found.element_type
-                types[name] = InferredType(found.element_type if is_alike else TensorProto.UNDEFINED, None)
-    return types
+    main, *branches = map(_types_in, graphs_in(model.graph))
+    namesakes = defaultdict[str, list[InferredType]](list)  # Two branches can use one name for different values.
+    for name, found in itertools.chain(main.items(), *(branch.items() for branch in branches)):
+        namesakes[name].append(found)
+    return {
+        name: InferredType(
+            _agreed({each.element_type for each in found}) or TensorProto.UNDEFINED,
+            main[name].sizes if name in main else _agreed({each.sizes for each in found} - {None}),
+        )
+        for name, found in namesakes.items()
+    }
 
 
-def declared_types(proto: bytes) -> dict[str, InferredType]:
-    """The same for an encoded model, with the shapes that it declares."""
-    return infer_types(strip(ModelProto.FromString(proto)), {})
+def _types_in(graph: GraphProto) -> dict[str, InferredType]:
+    values = (*graph.input, *graph.value_info, *graph.output)
+    types = {weight.name: InferredType(weight.data_type, tuple(weight.dims)) for weight in graph.initializer}
+    return types | {each.name: _inferred(each.type.tensor_type) for each in values if each.type.HasField("tensor_type")}
+
+
+def _agreed(values: set[T]) -> T | None:
+    return values.pop() if len(values) == 1 else None
+
+
+def _keep(named: MutableSequence[Any], names: Container[str]) -> None:
+    for position in reversed(range(len(named))):
+        if named[position].name not in names:
+            del named[position]
 
 
 def _inferred(tensor: TypeProto.Tensor) -> InferredType:

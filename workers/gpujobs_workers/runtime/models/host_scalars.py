@@ -8,9 +8,10 @@ import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
 
 from gpujobs_workers.runtime.models.graphs import (
+    UNKNOWN,
     InferredType,
     NodeWriter,
-    declared_types,
+    Types,
     is_standard,
     opset_of,
     replace_nodes,
@@ -22,26 +23,20 @@ _INTEGERS = (TensorProto.INT32, TensorProto.INT64)
 _HAS_RANGE = 11
 
 
-def pass_scalars_as_arguments(proto: bytes) -> bytes:
-    """Return an encoded model that means the same."""
-    if b"Shape" not in proto:
-        return proto
-    model = ModelProto.FromString(proto)
-    if opset_of(model) < _HAS_RANGE or not (crossings := _crossings(model.graph)):
-        return proto
-    types = declared_types(proto)
+def pass_scalars_as_arguments(model: ModelProto, types: Types) -> bool:
+    """Return whether the model has changed."""
+    crossings = _crossings(model.graph)
 
     def rewritten(node: NodeProto) -> list[NodeProto] | None:
-        if (position := crossings.get(tuple(node.output))) is None or (name := node.input[position]) not in types:
+        if (position := crossings.get(tuple(node.output))) is None:
             return None
-        made = f"{node.output[0]}/scalar"
-        if not (nodes := _make_on_device(name, types[name], made)):
-            return None
-        nodes.append(helper.make_node(node.op_type, node.input, node.output, node.name))
-        nodes[-1].input[position] = made
+        name, made = node.input[position], f"{node.output[0]}/gpujobs/scalar"
+        if nodes := _make_on_device(name, types.get(name, UNKNOWN), made):
+            nodes.append(helper.make_node(node.op_type, node.input, node.output, node.name))
+            nodes[-1].input[position] = made
         return nodes
 
-    return bytes(model.SerializeToString()) if replace_nodes([model.graph], rewritten) else proto
+    return opset_of(model) >= _HAS_RANGE and replace_nodes([model.graph], rewritten)
 
 
 def _crossings(graph: GraphProto) -> dict[tuple[str, ...], int]:
@@ -72,7 +67,8 @@ def _make_on_device(name: str, found: InferredType, result: str) -> list[NodePro
     if element_type in _FLOATS:
         vector = node("Pad", constant(np.zeros(1, dtype)), constant([1, 0]), scalar)
     else:
-        one = constant(np.ones((), dtype))
-        vector = node("Range", scalar, node("Add", scalar, one), one)
+        down, zero, up = (constant(np.array(number, dtype)) for number in (-1, 0, 1))
+        step = node("Where", node("Greater", scalar, zero), down, up)  # A step towards 0 cannot overflow.
+        vector = node("Range", scalar, node("Add", scalar, step), step)
     node("Gather", vector, constant(np.zeros([1] * len(sizes), np.int64)))
     return writer.finish()

@@ -18,9 +18,8 @@ from gpujobs.core.errors import BuildFailed, Error, OutOfMemory, Phase, RunFaile
 from gpujobs.core.graph import TensorType
 from gpujobs.core.models import MOST_AXES
 from gpujobs_workers.paths import without_paths
-from gpujobs_workers.runtime.models.cuda_faults import avoid_faults, has_means_of_halves
+from gpujobs_workers.runtime.models.cuda_rewrites import rewrite_for_cuda
 from gpujobs_workers.runtime.models.external_data import ARCHIVE
-from gpujobs_workers.runtime.models.host_scalars import pass_scalars_as_arguments
 from gpujobs_workers.runtime.models.source import ModelSource
 from gpujobs_workers.runtime.models.strings import read_input, write_output
 
@@ -164,11 +163,10 @@ def _open_on_cuda(model: ModelSource, gpu: int, stream: int | None, *, tf32: boo
     _prepare_cuda()
     options = _options(model)
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-    options.use_deterministic_compute = has_means_of_halves(model.proto)
+    proto, options.use_deterministic_compute = rewrite_for_cuda(model.proto)
     settings = {"device_id": gpu, "use_tf32": int(tf32), "arena_extend_strategy": "kSameAsRequested"}
     if stream:
         settings["user_compute_stream"] = str(stream)
-    proto = pass_scalars_as_arguments(avoid_faults(model.proto))
     session = onnxruntime.InferenceSession(proto, options, providers=[(_CUDA, settings)], enable_fallback=False)
     if _CUDA not in session.get_providers():
         raise Unsupported("ONNX Runtime's CUDA provider did not start")

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from cachetools import LRUCache
 from onnx import ModelProto
 
-from gpujobs.core.errors import BuildFailed
+from gpujobs.core.errors import BuildFailed, OutOfMemory
 from gpujobs_workers.runtime.models.convolutions import Convolutions, Products, write_as_products
 from gpujobs_workers.runtime.models.session import Inputs, ModelSession
 from gpujobs_workers.runtime.models.source import ModelSource
@@ -45,7 +45,7 @@ class Variants:
     def open(self, variant: Variant, source: ModelSource) -> ModelSession:
         try:
             session = self.sessions[variant] = self._new_session(variant, source)
-        except (BuildFailed, ValueError):
+        except (BuildFailed, OutOfMemory, ValueError):
             if not variant.products:
                 raise
             self.give_up_products()  # If the model is at fault, the error should name its own nodes.

@@ -9,12 +9,11 @@ from collections import ChainMap
 from collections.abc import Mapping, MutableMapping
 from typing import NamedTuple
 
-import onnx.inliner
 import onnx.version_converter
 from onnx import GraphProto, ModelProto, NodeProto
 
 from gpujobs.core.errors import brief
-from gpujobs_workers.runtime.models.graphs import Sizes, find_all, infer_types, opset_of, strip
+from gpujobs_workers.runtime.models.graphs import Sizes, find_all, infer_types, inline_functions, opset_of, outline
 
 _BATCHES = (3, 5)
 _FOLLOWS_RESHAPES = 14
@@ -39,14 +38,14 @@ _UNKNOWN = _Shape(0, set(), is_complete=False)
 
 
 def mixing_in_graph(model: ModelProto, row_shapes: Mapping[str, tuple[int, ...]]) -> str | None:
-    """Say how the model mixes rows, given the shape of one row of each input. This strips it of its weights."""
-    model = strip(model)
+    """Say how the model mixes rows, given the shape of one row of each input."""
+    model = outline(model, keeps_defaults=True)
     with contextlib.suppress(Exception):  # A function that cannot be inlined is like any op that is not known.
-        model = onnx.inliner.inline_local_functions(model)
+        model = inline_functions(model)
     if 0 < opset_of(model) < _FOLLOWS_RESHAPES:
         with contextlib.suppress(Exception):
             model = onnx.version_converter.convert_version(model, _FOLLOWS_RESHAPES)
-        model = strip(model)
+        model = outline(model, keeps_defaults=True)
     fewer, more = (_infer(model, rows, row_shapes) for rows in _BATCHES)
     shapes = {name: _compare(sizes, more[name]) for name, sizes in fewer.items() if name in more}
     return _follow(model.graph, dict.fromkeys(row_shapes), shapes, is_in_loop=False)
