@@ -14,7 +14,7 @@ from gpujobs.core.graph import ModelStep, TensorType
 from gpujobs_workers.ipc.messages import Run
 from gpujobs_workers.runtime.context import Layout, RunContext
 from gpujobs_workers.runtime.models import LoadedModels, variants
-from gpujobs_workers.runtime.models.convolutions import Convolutions, write_as_products
+from gpujobs_workers.runtime.models.rewrites.convolutions import Convolutions, write_as_products
 from tests.support.models import parse, run_locally, store
 
 CHANNELS = 64

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from onnx.parser import parse_function
 
-from gpujobs_workers.runtime.models.cuda_rewrites import rewrite_for_cuda
+from gpujobs_workers.runtime.models.rewrites.cuda import rewrite_for_cuda
 from tests.support.harness import assert_same
 from tests.support.models import parse, run_locally, store
 

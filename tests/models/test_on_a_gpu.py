@@ -8,7 +8,7 @@ import pytest
 
 from gpujobs.core.graph import TensorType
 from gpujobs_workers.runtime.models import probe
-from gpujobs_workers.runtime.models.cuda_rewrites import rewrite_for_cuda
+from gpujobs_workers.runtime.models.rewrites.cuda import rewrite_for_cuda
 from gpujobs_workers.runtime.models.source import ModelSource
 from tests.support.harness import Server, assert_same, refused, succeeded
 from tests.support.models import parse, run_locally, step, store

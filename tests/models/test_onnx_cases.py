@@ -15,7 +15,7 @@ import pytest
 from onnx.backend.test.loader import load_model_tests
 
 import gpujobs
-from gpujobs_workers.runtime.models.cuda_rewrites import rewrite_for_cuda
+from gpujobs_workers.runtime.models.rewrites.cuda import rewrite_for_cuda
 from tests.support.harness import DTYPES
 from tests.support.models import local_session, onnxruntime, upload
 

@@ -18,8 +18,8 @@ from gpujobs.core.errors import BuildFailed, Error, OutOfMemory, Phase, RunFaile
 from gpujobs.core.graph import TensorType
 from gpujobs.core.models import MOST_AXES
 from gpujobs_workers.paths import without_paths
-from gpujobs_workers.runtime.models.cuda_rewrites import rewrite_for_cuda
 from gpujobs_workers.runtime.models.external_data import ARCHIVE
+from gpujobs_workers.runtime.models.rewrites.cuda import rewrite_for_cuda
 from gpujobs_workers.runtime.models.source import ModelSource
 from gpujobs_workers.runtime.models.strings import read_input, write_output
 

@@ -11,7 +11,7 @@ from gpujobs.core.model_files import MODEL_FILE, is_archive, labels_file, list_f
 from gpujobs.core.models import LARGEST_MODEL_BYTES, Labels, ModelPart
 from gpujobs_workers.runtime.models.external_data import bind_external_data
 from gpujobs_workers.runtime.models.interface import Declared
-from gpujobs_workers.runtime.models.rewrites import may_need_rewrites, remove_zipmaps, use_builtin_locale
+from gpujobs_workers.runtime.models.rewrites.scikit_learn import may_need_rewrites, remove_zipmaps, use_builtin_locale
 
 
 class ModelSource(NamedTuple):

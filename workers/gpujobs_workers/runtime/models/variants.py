@@ -6,7 +6,7 @@ from cachetools import LRUCache
 from onnx import ModelProto
 
 from gpujobs.core.errors import BuildFailed, OutOfMemory
-from gpujobs_workers.runtime.models.convolutions import Convolutions, Products, write_as_products
+from gpujobs_workers.runtime.models.rewrites.convolutions import Convolutions, Products, write_as_products
 from gpujobs_workers.runtime.models.session import Inputs, ModelSession
 from gpujobs_workers.runtime.models.source import ModelSource
 

@@ -4,14 +4,14 @@ from typing import NamedTuple
 
 from onnx import ModelProto
 
-from gpujobs_workers.runtime.models.cuda_faults import (
+from gpujobs_workers.runtime.models.graphs import infer_types, inline_functions, outline
+from gpujobs_workers.runtime.models.rewrites.cuda_faults import (
     FAULTY_OPS,
     expand_attention,
     has_means_of_halves,
     make_extremes_exact,
 )
-from gpujobs_workers.runtime.models.graphs import infer_types, inline_functions, outline
-from gpujobs_workers.runtime.models.host_scalars import pass_scalars_as_arguments
+from gpujobs_workers.runtime.models.rewrites.host_scalars import pass_scalars_as_arguments
 
 
 class Rewritten(NamedTuple):
