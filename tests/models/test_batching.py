@@ -131,7 +131,7 @@ def test_a_bad_request_does_not_fail_its_neighbours(gpu, background):
 
 
 def test_nor_does_one_that_never_ends(gpu, background):
-    model = store(gpu, SPIN_EACH, max_batch=3, device="numpy", **PATIENT)
+    model = store(gpu, SPIN_EACH, max_batch=3, **PATIENT)
     *good, bad = together(background, gpu, [step(model, [n], device="numpy", timeout_s=1) for n in (1, 2, FOR_EVER)])
     assert [values(each) for each in good] == [[1], [2]]
     refused(bad, "timeout")

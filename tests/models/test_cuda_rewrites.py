@@ -6,7 +6,7 @@ from onnx.parser import parse_function
 
 from gpujobs_workers.runtime.models.rewrites.cuda import rewrite_for_cuda
 from tests.support.harness import assert_same
-from tests.support.models import parse, run_locally, store
+from tests.support.models import SPIN_EACH, parse, run_locally, store
 
 NUMPY = {"float": "f4", "double": "f8", "int64": "i8"}
 EXTREMES = {
@@ -67,6 +67,12 @@ def test_the_mean_of_many_halves_neither_overflows_nor_vanishes(gpu, runner, len
 
 def test_a_mean_of_floats_keeps_the_quick_kernels():
     assert not rewrite_for_cuda(parse(f"{MATRIX} {{ y = ReduceMean(x) }}").SerializeToString())[1]
+
+
+def test_a_loop_can_go_round_as_often_as_the_row_that_it_carries_says(gpu, runner):
+    model = parse(SPIN_EACH.replace("b = Identity(a)", "b = Neg(a)"))
+    assert rewritten(model) != model.SerializeToString()
+    assert_gives(gpu, runner, model, np.array([1, 0, 3, 2, -5]), np.array([-1, 0, -3, 2, -5]))
 
 
 def test_a_functions_defaults_still_hold():

@@ -129,6 +129,17 @@ def test_a_single_number_from_a_shape_is_made_on_the_device_with_the_same_result
     assert_same(run_locally(rewritten, x=x)["y"], run_locally(model, x=x)["y"])
 
 
+@pytest.mark.parametrize(
+    ("ending", "expected"),
+    [("y = ReduceSum<keepdims = 0>(found)", 0), ("more = Greater(found, zero)  y = Compress(found, more)", [])],
+    ids=["reduction", "selection"],
+)
+def test_a_model_that_finds_nothing_goes_on_with_the_empty_tensor(gpu, runner, ending, expected):
+    body = f"<float zero = {{0}}> {{ is_positive = Greater(x, zero)  found = Compress(x, is_positive)  {ending} }}"
+    model = store(gpu, f"(float[n] x) => (float[] y) {body}", device=runner)
+    assert gpu.data(step(model, [-1, -2], device=runner)) == expected
+
+
 def test_a_random_model_draws_anew_each_time(gpu, card):
     model = store(gpu, "(float[n] x) => (float[n] y) { r = RandomUniformLike(x)  y = Add(x, r) }", device=card)
     assert len({gpu.run("onnx", np.zeros(4, "f4"), model=model, device=card).tobytes() for _ in range(20)}) == 20

@@ -1,5 +1,6 @@
 """Runs users' ONNX models in a confined worker. ONNX Runtime is imported lazily, since most workers never need it."""
 
+import re
 import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
 MULTIPROCESSORS_FOR_PRODUCTS = 100
 """A card with fewer has less to gain from writing convolutions as products, and less bandwidth to pay for that."""
 _HELD_BYTES, _HELD_S = 1 << 30, 60
+_SIGNS_OF_EMPTINESS = re.compile("dim with value of 0|invalid (configuration )?argument")
+"""What the CUDA provider says of an empty tensor inside a model: from a reduction, or from a call to CUDA."""
 
 CopyToHost = Callable[[TensorType, int], Array]
 
@@ -90,8 +93,9 @@ class LoadedModels:
         try:
             try:
                 return self._infer_on_device(job, step, model, inputs)
-            except RunFailed:
-                if self._gpu is None or is_interrupted() or all(tensor.size for tensor, _ in given):
+            except RunFailed as error:
+                met_empty_tensor = _SIGNS_OF_EMPTINESS.search(error.reason) or not all(each.size for each, _ in given)
+                if self._gpu is None or is_interrupted() or not met_empty_tensor:
                     raise
             return self._infer_on_cpu(job, step, model, inputs)
         except Error as error:

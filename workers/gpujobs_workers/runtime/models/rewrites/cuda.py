@@ -7,6 +7,7 @@ from onnx import ModelProto
 from gpujobs_workers.runtime.models.graphs import infer_types, inline_functions, outline
 from gpujobs_workers.runtime.models.rewrites.cuda_faults import (
     FAULTY_OPS,
+    copy_loop_counts,
     expand_attention,
     has_means_of_halves,
     make_extremes_exact,
@@ -27,6 +28,7 @@ def rewrite_for_cuda(proto: bytes) -> Rewritten:
     if is_changed := expand_attention(model, types):
         model = inline_functions(model)
         types = infer_types(outline(model), {})
+    is_changed |= copy_loop_counts(model)
     is_changed |= make_extremes_exact(model, types)
     is_changed |= pass_scalars_as_arguments(model, types)
     return Rewritten(model.SerializeToString() if is_changed else proto, has_means_of_halves(model, types))

@@ -1,5 +1,6 @@
 """Replaces the nodes that ONNX Runtime's CUDA provider gets wrong, refuses or crashes on, with equivalent ones."""
 
+import copy
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from gpujobs_workers.runtime.models.graphs import (
 )
 
 _EXTREMES = ("ReduceMax", "ReduceMin")
-FAULTY_OPS = ("Attention", "ReduceMean", *_EXTREMES)
+FAULTY_OPS = ("Attention", "Loop", "ReduceMean", *_EXTREMES)
 
 _HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _DOMAIN = "gpujobs"
@@ -36,6 +37,28 @@ def make_extremes_exact(model: ModelProto, types: Types) -> bool:
     """Return whether the model has changed."""
     opset = opset_of(model)
     return replace_nodes(graphs_in(model.graph), lambda node: _exact_extreme(node, types, opset))
+
+
+def copy_loop_counts(model: ModelProto) -> bool:
+    """Return whether the model has changed.
+
+    The provider crashes if an inner loop's count, which it reads on the host, is a body's input that is on the device.
+    """
+    _, *bodies = graphs_in(model.graph)
+    given = {value.name for body in bodies for value in body.input}
+
+    def rewritten(node: NodeProto) -> list[NodeProto] | None:
+        if not (is_standard(node, "Loop") and given.intersection(node.input[:1])):
+            return None
+        writer = NodeWriter(count := f"{next(filter(None, node.output))}/gpujobs/count")
+        writer.node("Neg", writer.node("Neg", node.input[0]))  # An `Identity` would be optimized away.
+        loop = copy.deepcopy(node)
+        loop.input[0] = count
+        return [*writer.finish(), loop]
+
+    return replace_nodes(
+        bodies[::-1], rewritten
+    )  # The innermost go first, since a copy of a loop takes its body along.
 
 
 def has_means_of_halves(model: ModelProto, types: Types) -> bool:
