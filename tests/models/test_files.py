@@ -1,18 +1,20 @@
 """Models of several files: external data going up, what it may name, and coming down again."""
 
 import io
+import os
 import shutil
 import tarfile
 
 import numpy as np
 import onnx
+import psutil
 import pytest
 from onnx import helper, numpy_helper
 
 import gpujobs
 from gpujobs.cli import main
 from tests.support.harness import Server, assert_same, read_response, refused, stopped, succeeded
-from tests.support.models import SQUARE, TORCH_EXPORT, parse, run_locally, step, store, upload
+from tests.support.models import SQUARE, TORCH_EXPORT, local_session, parse, step, store, upload
 
 MODEL, DATA = TORCH_EXPORT.read_bytes(), TORCH_EXPORT.with_suffix(".onnx.data").read_bytes()
 TOKENS = np.arange(21).reshape(3, 7)
@@ -24,6 +26,14 @@ VALUES = np.arange(500, dtype="f4")
 def client(gpu):
     with gpujobs.Client(gpu.url, device="cpu") as client:
         yield client
+
+
+def local_scores():
+    """The last bits depend on the number of threads, and the service has one for each core that it may use."""
+    threads = min(len(os.sched_getaffinity(0)), psutil.cpu_count(logical=False) or 1)
+    session = local_session(TORCH_EXPORT, threads)
+    [output], [scores] = session.get_outputs(), session.run(None, {"tokens": TOKENS})
+    return output.name, scores
 
 
 def put_form(gpu, model_id, model, *files):
@@ -68,9 +78,9 @@ def test_pytorchs_default_export_gives_what_pytorch_and_local_onnx_runtime_do(cl
         {"name": "model.onnx", "nbytes": len(MODEL)},
         {"name": "tagger.onnx.data", "nbytes": len(DATA)},
     ]
-    [(name, local)] = run_locally(TORCH_EXPORT, tokens=TOKENS).items()
+    name, local = local_scores()
     scores = client.infer("tagger", TOKENS, device=runner)[name]
-    np.testing.assert_allclose(scores, local, atol=1e-5, rtol=0)
+    np.testing.assert_allclose(scores, local, atol=1e-5 if runner.startswith("cuda") else 0, rtol=0)
     np.testing.assert_allclose(scores, np.load(TORCH_EXPORT.with_name("scores.npy")), atol=1e-5)
 
 
@@ -204,10 +214,10 @@ def test_external_data_survives_a_backup_with_a_job_that_waits_for_it(tmp_path):
             url = gpu.submit(step("deleted", TOKENS.tolist()))
             assert gpu.http.delete("/models/deleted").status_code == 204
             assert main(["backup", "--data-dir", str(gpu.data_dir), str(tmp_path / "restored" / "data")]) == 0
-    [scores] = run_locally(TORCH_EXPORT, tokens=TOKENS).values()
+    _, scores = local_scores()
     with Server(tmp_path / "restored", "--devices", "numpy") as gpu:
-        np.testing.assert_allclose(gpu.record(url)["outputs"][0]["data"], scores, atol=1e-6)
-        np.testing.assert_allclose(gpu.data(step("kept", TOKENS.tolist())), scores, atol=1e-6)
+        assert gpu.record(url)["outputs"][0]["data"] == scores.tolist()
+        assert gpu.data(step("kept", TOKENS.tolist())) == scores.tolist()
         assert gpu.http.get("/models/kept/files/tagger.onnx.data").content == DATA
 
 

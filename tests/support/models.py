@@ -87,10 +87,10 @@ def all_stopped(gpu, selector):
         yield
 
 
-def local_session(model):
+def local_session(model, threads=1):
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
-    options.intra_op_num_threads = 1
+    options.intra_op_num_threads = threads
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 
