@@ -1,6 +1,7 @@
 """Searches and edits a model's graph, and infers the types of its values."""
 
 import contextlib
+import copy
 import itertools
 import math
 from collections import defaultdict
@@ -107,6 +108,13 @@ def replace_nodes(
     return is_changed
 
 
+def with_input(node: NodeProto, position: int, makers: Sequence[NodeProto]) -> list[NodeProto]:
+    """Return these nodes, and then a copy of `node` that has the result of the last as one of its inputs."""
+    reader = copy.deepcopy(node)
+    reader.input[position] = makers[-1].output[0]
+    return [*makers, reader]
+
+
 def fixed_weights(model: ModelProto) -> list[TensorProto]:
     """Return the main graph's initializers, except for those that are only an input's default."""
     inputs = {value.name for value in model.graph.input} if model.ir_version >= _HAS_DEFAULTS else set()
@@ -126,13 +134,11 @@ def inline_functions(model: ModelProto) -> ModelProto:
 
 
 def outline(model: ModelProto, *, keeps_defaults: bool = False) -> ModelProto:
-    """Return a copy for inference, without the values of weights or the inner shapes, which exporters get wrong.
+    """Strip a model for inference, of its weights' values and of its inner shapes, which exporters get wrong.
 
-    An input's default is only kept on request, since a job can give another value.
+    Returns a compact copy. An input's default is only kept on request, since a job can give another value.
     """
-    copy = ModelProto()
-    copy.CopyFrom(model)
-    for graph in graphs_in(copy.graph):
+    for graph in graphs_in(model.graph):
         constants = [attribute.t for node in graph.node for attribute in node.attribute if attribute.HasField("t")]
         for tensor in (*graph.initializer, *constants):
             if math.prod(tensor.dims) > _MOST_VALUES_OF_A_SHAPE:
@@ -143,20 +149,19 @@ def outline(model: ModelProto, *, keeps_defaults: bool = False) -> ModelProto:
         for value in (*graph.value_info, *graph.output):
             if value.name in results and value.type.HasField("tensor_type"):
                 value.type.tensor_type.ClearField("shape")
-    for value in copy.graph.input:
+    for value in model.graph.input:
         for axis in value.type.tensor_type.shape.dim:
             if axis.dim_value < 0:
                 axis.Clear()
     if not keeps_defaults:
-        _keep(copy.graph.initializer, {weight.name for weight in fixed_weights(copy)})
-    compact: ModelProto = ModelProto.FromString(copy.SerializeToString())  # A message keeps all that it has held.
+        _keep(model.graph.initializer, {weight.name for weight in fixed_weights(model)})
+    compact: ModelProto = ModelProto.FromString(model.SerializeToString())  # A message keeps all that it has held.
     return compact
 
 
 def infer_types(outlined: ModelProto, input_shapes: Mapping[str, Shape]) -> dict[str, InferredType]:
     """Return what can be inferred of each tensor in an outline, when some of its inputs have these shapes."""
-    model = ModelProto()
-    model.CopyFrom(outlined)
+    model = copy.deepcopy(outlined)
     for value in model.graph.input:
         if value.name in input_shapes and value.type.HasField("tensor_type"):
             element_type = value.type.tensor_type.elem_type

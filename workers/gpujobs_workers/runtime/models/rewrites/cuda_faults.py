@@ -1,6 +1,5 @@
 """Replaces the nodes that ONNX Runtime's CUDA provider gets wrong, refuses or crashes on, with equivalent ones."""
 
-import copy
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from gpujobs_workers.runtime.models.graphs import (
     is_standard,
     opset_of,
     replace_nodes,
+    with_input,
 )
 
 _EXTREMES = ("ReduceMax", "ReduceMin")
@@ -50,15 +50,12 @@ def copy_loop_counts(model: ModelProto) -> bool:
     def rewritten(node: NodeProto) -> list[NodeProto] | None:
         if not (is_standard(node, "Loop") and given.intersection(node.input[:1])):
             return None
-        writer = NodeWriter(count := f"{next(filter(None, node.output))}/gpujobs/count")
+        writer = NodeWriter(f"{next(filter(None, node.output))}/gpujobs/count")
         writer.node("Neg", writer.node("Neg", node.input[0]))  # An `Identity` would be optimized away.
-        loop = copy.deepcopy(node)
-        loop.input[0] = count
-        return [*writer.finish(), loop]
+        return with_input(node, 0, writer.finish())
 
-    return replace_nodes(
-        bodies[::-1], rewritten
-    )  # The innermost go first, since a copy of a loop takes its body along.
+    # The innermost go first, since a copy of a loop takes its body along.
+    return replace_nodes(bodies[::-1], rewritten)
 
 
 def has_means_of_halves(model: ModelProto, types: Types) -> bool:

@@ -15,6 +15,7 @@ from gpujobs_workers.runtime.models.graphs import (
     is_standard,
     opset_of,
     replace_nodes,
+    with_input,
 )
 
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Less", "LessOrEqual", "Greater", "GreaterOrEqual")
@@ -30,11 +31,9 @@ def pass_scalars_as_arguments(model: ModelProto, types: Types) -> bool:
     def rewritten(node: NodeProto) -> list[NodeProto] | None:
         if (position := crossings.get(tuple(node.output))) is None:
             return None
-        name, made = node.input[position], f"{node.output[0]}/gpujobs/scalar"
-        if nodes := _make_on_device(name, types.get(name, UNKNOWN), made):
-            nodes.append(helper.make_node(node.op_type, node.input, node.output, node.name))
-            nodes[-1].input[position] = made
-        return nodes
+        name = node.input[position]
+        makers = _make_on_device(name, types.get(name, UNKNOWN), f"{node.output[0]}/gpujobs/scalar")
+        return with_input(node, position, makers) if makers else None
 
     return opset_of(model) >= _HAS_RANGE and replace_nodes([model.graph], rewritten)
 

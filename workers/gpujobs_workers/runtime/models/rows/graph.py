@@ -38,7 +38,7 @@ _UNKNOWN = _Shape(0, set(), is_complete=False)
 
 
 def mixing_in_graph(model: ModelProto, row_shapes: Mapping[str, tuple[int, ...]]) -> str | None:
-    """Say how the model mixes rows, given the shape of one row of each input."""
+    """Say how the model mixes rows, given the shape of one row of each input. This strips it of its weights."""
     model = outline(model, keeps_defaults=True)
     with contextlib.suppress(Exception):  # A function that cannot be inlined is like any op that is not known.
         model = inline_functions(model)
